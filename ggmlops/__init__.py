@@ -1,0 +1,19 @@
+"""ggml's op set as a Python library."""
+
+from .backend import Verdict as Verdict
+from .descriptors import registry as registry
+from .discovery import devices as devices
+from .discovery import register_backend as register_backend
+from .discovery import supports_op as supports_op
+from .errors import DeviceError as DeviceError
+from .errors import FallbackWarning as FallbackWarning
+from .errors import GraphError as GraphError
+from .errors import UnsupportedOpError as UnsupportedOpError
+from .graph import Tensor as Tensor
+from .leaves import new_tensor as new_tensor
+from .leaves import set_name as set_name
+from .leaves import tensor as tensor
+from .ops import *
+from .planning.plan import Plan as Plan
+from .planning.plan import compute as compute
+from .planning.plan import plan as plan

@@ -1,0 +1,74 @@
+"""Users' arrays, turned into the bytes of a ggml type."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .errors import GraphError
+from .types import DTYPES, INTEGERS, Array, dtype_of, round_to
+
+ALIGNMENT = 256  # of every buffer: a whole number of cache lines and of GPU memory transactions
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def host_memory(nbytes: int) -> Array:
+    """Uninitialised, aligned bytes."""
+    spare = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % ALIGNMENT
+    return spare[start : start + nbytes]
+
+
+def as_array(data: Any, what: str) -> Array:
+    """A NumPy array of real numbers from NumPy, torch, any DLPack object or nested lists."""
+    try:
+        array = _import(data)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise GraphError(f"{what}: cannot read a {type(data).__name__} as an array: {error}") from error
+    if array.dtype.kind not in "fiub" and array.dtype != DTYPES["bf16"]:
+        raise GraphError(f"{what}: needs real numbers, got a {type(data).__name__} of dtype {array.dtype}")
+    return array
+
+
+def _import(data: Any) -> Array:
+    # Whoever holds a torch tensor has imported torch. NumPy takes neither its bf16 nor its gradients.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(data, torch.Tensor):
+        data = data.detach().cpu()
+        if data.dtype == torch.bfloat16:
+            return np.asarray(data.view(torch.int16)).view(DTYPES["bf16"])
+        return np.asarray(data.numpy(force=True))
+    if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+        return np.from_dlpack(data)
+    return np.asarray(data)
+
+
+def natural_type(array: Array) -> str:
+    """The type that an array gets when none is named."""
+    dtype = array.dtype.newbyteorder("=")
+    for name, known in DTYPES.items():
+        if dtype == known:
+            return name
+    if dtype.kind == "f":
+        return "f32"
+    return "i32" if dtype.itemsize < 4 else "i64"
+
+
+def to_bytes(array: Array, type: str, what: str) -> Array:
+    """The packed bytes of `array` as `type`. A value that an integer type cannot hold is refused."""
+    converted = round_to(array, type)
+    if type in INTEGERS and array.dtype != dtype_of(type) and (changed := converted != array).any():
+        raise GraphError(f"{what}: {type} cannot hold the value {array[changed].flat[0]}")
+    return np.require(converted, requirements="CA").reshape(-1).view(np.uint8)
+
+
+def checked_bytes(data: Any, type: str, shape: tuple[int, ...], what: str) -> Array:
+    """The bytes of a user's array for a tensor of a given type and NumPy shape."""
+    array = as_array(data, what)
+    if (1,) * (4 - array.ndim) + array.shape != (1,) * (4 - len(shape)) + shape:
+        hint = "; NumPy's shape is ne reversed" if array.shape == shape[::-1] else ""
+        raise GraphError(f"{what}: needs an array of shape {shape}, got {array.shape}{hint}")
+    return to_bytes(array, type, what)

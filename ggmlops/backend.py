@@ -1,0 +1,208 @@
+"""What a backend provides: a gate that needs no driver, and devices that run what it accepts."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .descriptors import Op
+from .errors import DeviceError, size_text, unknown
+from .graph import Tensor
+from .types import Array
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A gate's answer: true, or false with a reason. A yes may carry a caveat in `reason`."""
+
+    supported: bool
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return self.supported
+
+
+YES = Verdict(True)
+
+
+class Coverage(NamedTuple):
+    """How much of an op a backend accepts, with the limits in words."""
+
+    level: Literal["yes", "partly", "no"]
+    limits: str = ""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """All that a gate may know about a device. The defaults describe one that has not been opened."""
+
+    memory: int = 2**63
+    largest_buffer: int = 2**63
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that can be opened."""
+
+    name: str  # what `device=` takes; a backend's first choice goes by the backend's name alone
+    backend: str
+    which: str
+    description: str
+    kind: Literal["cpu", "gpu", "emulated"]
+    capabilities: Capabilities
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device as placement sees it, whether or not this machine has it."""
+
+    backend: Backend
+    which: str | None = None
+    capabilities: Capabilities = Capabilities()
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend.name}:{self.which}" if self.which else self.backend.name
+
+    def supports_op(self, node: Tensor) -> Verdict:
+        if not node.computes:
+            return YES
+        nbytes = max(tensor.root.layout.nbytes for tensor in (node, *node.parents))
+        if nbytes > (limit := self.capabilities.largest_buffer):
+            return Verdict(False, f"a tensor of {size_text(nbytes)} exceeds its {size_text(limit)} limit")
+        return self.backend.supports_op(node, self.which)
+
+
+class Region(NamedTuple):
+    """A place in a buffer from `Device.allocate`."""
+
+    buffer: Any
+    offset: int = 0
+
+    def moved(self, nbytes: int) -> Region:
+        return Region(self.buffer, self.offset + nbytes)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node with the memory of its result, of each source, and for the kernel's own use."""
+
+    node: Tensor
+    dst: Region
+    src: Sequence[Region | None]
+    scratch: Region | None = None
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Bytes copied within one device."""
+
+    dst: Region
+    src: Region
+    nbytes: int
+
+
+Replay = Callable[[], None]
+
+
+class Device(ABC):
+    """Memory and an in-order queue. Failures are DeviceErrors."""
+
+    # Whether buffers are NumPy arrays of bytes, so that any such array can serve as one.
+    uses_host_memory = False
+
+    def __init__(self, backend: Backend, info: DeviceInfo) -> None:
+        self.backend, self.info, self.name = backend, info, info.name
+        self.target = Target(backend, info.name.partition(":")[2] or None, info.capabilities)
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A buffer aligned to 64 bytes or more, freed with its last reference. `nbytes` may be 0."""
+
+    @abstractmethod
+    def write(self, buffer: Any, offset: int, data: Array) -> None:
+        """Copy bytes from the host, after earlier work. `data` is free again on return."""
+
+    @abstractmethod
+    def read(self, buffer: Any, offset: int, nbytes: int) -> Array:
+        """A new array of bytes, once earlier work has finished."""
+
+    @abstractmethod
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        """Compile and fix the arguments, but run nothing. The replay queues the steps in order."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return when all queued work has finished."""
+
+    def view(self, region: Region, tensor: Tensor) -> Any:
+        """The tensor's values as this device's own kind of array, without a copy where it has one."""
+        return tensor.layout.array(self.read(*region, tensor.layout.nbytes)).reshape(tensor.shape)
+
+    def adopt(self, region: Region, tensor: Tensor, data: Any) -> bool:
+        """Take an input straight from an array that is already on the device, if `data` is one that fits."""
+        return False
+
+    def time(self, replay: Replay) -> float:
+        """Seconds for one replay."""
+        self.wait()
+        start = time.perf_counter()
+        replay()
+        self.wait()
+        return time.perf_counter() - start
+
+
+class Backend(ABC):
+    """The object that an entry point of the group `ggmlops.backends` names. Loading it imports no driver."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    priority = 0  # among GPUs, "auto" takes the highest
+
+    def __init__(self) -> None:
+        self._devices: dict[str | None, Device] = {}
+        self._opening = threading.Lock()
+
+    @abstractmethod
+    def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:
+        """The gate."""
+
+    @abstractmethod
+    def discover(self) -> Iterator[DeviceInfo]:
+        """Yield the devices; raise a DeviceError with the cause and the cure if the usual one is missing."""
+
+    @abstractmethod
+    def connect(self, info: DeviceInfo) -> Device:
+        """Open a device that `discover` gave."""
+
+    def coverage(self, op: Op) -> Coverage | None:
+        """None if only a device can tell."""
+        return None
+
+    def scratch_bytes(self, node: Tensor) -> int:
+        return 0
+
+    def open(self, which: str | None = None) -> Device:
+        """The one Device object for `BACKEND[:WHICH]`."""
+        with self._opening:
+            if which not in self._devices:
+                info = self.find(which)
+                if info.which not in self._devices:
+                    self._devices[info.which] = self.connect(info)
+                self._devices[which] = self._devices[info.which]
+            return self._devices[which]
+
+    def find(self, which: str | None) -> DeviceInfo:
+        seen = []
+        for info in self.discover():
+            if info.name == self.name if which is None else which in (info.which, info.kind):
+                return info
+            seen.append(info.name)
+        raise DeviceError(unknown("device", Target(self, which).name, seen))

@@ -1,0 +1,92 @@
+"""Finding backends and their devices by name."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import entry_points
+
+from .backend import Backend, Device, DeviceInfo, Target, Verdict
+from .errors import DeviceError, GraphError, unknown
+from .graph import Tensor
+
+DEFAULT_DEVICE = "cpu-numba"  # accepts every valid node, so every plan ends with it
+
+DeviceChoice = str | DeviceInfo | Sequence[str | DeviceInfo]
+
+_added: dict[str, Backend] = {}
+
+
+def register_backend(backend: Backend) -> None:
+    """Add a backend for this process alone. An installed one uses the entry point `ggmlops.backends`."""
+    _added[backend.name] = backend
+
+
+@cache
+def _installed() -> tuple[dict[str, Backend], dict[str, str]]:
+    """The backends that load, and why the others do not."""
+    loaded, broken = {}, {}
+    for entry in sorted(entry_points(group="ggmlops.backends"), key=lambda entry: entry.name):
+        try:
+            backend = entry.load()
+            if not isinstance(backend, Backend):
+                raise TypeError(f"{entry.value} is not a ggmlops Backend")
+            loaded[backend.name] = backend
+        except Exception as error:  # anyone's plug-in, which must not break the rest
+            broken[entry.name] = f"{entry.name} failed to load ({error!r}); reinstall or remove its package"
+    return loaded, broken
+
+
+def backends() -> dict[str, Backend]:
+    return _installed()[0] | _added
+
+
+def target(device: str | DeviceInfo) -> Target:
+    """Resolve `BACKEND[:WHICH]` without touching a driver."""
+    name, _, which = str(device).partition(":")
+    known = {alias: backend for backend in backends().values() for alias in (backend.name, *backend.aliases)}
+    if name in known:
+        return Target(known[name], which or None)
+    raise DeviceError(_installed()[1].get(name) or unknown("device", name, known))
+
+
+def targets(choice: DeviceChoice) -> list[Target]:
+    """The devices to try, by priority, with the CPU last."""
+    names = list(choice) if isinstance(choice, list | tuple) else [choice]
+    if names == ["auto"]:
+        gpus = [info for info in devices() if info.kind == "gpu"]
+        names = sorted(gpus, key=lambda info: -backends()[info.backend].priority)[:1]
+    chosen, cpu = [target(str(name)) for name in names], target(DEFAULT_DEVICE)
+    # Nothing gets past the CPU, so whatever follows it would never be used.
+    return list(dict.fromkeys(chosen[: chosen.index(cpu)] if cpu in chosen else chosen)) + [cpu]  # noqa: RUF005
+
+
+def open_device(device: str | DeviceInfo | Target) -> Device:
+    found = device if isinstance(device, Target) else target(device)
+    return found.backend.open(found.which)
+
+
+def supports_op(device: str | DeviceInfo, tensor: Tensor) -> Verdict:
+    """Whether the device's gate accepts this very node, and if not, why. It needs no driver."""
+    if not isinstance(tensor, Tensor):
+        raise GraphError(f"supports_op: tensor must be a Tensor, got a {type(tensor).__name__}")
+    return target(device).supports_op(tensor)
+
+
+class Devices(list[DeviceInfo]):
+    """The usable devices. `unavailable` has the cause and the cure for each backend that lacks one."""
+
+    unavailable: dict[str, str]
+
+
+def devices() -> Devices:
+    """What can run on this machine."""
+    found = Devices()
+    found.unavailable = dict(_installed()[1])
+    for backend in backends().values():
+        try:
+            for info in backend.discover():
+                found.append(info)  # one at a time: discovery may fail after giving some
+        except DeviceError as error:
+            found.unavailable[backend.name] = str(error)
+        except Exception as error:  # a driver can fail in any way
+            found.unavailable[backend.name] = f"{backend.name} failed to list its devices: {error!r}"
+    return found

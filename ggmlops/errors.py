@@ -1,0 +1,36 @@
+"""Everything that ggmlops raises or warns of."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class GraphError(ValueError):
+    """An invalid node, array or name, raised where it is built or passed."""
+
+
+class UnsupportedOpError(RuntimeError):
+    """A device refuses a node, and falling back is not allowed."""
+
+
+class DeviceError(RuntimeError):
+    """A device is missing, out of memory or has failed."""
+
+
+class FallbackWarning(UserWarning):
+    """Some nodes of a plan run on another device than the one asked for."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is none of `known`, with the nearest one."""
+    by_lower = {each.lower(): each for each in known}
+    if nearest := get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.5):
+        return f"unknown {kind} {name!r}; did you mean {by_lower[nearest[0]]!r}?"
+    return f"unknown {kind} {name!r}; known: {', '.join(by_lower.values()) or 'none'}"
+
+
+def size_text(nbytes: int) -> str:
+    """A byte count for people to read."""
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} B"

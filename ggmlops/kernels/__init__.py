@@ -1,0 +1,11 @@
+"""Kernel families that all backends share.
+
+A lowering turns a node into tasks. Most tasks are a `Map`: a formula for each element, written once in
+the small language of `expr`, which each backend prints into its own template. Sizes and strides are
+arguments of the kernel, so only types and layouts cause a compile.
+"""
+
+from . import elementwise, reduction, remap, sliding
+from .tasks import LOWERINGS
+
+__all__ = ["LOWERINGS", "elementwise", "reduction", "remap", "sliding"]

@@ -1,0 +1,128 @@
+"""The elementwise family: a formula over tensors that line up through their strides alone."""
+
+from collections.abc import Callable, Sequence
+
+from ..graph import Tensor
+from .expr import INDEX, Expr, Value, fma, real, where
+from .tasks import Map, Strided, lowers, views
+
+# Each takes the node, then a value from each source.
+FORMULAS: dict[str, Callable[..., Value]] = {
+    "ADD": lambda node, a, b: a + b,
+    "SUB": lambda node, a, b: a - b,
+    "MUL": lambda node, a, b: a * b,
+    "DIV": lambda node, a, b: a / b,
+    "SCALE": lambda node, a: fma(a, real(node.params.s), real(node.params.b)),
+    "CLAMP": lambda node, a: _clamp(a, real(node.params.min), real(node.params.max)),
+}
+
+
+def _clamp(x: Expr, low: Expr, high: Expr) -> Expr:
+    return where(x < low, low, where(x > high, high, x))
+
+
+def simplify(tensors: Sequence[Strided]) -> list[Strided]:
+    """The same elements with the fewest axes, in the memory order of the first tensor.
+
+    If another tensor is packed along a different axis, that axis comes second, so that a backend can
+    work in tiles that suit both.
+    """
+    sizes = tensors[0].sizes
+    axes: list[tuple[int, list[int]]] = []
+    for axis in sorted(range(len(sizes)), key=lambda axis: tensors[0].strides[axis]):
+        n, steps = sizes[axis], [tensor.strides[axis] for tensor in tensors]
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
+            axes[-1] = (axes[-1][0] * n, axes[-1][1])
+        elif n != 1:
+            axes.append((n, steps))
+    axes = axes or [(1, [1] * len(tensors))]
+    for which, step in enumerate(axes[0][1]):
+        packed = [axis for axis, (_, steps) in enumerate(axes) if steps[which] == 1]
+        if step > 1 and packed:
+            axes.insert(1, axes.pop(packed[0]))
+            break
+    return [
+        tensor.with_axes([(n, steps[which]) for n, steps in axes]) for which, tensor in enumerate(tensors)
+    ]
+
+
+def elementwise(dst: Strided, sources: Sequence[Strided], formula: Callable[..., Value]) -> Map:
+    """`dst = formula(*sources)`, for tensors of equal sizes."""
+    dst, *sources = simplify([dst, *sources])
+    return Map(dst.sizes, dst.store(INDEX, formula(*(source.load(INDEX) for source in sources))))
+
+
+def in_tiles(tensor: Strided, tile: Sequence[int], whole: Sequence[int]) -> Strided:
+    """Each axis split in two: the place within a tile, then the tile. A tensor of one tile repeats."""
+    axes = []
+    for (n, step), within, total in zip(tensor.axes, tile, whole, strict=True):
+        axes += [(within, step), (total // within, step * within if n == total else 0)]
+    return tensor.with_axes(axes)
+
+
+@lowers(" ".join(FORMULAS))
+def formula(node: Tensor) -> list[Map]:
+    dst, *sources = (in_tiles(tensor, node.src[-1].ne, node.ne) for tensor in views(node))
+    return [elementwise(dst, sources, lambda *values: FORMULAS[node.op.name](node, *values))]
+
+
+def copy(dst: Strided, src: Strided) -> Map:
+    if dst.operand.type == src.operand.type:
+        dst, src = dst.bits, src.bits
+    return elementwise(dst, [src], lambda value: value)
+
+
+@lowers("REPEAT")
+def repeat(node: Tensor) -> list[Map]:
+    return [copy(*(in_tiles(tensor, node.src[0].ne, node.ne) for tensor in views(node)))]
+
+
+@lowers("CPY CONT DUP")
+def copy_in_order(node: Tensor) -> list[Map]:
+    dst, src, *_ = views(node)
+    if shared := _common_axes(dst, src):
+        return [copy(*shared)]
+    # No set of axes describes both, as with rows of 6 into rows of 10: go through a packed copy.
+    packed = [Strided.scratch(dst.operand.type, tensor.sizes) for tensor in (src, dst)]
+    return [copy(packed[0], src), copy(dst, packed[1])]
+
+
+def _common_axes(first: Strided, second: Strided) -> tuple[Strided, Strided] | None:
+    """Both with the same sizes, each keeping its logical order."""
+    remaining = _runs(first), _runs(second)
+    shared: tuple[list[tuple[int, int]], ...] = ([], [])
+    while remaining[0]:
+        size = min(runs[0][0] for runs in remaining)
+        for runs, axes in zip(remaining, shared, strict=True):
+            n, step = runs.pop(0)
+            if n % size:
+                return None
+            axes.append((size, step))
+            if n > size:
+                runs.insert(0, (n // size, step * size))
+    return first.with_axes(shared[0]), second.with_axes(shared[1])
+
+
+def _runs(tensor: Strided) -> list[tuple[int, int]]:
+    """The axes, with neighbours joined where one stride describes both."""
+    runs: list[tuple[int, int]] = []
+    for n, step in tensor.axes:
+        if runs and step == runs[-1][0] * runs[-1][1]:
+            runs[-1] = (runs[-1][0] * n, runs[-1][1])
+        elif n != 1:
+            runs.append((n, step))
+    return runs
+
+
+@lowers("ADD_REL_POS")
+def add_rel_pos(node: Tensor) -> list[Map]:
+    dst, a, pw, ph = views(node)
+    (kw, qw, qh, batch), kh = pw.sizes, ph.sizes[0]
+
+    def by_key(scores: Strided) -> Strided:
+        key, query, image, _ = scores.strides
+        return scores.with_axes([(kw, key), (kh, key * kw), (qw, query), (qh, query * qw), (batch, image)])
+
+    across = pw.with_axes([pw.axes[0], (kh, 0), *pw.axes[1:]])
+    down = ph.with_axes([(kw, 0), *ph.axes])
+    return [elementwise(by_key(dst), [by_key(a), across, down], lambda score, w, h: score + h + w)]

@@ -1,0 +1,193 @@
+"""The language of formulas: ordinary Python arithmetic on values that record it.
+
+Floats are f32. Integers have 32 bits or more, enough for every offset in the task; `//` and `%` are for
+values that are not negative. Nothing is contracted: a fused multiply-add is written `fma`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+Kind = Literal["float", "int", "bool"]
+
+
+class Expr:
+    """One operation. `free` holds the indices and loop variables that its value depends on."""
+
+    __slots__ = ("args", "detail", "free", "kind", "op")
+
+    def __init__(self, op: str, kind: Kind, *args: Expr, detail: Any = None) -> None:
+        self.op, self.kind, self.args, self.detail = op, kind, args, detail
+        self.free: frozenset[Expr] = frozenset().union(*(arg.free for arg in args))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on its values; use where()")
+
+    def __add__(self, other: Value) -> Expr:
+        return self if _is(other, 0) else apply("add", self, other)
+
+    def __sub__(self, other: Value) -> Expr:
+        return self if _is(other, 0) else apply("sub", self, other)
+
+    def __rsub__(self, other: Value) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Value) -> Expr:
+        return self if _is(other, 1) else apply("mul", self, other)
+
+    def __truediv__(self, other: Value) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Value) -> Expr:
+        return apply("div", other, self)
+
+    def __floordiv__(self, other: Value) -> Expr:
+        return apply("floordiv", self, other)
+
+    def __mod__(self, other: Value) -> Expr:
+        return apply("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __and__(self, other: Value) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Value) -> Expr:
+        return apply("or", self, other)
+
+    def __lshift__(self, other: Value) -> Expr:
+        return apply("shl", self, other)
+
+    def __rshift__(self, other: Value) -> Expr:
+        return apply("shr", self, other)
+
+    def __lt__(self, other: Value) -> Expr:
+        return apply("lt", self, other, kind="bool")
+
+    def __le__(self, other: Value) -> Expr:
+        return apply("le", self, other, kind="bool")
+
+    def __gt__(self, other: Value) -> Expr:
+        return apply("lt", other, self, kind="bool")
+
+    def __ge__(self, other: Value) -> Expr:
+        return apply("le", other, self, kind="bool")
+
+    def equals(self, other: Value) -> Expr:
+        return apply("eq", self, other, kind="bool")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Value = Expr | int | float
+
+
+def _is(value: Value, number: int) -> bool:
+    return type(value) is int and value == number
+
+
+def _kind_of(*values: Value) -> Kind:
+    kinds = {value.kind for value in values if isinstance(value, Expr)}
+    assert len(kinds) <= 1, f"a formula mixes {kinds}; convert with to_float or to_int"
+    return kinds.pop() if kinds else "float" if any(isinstance(value, float) for value in values) else "int"
+
+
+def lift(value: Value, kind: Kind | None = None) -> Expr:
+    """A Python number as a constant, which becomes part of the kernel's source."""
+    if isinstance(value, Expr):
+        return value
+    kind = kind or _kind_of(value)
+    return Expr("const", kind, detail=float(np.float32(value)) if kind == "float" else int(value))
+
+
+def apply(op: str, *values: Value, kind: Kind | None = None) -> Expr:
+    """An operation on values of one kind."""
+    shared = _kind_of(*values)
+    return Expr(op, kind or shared, *(lift(value, shared) for value in values))
+
+
+def variable(kind: Kind = "int", *depends_on: Expr) -> Expr:
+    made = Expr("variable", kind)
+    made.free = frozenset((made, *depends_on))
+    return made
+
+
+# The position in a task. Vector lanes and neighbouring threads run along the first axis, the column.
+INDEX = tuple(variable() for _ in range(9))
+COLUMN, ROW = INDEX[:2]
+
+
+def arg(value: int) -> Expr:
+    """An integer that is passed at launch, so that its value causes no compile."""
+    return Expr("arg", "int", detail=int(value))
+
+
+def stride(value: int) -> Expr:
+    """An `arg` whose divisibility a compiler may use to widen loads."""
+    return Expr("stride", "int", detail=int(value))
+
+
+def real(value: float) -> Expr:
+    """A float that is passed at launch."""
+    return from_bits(arg(int(np.float32(value).view(np.int32))))
+
+
+def where(condition: Expr, yes: Value, no: Value) -> Expr:
+    kind = _kind_of(yes, no)
+    return Expr("where", kind, condition, lift(yes, kind), lift(no, kind))
+
+
+def minimum(a: Value, b: Value) -> Expr:
+    """The smaller; `b` if either is NaN."""
+    return where(apply("lt", a, b, kind="bool"), a, b)
+
+
+def maximum(a: Value, b: Value) -> Expr:
+    """The larger; `b` if either is NaN."""
+    return where(apply("lt", b, a, kind="bool"), a, b)
+
+
+def fma(a: Value, b: Value, c: Value) -> Expr:
+    """`a * b + c`, fused where the device can."""
+    return apply("fma", a, b, c)
+
+
+def to_float(value: Expr) -> Expr:
+    return Expr("to_float", "float", value)
+
+
+def to_int(value: Expr) -> Expr:
+    """Toward zero. The result is arbitrary unless it fits 32 bits."""
+    return Expr("to_int", "int", value)
+
+
+def from_bits(value: Expr) -> Expr:
+    return Expr("from_bits", "float", value)
+
+
+def fold(count: int | Expr, initial: Value, step: Callable[[Expr, Expr], Expr]) -> Expr:
+    """A loop within one element: `total = step(total, k)` for each k below `count`.
+
+    A Python integer unrolls it. Otherwise `count` must be the same for the whole task.
+    """
+    total = lift(initial)
+    if isinstance(count, int):
+        for k in range(count):
+            total = step(total, lift(k))
+        return total
+    counter, carried = variable(), variable(total.kind, COLUMN)
+    loop = Expr("fold", total.kind, count, total, step(carried, counter), detail=(counter, carried))
+    loop.free = (loop.free | {COLUMN}) - {counter, carried}
+    return loop
+
+
+def over_row(combine: Literal["sum", "max"], value: Expr) -> Expr:
+    """The sum or the maximum of `value` over all columns: one number for the row."""
+    reduced = Expr("over_row", value.kind, value, detail=combine)
+    reduced.free -= {COLUMN}
+    return reduced

@@ -1,0 +1,69 @@
+"""The index remap family: each element of the result is one element of the source, or zero."""
+
+from collections.abc import Sequence
+
+from ..graph import Tensor
+from .expr import INDEX, Expr, arg, real, to_float, to_int, where
+from .tasks import Map, Strided, lowers, views
+
+
+def remap(dst: Strided, src: Strided, index: Sequence[Expr], when: Expr | None = None) -> list[Map]:
+    """`dst[INDEX] = src[index]` where `when` holds, and 0 elsewhere."""
+    return [Map(dst.sizes, dst.bits.store(INDEX, src.bits.load(index, when)))]
+
+
+@lowers("PAD")
+def pad(node: Tensor) -> list[Map]:
+    dst, src = views(node)
+    pads = [(node.params[f"lp{axis}"], node.params[f"rp{axis}"]) for axis in range(4)]
+    padded = [axis for axis in range(4) if any(pads[axis])]
+    index = list(INDEX[:4])
+    for axis in padded:
+        (left, right), n = pads[axis], src.sizes[axis]
+        index[axis] = _wrap(INDEX[axis], left, right, n) if node.params.circular else INDEX[axis] - arg(left)
+    return remap(dst, src, index, None if node.params.circular else src.contains(index, padded))
+
+
+def _wrap(position: Expr, left: int, right: int, n: int) -> Expr:
+    size = arg(n)
+    if max(abs(left), abs(right)) > n:
+        return (position + arg(-left % n)) % size
+    shifted = position - arg(left)  # within one period, which needs no division
+    return where(shifted < 0, shifted + size, where(shifted >= size, shifted - size, shifted))
+
+
+@lowers("PAD_REFLECT_1D")
+def pad_reflect(node: Tensor) -> list[Map]:
+    dst, src = views(node)
+    shifted, last = INDEX[0] - arg(node.params.p0), arg(src.sizes[0] - 1)
+    mirrored = where(shifted < 0, 0 - shifted, where(shifted > last, 2 * last - shifted, shifted))
+    return remap(dst, src, [mirrored, *INDEX[1:4]])
+
+
+@lowers("WIN_PART")
+def win_part(node: Tensor) -> list[Map]:
+    (dst, src), (nx, ny, w) = views(node), node.params.values()
+    channel, u, v, px, py, image = INDEX[:6]
+    step = dst.strides[3]
+    by_window = dst.with_axes([*dst.axes[:3], (nx, step), (ny, step * nx), (src.sizes[3], step * nx * ny)])
+    x, y = px * arg(w) + u, py * arg(w) + v
+    return remap(by_window, src, [channel, x, y, image], (x < arg(src.sizes[1])) & (y < arg(src.sizes[2])))
+
+
+@lowers("WIN_UNPART")
+def win_unpart(node: Tensor) -> list[Map]:
+    dst, src = views(node)
+    channel, x, y, image = INDEX[:4]
+    w, (nx, ny) = arg(node.params.w), (arg(-(-n // node.params.w)) for n in dst.sizes[1:3])
+    px, py = x // w, y // w
+    return remap(dst, src, [channel, x - px * w, y - py * w, (image * ny + py) * nx + px])
+
+
+@lowers("GET_REL_POS")
+def get_rel_pos(node: Tensor) -> list[Map]:
+    dst, src = views(node)
+    (channel, k, q), (_, kh, qh, _) = INDEX[:3], dst.sizes
+    sq, sk = max(kh / qh, 1), max(qh / kh, 1)
+    row = to_int(to_float(q) * real(sq) - to_float(k) * real(sk) + real((kh - 1) * sk))
+    # Beyond 2**24 rows f32 could round past the table's end.
+    return remap(dst.with_axes(dst.axes[:3]), src, [channel, row], row < arg(src.sizes[1]))

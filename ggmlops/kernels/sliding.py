@@ -1,0 +1,40 @@
+"""The sliding window family: each element of the result reads a neighbourhood."""
+
+from collections.abc import Callable, Sequence
+
+from ..graph import Tensor
+from .expr import INDEX, Expr, Value, arg, fma, fold
+from .tasks import Map, Strided, lowers, views
+
+_UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
+
+
+def in_memory_order(dst: Strided) -> tuple[list[int], list[Expr]]:
+    """A task's sizes, with columns along the result's fastest axis, and the index on each of its axes."""
+    order = sorted(range(len(dst.sizes)), key=lambda axis: (dst.sizes[axis] == 1, dst.strides[axis]))
+    return [dst.sizes[axis] for axis in order], [INDEX[order.index(axis)] for axis in range(len(order))]
+
+
+def tap(position: Expr, k: Expr, stride: int, pad: int, dilation: int) -> Expr:
+    """Where tap `k` of the window at `position` lies in the source."""
+    return position * (1 if stride == 1 else arg(stride)) + (k * arg(dilation) - arg(pad))
+
+
+def over_window(taps: Sequence[int], initial: Value, step: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
+    """Fold `step(total, x, y)` over a window of two axes."""
+    across, down = (n if max(taps) <= _UNROLLED_TAPS else arg(n) for n in taps)
+    return fold(down, initial, lambda above, y: fold(across, above, lambda total, x: step(total, x, y)))
+
+
+@lowers("CONV_2D_DW")
+def conv_2d_dw(node: Tensor) -> list[Map]:
+    (dst, kernel, image), (s0, s1, p0, p1, d0, d1) = views(node), node.params.values()
+    sizes, (x, y, channel, batch) = in_memory_order(dst)
+    padded = [axis for axis, pad in enumerate((p0, p1)) if pad]
+
+    def step(total: Expr, kx: Expr, ky: Expr) -> Expr:
+        index = [tap(x, kx, s0, p0, d0), tap(y, ky, s1, p1, d1), channel, batch]
+        pixel = image.load(index, image.contains(index, padded))
+        return fma(pixel, kernel.load([kx, ky, 0, channel]), total)
+
+    return [Map(sizes, dst.store([x, y, channel, batch], over_window(kernel.sizes[:2], 0.0, step)))]

@@ -1,0 +1,175 @@
+"""What a node is lowered to: tasks, and the memory that they work on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import and_
+from typing import NamedTuple, Protocol, TypeVar
+
+from ..backend import Call, Region
+from ..graph import Tensor
+from ..types import FLOATS, TYPES
+from .expr import COLUMN, INDEX, ROW, Expr, Kind, Value, arg, lift, maximum, stride, to_float, to_int, where
+
+DST, SCRATCH = -1, -2  # slots; a source's slot is its position
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`size` elements of a type, `offset` bytes into a slot. A kernel gets a pointer for each."""
+
+    slot: int
+    type: str
+    size: int
+    offset: int = 0
+
+    def region(self, call: Call) -> Region:
+        base = call.dst if self.slot == DST else call.scratch if self.slot == SCRATCH else call.src[self.slot]
+        assert base is not None
+        return base.moved(self.offset)
+
+
+class Task(Protocol):
+    """One launch. A backend's hand-written kernels define their own kinds."""
+
+    @property
+    def operands(self) -> Sequence[Operand]: ...
+
+
+Lowering = Callable[[Tensor], Sequence[Task]]
+LOWERINGS: dict[str, Lowering] = {}
+_AnyLowering = TypeVar("_AnyLowering", bound=Lowering)
+
+
+def lowers(ops: str) -> Callable[[_AnyLowering], _AnyLowering]:
+    """Register the shared lowering of some ops, separated by spaces."""
+
+    def register(lowering: _AnyLowering) -> _AnyLowering:
+        LOWERINGS.update(dict.fromkeys(ops.split(), lowering))
+        return lowering
+
+    return register
+
+
+class Access(NamedTuple):
+    """The detail of a load or a store, whose arguments end with an optional condition."""
+
+    operand: Operand
+    # Set if the load is transposed: packed from row to row, and this far apart from column to column.
+    pitch: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An operand with axes. Strides count elements."""
+
+    operand: Operand
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, slot: int, tensor: Tensor) -> Strided:
+        size = tensor.layout.nbytes // TYPES[tensor.type].size
+        return cls(Operand(slot, tensor.type, size), tensor.layout.blocks, tensor.layout.strides)
+
+    @classmethod
+    def scratch(cls, type: str, sizes: Sequence[int], offset: int = 0) -> Strided:
+        strides = tuple(math.prod(sizes[:axis]) for axis in range(len(sizes)))
+        return cls(Operand(SCRATCH, type, math.prod(sizes), offset), tuple(sizes), strides)
+
+    @property
+    def bits(self) -> Strided:
+        """As integers of the same width: a move keeps every bit, and one kernel serves several types."""
+        return replace(self, operand=replace(self.operand, type=f"i{8 * TYPES[self.operand.type].size}"))
+
+    def with_axes(self, axes: Sequence[tuple[int, int]]) -> Strided:
+        """The same memory with other (size, stride) pairs."""
+        return Strided(self.operand, tuple(n for n, _ in axes), tuple(step for _, step in axes))
+
+    @property
+    def axes(self) -> list[tuple[int, int]]:
+        return list(zip(self.sizes, self.strides, strict=True))
+
+    @cached_property
+    def _steps(self) -> list[int | Expr]:
+        # Which axes are packed or repeated belongs to the layout that a kernel is compiled for.
+        return [step if step in (0, 1) else stride(step) for step in self.strides]
+
+    def address(self, index: Sequence[Value]) -> Expr:
+        pairs = zip(index, self.strides, self._steps, strict=False)
+        terms = [lift(position) * step for position, raw, step in pairs if raw]
+        # The column goes last, so that the rest is worked out once a row.
+        terms.sort(key=lambda term: COLUMN in term.free)
+        return reduce(Expr.__add__, terms) if terms else lift(0)
+
+    def contains(self, index: Sequence[Expr], axes: Sequence[int]) -> Expr | None:
+        """Whether the index lies inside on these axes."""
+        return all_of([(index[axis] >= 0) & (index[axis] < arg(self.sizes[axis])) for axis in axes])
+
+    def load(self, index: Sequence[Value], when: Expr | None = None) -> Expr:
+        """The element, as a float or an integer; 0, with no access to memory, unless `when` holds."""
+        is_transposed = when is None and self._is_transposed(index)
+        access = Access(self.operand, lift(self._steps[0]) if is_transposed else None)
+        kind: Kind = "float" if self.operand.type in FLOATS else "int"
+        return Expr("load", kind, self.address(index), *([] if when is None else [when]), detail=access)
+
+    def _is_transposed(self, index: Sequence[Value]) -> bool:
+        if len(self.sizes) < 2 or min(self.sizes[:2]) < 8 or self.strides[0] <= 1 or self.strides[1] != 1:
+            return False
+        outer = [lift(position).free for position in index[2 : len(self.sizes)]]
+        return index[0] is COLUMN and index[1] is ROW and all(free <= set(INDEX[2:]) for free in outer)
+
+    def store(self, index: Sequence[Value], value: Value, when: Expr | None = None) -> Expr:
+        """Write the value, converted with one rounding."""
+        converted = _convert(lift(value), self.operand.type)
+        args = (self.address(index), converted, *([] if when is None else [when]))
+        return Expr("store", converted.kind, *args, detail=Access(self.operand))
+
+
+def views(node: Tensor) -> list[Strided]:
+    """The result, then the sources that are present."""
+    return [Strided.of(DST, node), *(Strided.of(slot, each) for slot, each in enumerate(node.src) if each)]
+
+
+def all_of(conditions: Sequence[Expr | None]) -> Expr | None:
+    present = [condition for condition in conditions if condition is not None]
+    present.sort(key=lambda condition: COLUMN in condition.free)
+    return reduce(and_, present) if present else None
+
+
+def _convert(value: Expr, type: str) -> Expr:
+    if (value.kind == "float") == (type in FLOATS):
+        return value
+    if value.kind == "float":
+        inside = where(value.equals(value), maximum(value, -(2.0**31)), 0)
+        return where(value >= 2.0**31, 2**31 - 1, to_int(where(value >= 2.0**31, 0, inside)))
+    if type == "bf16":  # fold the bits that f32 would round away into one, so that only bf16 rounds
+        sticky = (value & -256) | where((value & 255).equals(0), 0, 256)
+        value = where((value < 2**24) & (value > -(2**24)), value, sticky)
+    return to_float(value)
+
+
+class Map:
+    """Stores for each position in a box. Axis 0 is the column, and the others number the rows."""
+
+    def __init__(self, sizes: Sequence[int], *stores: Expr) -> None:
+        self.sizes = (*sizes, 1, 1)[: max(len(sizes), 2)]
+        self.stores = stores
+        seen: dict[Expr, None] = {}
+        pending = list(stores)
+        while pending:
+            if (expr := pending.pop()) not in seen:
+                seen[expr] = None
+                pending += expr.args
+        accesses = [expr for expr in seen if expr.op in ("load", "store")]
+        self.operands: list[Operand] = list(dict.fromkeys(expr.detail.operand for expr in accesses))
+        self.transposed = [expr for expr in accesses if expr.detail.pitch is not None]
+        self.reduces_rows = any(expr.op == "over_row" for expr in seen)
+        self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
+        self.rows = math.prod(self.sizes[1:])
+        largest = max(self.rows * self.sizes[0], *(operand.size for operand in self.operands))
+        # The margin is for the lanes that a tile holds beyond the edge.
+        self.needs_64_bits = largest > 2**31 - 2**20 or any(each.type == "i64" for each in self.operands)

@@ -1,0 +1,44 @@
+"""Where graphs begin: inputs and tensors with data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from .arrays import as_array, natural_type, to_bytes
+from .descriptors import Op, Result, require
+from .errors import GraphError
+from .graph import Tensor
+from .store import Store
+
+NONE = Op("NONE", "A leaf.", (), lambda draft: Result(draft.type or "", draft.wanted_ne()))
+
+
+def new_tensor(type: str, ne: Sequence[int], name: str | None = None) -> Tensor:
+    """An input of a plan, with sizes `ne` in ggml's order: fastest axis first."""
+    try:
+        return set_name(NONE(type=type, ne=ne), name)
+    except GraphError as error:
+        raise GraphError(f"new_tensor: {str(error).removeprefix('NONE: ')}") from None
+
+
+def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tensor:
+    """A tensor with data, from NumPy, torch, any DLPack object or nested lists.
+
+    `type` converts. Without it f64 becomes f32, Python's integers become i32, and an unsigned or boolean
+    array becomes a signed type that holds it. The data is copied, unless it is read-only.
+    """
+    array = as_array(data, "tensor")
+    require(array.ndim <= 4, f"tensor: data may have at most 4 axes, got shape {array.shape}")
+    if type is None:
+        is_python_int = isinstance(data, list | tuple | int) and array.dtype.kind == "i"
+        type = "i32" if is_python_int else natural_type(array)
+    store = Store(to_bytes(array, type, "tensor"))
+    return replace(new_tensor(type, array.shape[::-1] or [1], name), rank=array.ndim, store=store)
+
+
+def set_name(tensor: Tensor, name: str | None) -> Tensor:
+    """Label a node for plans and reports, and return it. The label is all that can change in a node."""
+    require(isinstance(tensor, Tensor), f"set_name: needs a Tensor, got a {type(tensor).__name__}")
+    require(name is None or isinstance(name, str), f"name must be a string, got {name!r}")
+    object.__setattr__(tensor, "name", name)
+    return tensor

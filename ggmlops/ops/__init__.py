@@ -1,0 +1,9 @@
+"""The ops, a file per family: descriptor, builders, NumPy reference and samples side by side."""
+
+from .arithmetic import *
+from .convolution import *
+from .copies import *
+from .padding import *
+from .tiling import *
+from .views import *
+from .windows import *

@@ -1,0 +1,110 @@
+"""Typed op parameters, and their place in ggml's sixteen `op_params` words."""
+
+import numbers
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from .errors import GraphError, unknown
+from .layout import integer
+
+WORDS = 16
+_FORMATS = {"int": "<i", "float": "<f", "bool": "<i", "enum": "<i", "size": "<q"}
+
+
+@dataclass(frozen=True)
+class Param:
+    """One parameter. A "size" takes two words; an "enum" is stored as its position in `choices`."""
+
+    name: str
+    word: int
+    kind: Literal["int", "float", "bool", "enum", "size"] = "int"
+    default: Any = None
+    choices: tuple[str, ...] = ()
+    minimum: int | None = None
+
+    @property
+    def modes(self) -> tuple[Any, ...]:
+        """The values of a flag or an enum, the plain one first. A kernel must list those that it handles."""
+        return (False, True) if self.kind == "bool" else self.choices
+
+    def checked(self, value: Any) -> Any:
+        if self.kind == "enum":
+            if value not in self.choices:
+                raise GraphError(unknown(self.name, value, self.choices))
+            return value
+        if self.kind == "bool":
+            if not isinstance(value, int | np.bool_) or value not in (False, True):
+                raise GraphError(f"{self.name} must be true or false, got {value!r}")
+            return bool(value)
+        if self.kind == "float":
+            if not isinstance(value, numbers.Real) or value != value:
+                raise GraphError(f"{self.name} must be a number, got {value!r}")
+            with np.errstate(over="ignore"):
+                return float(np.float32(float(value)))
+        number, bits = integer(value, self.name), 64 if self.kind == "size" else 32
+        if self.minimum is not None and number < self.minimum:
+            raise GraphError(f"{self.name} must be at least {self.minimum}, got {number}")
+        if not -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):
+            raise GraphError(f"{self.name} must fit {bits} bits, got {number}")
+        return number
+
+
+class Params(Mapping[str, Any]):
+    """A node's parameters: `params["lp0"]` or `params.lp0`."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, declared: Sequence[Param], given: Mapping[str, Any]) -> None:
+        names = [param.name for param in declared]
+        for name in given:
+            if name not in names:
+                raise GraphError(unknown("parameter", name, names))
+        self._values = {param.name: param.checked(given.get(param.name, param.default)) for param in declared}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._values:
+            raise AttributeError(name)
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def encode(declared: Sequence[Param], values: Mapping[str, Any]) -> tuple[int, ...]:
+    raw = bytearray(4 * WORDS)
+    for param in declared:
+        value = values[param.name]
+        stored = param.choices.index(value) if param.kind == "enum" else value
+        struct.pack_into(_FORMATS[param.kind], raw, 4 * param.word, stored)
+    return struct.unpack(f"<{WORDS}i", raw)
+
+
+def decode(declared: Sequence[Param], words: Sequence[int]) -> dict[str, Any]:
+    """The values in `words`. A word that no parameter explains could be a mode we would ignore: an error."""
+    padded = (*words, *[0] * (WORDS - len(words)))
+    try:
+        raw = struct.pack(f"<{WORDS}i", *padded)
+    except struct.error:
+        raise GraphError(f"op_params must be at most {WORDS} int32 words, got {list(words)}") from None
+    values = {}
+    for param in declared:
+        (value,) = struct.unpack_from(_FORMATS[param.kind], raw, 4 * param.word)
+        is_choice = param.kind == "enum" and 0 <= value < len(param.choices)
+        values[param.name] = param.checked(param.choices[value] if is_choice else value)
+    for index, (given, understood) in enumerate(zip(padded, encode(declared, values), strict=True)):
+        if given != understood:
+            raise GraphError(f"op_params[{index}] = {given} has no meaning for this op")
+    return values

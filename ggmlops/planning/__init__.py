@@ -1,0 +1,1 @@
+"""From a graph to a replay: place, schedule, allocate, bind."""

@@ -1,0 +1,115 @@
+"""A schedule on real devices: memory allocated, kernels bound."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ..backend import Call, Copy, Device, Region, Replay, Target
+from ..errors import DeviceError, size_text
+from ..graph import Tensor
+from ..store import Store
+from .arena import Block
+from .schedule import Move, Run, Schedule
+
+
+class Executable:
+    def __init__(self, schedule: Schedule, devices: Mapping[Target, Device]) -> None:
+        self._schedule, self._devices = schedule, devices
+        for target in devices:
+            self._check_fit(target)
+        self._arenas = {
+            target: devices[target].allocate(each.nbytes) for target, each in schedule.arenas.items()
+        }
+        self._data: dict[tuple[Tensor, Target], Any] = {}
+        self._replays: list[Replay] | None = None
+        self._seen_changes = -1
+        self._results = [
+            (root.store, [devices[target] for target in schedule.current[root]])
+            for root in schedule.written
+            if root.store and root in schedule.current
+        ]
+        self._prepare()
+
+    def device(self, block: Block) -> Device:
+        return self._devices[block.device]
+
+    def region(self, block: Block, tensor: Tensor | None = None) -> Region:
+        """Where the block starts, or where `tensor`, a view of it, does."""
+        offset = tensor.view_offs if tensor and tensor.layout.count else 0
+        if block.stored:
+            return Region(self._data[block.stored, block.device], offset)
+        return Region(self._arenas[block.device], block.offset + offset)
+
+    def launch(self) -> None:
+        if self._seen_changes != Store.changes:
+            self._prepare()
+        for replay in self._replays or ():
+            replay()
+        for store, devices in self._results:
+            store.written(devices)
+
+    def wait(self) -> None:
+        for device in self._devices.values():
+            device.wait()
+
+    def _check_fit(self, target: Target) -> None:
+        sizes = [self._schedule.arenas[target].nbytes]
+        sizes += [tensor.layout.nbytes for tensor in self._schedule.stored(target)]
+        limits = target.capabilities
+        for needed, limit, what in (
+            (sum(sizes), limits.memory, "memory"),
+            (max(sizes), limits.largest_buffer, "largest buffer"),
+        ):
+            if needed > limit:
+                raise DeviceError(
+                    f"the plan needs {size_text(needed)} on {target.name}, whose {what} is {size_text(limit)}"
+                )
+
+    def _prepare(self) -> None:
+        """Bring the tensors with data up to date, and bind again if one has moved."""
+        with Store.lock:
+            data = {
+                (tensor, target): tensor.store.buffer(device, write=tensor in self._schedule.written)
+                for target, device in self._devices.items()
+                for tensor in self._schedule.stored(target)
+                if tensor.store
+            }
+            for block in self._schedule.uploads:
+                assert block.stored and block.stored.store
+                block.stored.store.refresh(self.device(block))
+            seen = Store.changes
+        if self._replays is None or any(buffer is not self._data[key] for key, buffer in data.items()):
+            self._data, self._replays = data, None
+            self._replays = self._bind()
+        self._seen_changes = seen
+
+    def _bind(self) -> list[Replay]:
+        replays: list[Replay] = []
+        for split in self._schedule.splits:
+            if split.device:
+                replays.append(
+                    self._devices[split.device].bind([self._resolve(step) for step in split.steps])
+                )
+            else:
+                replays += [self._transfer(step) for step in split.steps if isinstance(step, Move)]
+        return replays
+
+    def _resolve(self, step: Run | Move) -> Call | Copy:
+        if isinstance(step, Move):
+            return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
+        sources = zip(step.src, step.node.src, strict=True)
+        src = [block and self.region(block, source) for block, source in sources]
+        return Call(
+            step.node, self.region(step.dst, step.node), src, step.scratch and self.region(step.scratch)
+        )
+
+    def _transfer(self, move: Move) -> Replay:
+        ends = self.device(move.src), self.region(move.src), self.device(move.dst), self.region(move.dst)
+        return partial(_transfer, *ends, move.dst.nbytes)
+
+
+def _transfer(source: Device, src: Region, target: Device, dst: Region, nbytes: int) -> None:
+    if source.uses_host_memory:
+        target.write(*dst, src.buffer[src.offset : src.offset + nbytes])
+    else:
+        target.write(*dst, source.read(*src, nbytes))

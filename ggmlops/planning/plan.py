@@ -1,0 +1,168 @@
+"""Plans: a graph made ready to run, again and again."""
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ..arrays import checked_bytes
+from ..backend import Target
+from ..descriptors import require
+from ..discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
+from ..errors import FallbackWarning, GraphError, UnsupportedOpError, unknown
+from ..graph import Tensor, in_order
+from ..types import dtype_of
+from .executable import Executable
+from .placement import Fallback, place
+from .report import describe, fallback_message
+from .schedule import Schedule
+
+FallbackPolicy = Literal["warn", "allow", "error"]
+Inputs = Mapping[Any, Any]  # from tensors or their names to arrays
+
+
+def as_tensors(given: Any, what: str) -> list[Tensor]:
+    tensors = list(given) if isinstance(given, list | tuple) else [given]
+    for each in tensors:
+        require(isinstance(each, Tensor), f"{what} must be a Tensor or a list of them, got {each!r:.60}")
+    return tensors
+
+
+def schedule(
+    outputs: Sequence[Tensor], devices: Sequence[Target], effects: Sequence[Tensor] = ()
+) -> Schedule:
+    """Everything about a plan that can be known without a driver."""
+    return Schedule(place(in_order([*effects, *outputs]), devices), outputs)
+
+
+class Plan:
+    """A graph that is placed, allocated and compiled. Make one with `gg.plan`."""
+
+    def __init__(
+        self,
+        outputs: Tensor | Sequence[Tensor],
+        device: DeviceChoice = DEFAULT_DEVICE,
+        fallback: FallbackPolicy = "warn",
+        effects: Tensor | Sequence[Tensor] = (),
+    ) -> None:
+        policies = ("warn", "allow", "error")
+        require(fallback in policies, unknown("fallback", fallback, policies))
+        self._is_single = isinstance(outputs, Tensor)
+        self._outputs = as_tensors(outputs, "outputs")
+        for output in self._outputs:
+            dtype_of(output.type)
+        devices = {device.target: device for device in map(open_device, targets(device))}
+        self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"))
+        self._named = _inputs_by_name(list(self._schedule.placement.devices))
+        if self.fallbacks and fallback == "error":
+            raise UnsupportedOpError(fallback_message(self._schedule))
+        self._executable = Executable(self._schedule, devices)
+        self._unset = {tensor for tensor in self._schedule.inputs if tensor.layout.count}
+        self._launched = False
+        self._lock = threading.RLock()
+        if self.fallbacks and fallback == "warn":
+            warnings.warn(fallback_message(self._schedule), FallbackWarning, stacklevel=3)
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The nodes that the first device refused, each with its verdict."""
+        return self._schedule.placement.fallbacks
+
+    def device_of(self, tensor: Tensor) -> str:
+        """The name of the backend that runs the node."""
+        devices = self._schedule.placement.devices
+        require(isinstance(tensor, Tensor) and tensor in devices, f"{tensor!r} is not in this plan")
+        return devices[tensor].backend.name
+
+    def run(self, inputs: Inputs | None = None, /, **named: Any) -> Any:
+        """Run, and return a new NumPy array for each output. An input left out keeps its last value."""
+        with self._lock:
+            self.launch(inputs, **named)
+            self.wait()
+            arrays = [self._read(output) for output in self._outputs]
+        return arrays[0] if self._is_single else arrays
+
+    def launch(self, inputs: Inputs | None = None, /, **named: Any) -> None:
+        """Start a run, and return without waiting for the device."""
+        with self._lock:
+            if inputs is not None and not isinstance(inputs, Mapping):
+                raise GraphError(f"inputs must map tensors or names to arrays, got a {type(inputs).__name__}")
+            given = [(self._input(key), data) for key, data in (*(inputs or {}).items(), *named.items())]
+            tensors = {tensor for tensor, _ in given}
+            require(len(tensors) == len(given), "an input was given twice, by name and as a tensor")
+            if missing := self._unset - tensors:
+                raise GraphError(f"these inputs were never set: {', '.join(sorted(map(repr, missing)))}")
+            for tensor, data in given:
+                self._set(tensor, data)
+            self._executable.launch()
+            self._launched = True
+
+    def wait(self) -> None:
+        """Return when the last launch has finished."""
+        self._executable.wait()
+
+    def output(self, tensor: Tensor) -> Any:
+        """An output where it lies: NumPy on the CPU, torch on CUDA. Valid until the next launch."""
+        outputs = self._schedule.outputs
+        require(isinstance(tensor, Tensor) and tensor in outputs, f"{tensor!r} is not an output of this plan")
+        require(self._launched, "the plan has not been launched yet")
+        block = outputs[tensor]
+        return self._executable.device(block).view(self._executable.region(block, tensor), tensor)
+
+    def __str__(self) -> str:
+        return describe(self._schedule)
+
+    def _input(self, key: Any) -> Tensor:
+        if not isinstance(key, Tensor):
+            if key not in self._named:
+                raise GraphError(unknown("input", key, self._named))
+            return self._named[key]
+        if not (key.is_input and key in self._schedule.placement.devices):
+            hint = "; a tensor with data changes with .assign" if key.store else ""
+            raise GraphError(f"{key!r} is not an input of this plan{hint}")
+        return key
+
+    def _set(self, tensor: Tensor, data: Any) -> None:
+        block = self._schedule.inputs.get(tensor)  # none if the plan never reads the value
+        place = block and (self._executable.device(block), self._executable.region(block))
+        if not (place and place[0].adopt(place[1], tensor, data)):
+            raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")
+            if place:
+                place[0].write(*place[1], raw)
+        self._unset.discard(tensor)
+
+    def _read(self, output: Tensor) -> Any:
+        block, layout = self._schedule.outputs[output], output.layout
+        raw = self._executable.device(block).read(*self._executable.region(block, output), layout.nbytes)
+        return np.ascontiguousarray(layout.array(raw)).reshape(output.shape)
+
+
+def _inputs_by_name(nodes: Sequence[Tensor]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for node in nodes:
+        if node.is_input and node.name and named.setdefault(node.name, node) is not node:
+            raise GraphError(
+                f"two inputs are named {node.name!r}: {named[node.name].layout} and {node.layout}"
+            )
+    return named
+
+
+def plan(
+    outputs: Tensor | Sequence[Tensor],
+    device: DeviceChoice = DEFAULT_DEVICE,
+    fallback: FallbackPolicy = "warn",
+    effects: Tensor | Sequence[Tensor] = (),
+) -> Plan:
+    """Place, allocate and compile a graph.
+
+    `device` is a name, "auto" or a list by priority; the CPU is always last. `fallback` says what happens
+    when the first device refuses a node. `effects` are nodes that run first and return nothing.
+    """
+    return Plan(outputs, device, fallback, effects)
+
+
+def compute(outputs: Tensor | Sequence[Tensor], inputs: Inputs | None = None, **plan_options: Any) -> Any:
+    """Plan and run once. Repeating it recompiles no kernel."""
+    return Plan(outputs, **plan_options).run(inputs)

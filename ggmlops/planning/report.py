@@ -1,0 +1,90 @@
+"""A schedule in words."""
+
+from collections import Counter
+from typing import Any
+
+from ..errors import size_text
+from ..layout import Layout
+from .schedule import Schedule
+
+COLUMNS = ("#", "node", "result", "device", "reason")
+
+
+def summary(schedule: Schedule) -> dict[str, Any]:
+    """Placement, splits and memory as plain data."""
+    placement = schedule.placement
+    numbers = {node: number for number, node in enumerate(placement.devices)}
+    nodes = [
+        {
+            "index": numbers[node],
+            "op": node.op.name if node.parents or node.computes else "input" if node.is_input else "data",
+            "name": node.name,
+            "type": node.type,
+            "ne": list(node.ne),
+            "nb": list(node.nb),
+            "src": [numbers[source] for source in node.parents],
+            "device": device.name,
+            "reason": placement.reason(node),
+        }
+        for node, device in placement.devices.items()
+    ]
+    memory = [
+        {
+            "device": device.name,
+            "arena": arena.nbytes,
+            "alive": arena.peak,
+            "data": sum(tensor.layout.nbytes for tensor in schedule.stored(device)),
+        }
+        for device, arena in schedule.arenas.items()
+    ]
+    return {
+        "nodes": nodes,
+        "splits": [split.device.name for split in schedule.splits if split.device],
+        "copied_bytes": schedule.copied_bytes,
+        "memory": [entry for entry in memory if entry["arena"] or entry["data"]],
+    }
+
+
+def rows(data: dict[str, Any]) -> list[tuple[str, ...]]:
+    """A summary's nodes under COLUMNS."""
+    table: list[tuple[str, ...]] = []
+    for node in data["nodes"]:
+        label = f"{node['op']}({', '.join(map(str, node['src']))})" if node["src"] else node["op"]
+        label += f" {node['name']!r}" if node["name"] else ""
+        result = Layout(node["type"], tuple(node["ne"]), tuple(node["nb"]))
+        table.append((str(node["index"]), label, str(result), node["device"], node["reason"]))
+    return table
+
+
+def totals(data: dict[str, Any]) -> list[str]:
+    """A summary's splits and memory."""
+    splits = data["splits"]
+    order = f" ({' > '.join(splits)})" if 0 < len(splits) <= 8 else ""
+    lines = [f"splits: {len(splits)}{order}; {size_text(data['copied_bytes'])} copied between devices"]
+    for entry in data["memory"]:
+        sizes = f"arena {size_text(entry['arena'])}, data {size_text(entry['data'])}"
+        lines.append(f"memory on {entry['device']}: {sizes}")
+    return lines
+
+
+def describe(schedule: Schedule) -> str:
+    """What `print(plan)` shows."""
+    data = summary(schedule)
+    table = [COLUMNS, *rows(data)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), *totals(data)])
+
+
+def fallback_message(schedule: Schedule) -> str:
+    """Which ops the first device refused, why, and what that costs."""
+    placement = schedule.placement
+    causes = Counter(
+        f"{node.op.name} to {placement.devices[node].name}: {placement.reason(node)}"
+        for node in placement.refusals
+    )
+    total = sum(node.computes for node in placement.devices)
+    head = (
+        f"{placement.targets[0].name} refuses {len(placement.refusals)} of {total} nodes; "
+        f"falling back copies {size_text(schedule.copied_bytes)} between devices in each run"
+    )
+    return "\n".join([head, *(f"  {count} x {cause}" for cause, count in causes.items())])

@@ -1,0 +1,110 @@
+"""ggml's element types."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import GraphError, unknown
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class TypeInfo:
+    name: str
+    number: int  # in ggml's enum
+    size: int  # bytes in a block
+    block: int = 1  # elements in a block
+
+
+TYPES = {
+    info.name: info
+    for info in (
+        TypeInfo("f32", 0, 4),
+        TypeInfo("f16", 1, 2),
+        TypeInfo("bf16", 30, 2),
+        TypeInfo("f64", 28, 8),
+        TypeInfo("f8_e4m3", 43, 1),
+        TypeInfo("i8", 24, 1),
+        TypeInfo("i16", 25, 2),
+        TypeInfo("i32", 26, 4),
+        TypeInfo("i64", 27, 8),
+        TypeInfo("q1_0", 41, 18, 128),
+        TypeInfo("q2_0", 42, 18, 64),
+        TypeInfo("q4_0", 2, 18, 32),
+        TypeInfo("q4_1", 3, 20, 32),
+        TypeInfo("q5_0", 6, 22, 32),
+        TypeInfo("q5_1", 7, 24, 32),
+        TypeInfo("q8_0", 8, 34, 32),
+        TypeInfo("q8_1", 9, 36, 32),
+        TypeInfo("q2_K", 10, 84, 256),
+        TypeInfo("q3_K", 11, 110, 256),
+        TypeInfo("q4_K", 12, 144, 256),
+        TypeInfo("q5_K", 13, 176, 256),
+        TypeInfo("q6_K", 14, 210, 256),
+        TypeInfo("q8_K", 15, 292, 256),
+        TypeInfo("iq1_s", 19, 50, 256),
+        TypeInfo("iq1_m", 29, 56, 256),
+        TypeInfo("iq2_xxs", 16, 66, 256),
+        TypeInfo("iq2_xs", 17, 74, 256),
+        TypeInfo("iq2_s", 22, 82, 256),
+        TypeInfo("iq3_xxs", 18, 98, 256),
+        TypeInfo("iq3_s", 21, 110, 256),
+        TypeInfo("iq4_nl", 20, 18, 32),
+        TypeInfo("iq4_xs", 23, 136, 256),
+        TypeInfo("tq1_0", 34, 54, 256),
+        TypeInfo("tq2_0", 35, 66, 256),
+        TypeInfo("mxfp4", 39, 17, 32),
+        TypeInfo("nvfp4", 40, 36, 64),
+    )
+}
+
+FLOATS = ("f32", "f16", "bf16")
+INTEGERS = ("i8", "i16", "i32", "i64")
+PLAIN = FLOATS + INTEGERS  # the types that hold values; the others only describe a layout
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "i8": np.dtype(np.int8),
+    "i16": np.dtype(np.int16),
+    "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
+}
+
+
+def type_info(name: object) -> TypeInfo:
+    if not isinstance(name, str) or name not in TYPES:
+        raise GraphError(unknown("type", name, TYPES))
+    return TYPES[name]
+
+
+def dtype_of(type: str) -> np.dtype[Any]:
+    if type_info(type).name not in DTYPES:
+        raise GraphError(f"values of type {type} cannot be read or written; use one of {', '.join(PLAIN)}")
+    return DTYPES[type]
+
+
+def round_to(values: Array, type: str) -> Array:
+    """Convert with one rounding: to nearest for a float type; toward zero and saturating for an integer."""
+    dtype = dtype_of(type)
+    if values.dtype == dtype:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        if type in INTEGERS and values.dtype.kind not in "iub":
+            limits = np.iinfo(dtype)
+            values = np.nan_to_num(values.astype(np.float64), nan=0).clip(limits.min, limits.max)
+        elif type == "bf16" and values.dtype != np.float32:
+            values = _to_odd_f32(values.astype(np.float64))
+        return values.astype(dtype)
+
+
+def _to_odd_f32(exact: Array) -> Array:
+    """bf16 is reached through f32. Marking an inexact f32 with an odd last bit keeps that to one rounding."""
+    near = exact.astype(np.float32)
+    toward_zero = near.view(np.int32) - (np.abs(near) > np.abs(exact))
+    return np.asarray(toward_zero | (near != exact)).view(np.float32)
