@@ -1,0 +1,146 @@
+"""The template for Map tasks: a few work items, its lanes, share each tile and stride along its rows."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.tasks import Map
+
+from .program import ENTRY, Program, Tuning, text_of
+
+_C_TYPES = {"float": "float", "int": "index", "bool": "int"}
+
+
+class _Printer(Printer):
+    FORMS = OPERATORS | {
+        "floordiv": "{0} / {1}",
+        "where": "{0} ? {1} : {2}",
+        "fma": "fma({0}, {1}, {2})",
+        "to_float": "(float){0}",
+        "to_int": "(int){0}",
+        "from_bits": "as_float((int){0})",
+    }
+
+    def __init__(self, task: Map, tuning: Tuning) -> None:
+        super().__init__(task)
+        width, height, *outer = task.sizes
+        self._tuning = tuning
+        self._lanes = min(tuning.lanes, 16) if width <= 16 else tuning.lanes
+        elements = 1024 if tuning.is_gpu else 16384
+        span = 32 if task.transposed else -(-width // max(width // elements, 1))
+        span = width if task.reduces_rows else -(-span // 32) * 32
+        # Lanes meet at barriers to reduce a row, so all of a group must do equally many rows.
+        band = 1 if task.reduces_rows else 32 if task.transposed else max(elements // 2 // span, 1)
+        pieces, bands = -(-width // span), -(-height // band)
+        tiles = pieces * bands * math.prod(outer)
+        self.groups = -(-tiles * self._lanes // tuning.group)
+
+        count = self.number(tiles)
+        self.line(f"int lane = get_local_id(0) % {self._lanes};")
+        per_group = tuning.group // self._lanes
+        within = f" + get_local_id(0) / {self._lanes}" if per_group > 1 else ""
+        self.line(f"index rest = get_group_id(0) * {per_group}{within};")
+        self.line(f"int is_spare = rest >= {count};")
+        self.line(f"if (is_spare) {'rest = 0' if task.reduces_rows else 'return'};")
+        if task.reduces_rows:
+            self.line(f"local float partial_float[{tuning.group}];")
+            self.line(f"local index partial_index[{tuning.group}];")
+        self._take("first", "last", span, pieces, width)
+        self._take("top", "bottom", band, bands, height)
+        for axis, n in enumerate(outer, 2):
+            size = self.number(n)
+            self.line(f"index i{axis} = rest % {size}; rest /= {size};")
+            self.bind(INDEX[axis], f"i{axis}")
+        self.hoist(task.stores)
+        rows = "for (index i1 = top; i1 < bottom; i1++) {"
+        with self.block("{ index i1 = top;" if task.reduces_rows else rows, "}"):
+            self.bind(ROW, "i1")
+            self.row()
+
+    def source(self) -> str:
+        operands = self.task.operands
+        args = [
+            *(f"BUFFER(p{k})" for k in range(len(operands))),
+            *(f"index a{k}" for k in range(len(self.numbers))),
+        ]
+        head = [
+            text_of("prelude.cl"),
+            f"typedef {'long' if self.task.needs_64_bits else 'int'} index;",
+            f"kernel void {ENTRY}({', '.join(args)}) {{",
+            *(f"    TYPED({operand.type}, p{k});" for k, operand in enumerate(operands)),
+        ]
+        return "\n".join([*head, *self.lines, "}"])
+
+    def _take(self, start: str, stop: str, step: int, count: int, total: int) -> None:
+        size, times = self.number(step), self.number(count)
+        self.line(
+            f"index {start} = rest % {times} * {size}, {stop} = min({start} + {size}, {self.number(total)});"
+        )
+        self.line(f"rest /= {times};")
+
+    def declare(self, name: str, text: str, expr: Expr) -> None:
+        self.line(f"{_C_TYPES[expr.kind]} {name} = {text};")
+
+    def assign(self, name: str, text: str) -> None:
+        self.line(f"{name} = {text};")
+
+    def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
+        return self.block(f"for (index {counter} = 0; {counter} < {count}; {counter}++) {{", "}")
+
+    def constant(self, expr: Expr) -> str:
+        if expr.kind == "int":
+            return f"({expr.detail})"
+        if math.isfinite(expr.detail):
+            return f"({expr.detail!r}f)"
+        return "NAN" if math.isnan(expr.detail) else "INFINITY" if expr.detail > 0 else "(-INFINITY)"
+
+    def spread(self, value: str, expr: Expr) -> str:
+        return value
+
+    def load(self, expr: Expr, address: str, when: str | None = None) -> str:
+        operand = expr.detail.operand
+        text = f"load_{operand.type}({self.pointer(operand)}, {address})"
+        return f"{when} ? {text} : 0" if when else text
+
+    def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+        operand = expr.detail.operand
+        conditions = [when, self.task.reduces_rows and "!is_spare", COLUMN not in expr.free and "lane == 0"]
+        guard = " && ".join(condition for condition in conditions if isinstance(condition, str))
+        text = f"store_{operand.type}({self.pointer(operand)}, {address}, {value});"
+        self.line(f"if ({guard}) {text}" if guard else text)
+
+    @contextmanager
+    def columns(self) -> Iterator[None]:
+        if self._tuning.is_gpu:
+            self.line("#pragma unroll 4")  # several loads in flight
+        with self.block(f"for (index i0 = first + lane; i0 < last; i0 += {self._lanes}) {{", "}"):
+            self.bind(COLUMN, "i0")
+            yield
+
+    def over_row(self, expr: Expr) -> str:
+        combined = "{0} + {1}" if expr.detail == "sum" else "{1} > {0} ? {1} : {0}"
+        lowest = "-INFINITY" if expr.kind == "float" else "INT_MIN"
+        total, initial = self.fresh(), "0" if expr.detail == "sum" else lowest
+        self.declare(total, initial, expr)
+        with self.columns():
+            self.assign(total, combined.format(total, self.emit(expr.args[0])))
+        if self._lanes > 1:
+            partial = f"partial_{_C_TYPES[expr.kind]}"
+            self.line(f"{partial}[get_local_id(0)] = {total};")
+            self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            self.assign(total, initial)
+            with self.counted_loop("other", str(self._lanes)):
+                self.assign(total, combined.format(total, f"{partial}[get_local_id(0) - lane + other]"))
+            self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        return total
+
+
+def program(task: Map, tuning: Tuning) -> Program:
+    printer = _Printer(task, tuning)
+    integer = np.int64 if task.needs_64_bits else np.int32
+    numbers = [integer(number) for number in printer.numbers]
+    return Program(printer.source(), task.operands, numbers, printer.groups, tuning.group)

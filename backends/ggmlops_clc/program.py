@@ -1,0 +1,47 @@
+"""A launch of OpenCL C, as either backend takes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from ggmlops.kernels.tasks import Operand
+
+ENTRY = "run"  # the kernel's name in every program
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a device likes its work."""
+
+    lanes: int  # work items that share a row; with 1, the compiler vectorises the row's loop
+    group: int  # work items in a group
+    is_gpu: bool
+
+
+GPU = Tuning(lanes=32, group=256, is_gpu=True)
+CPU_ACROSS_ITEMS = Tuning(lanes=16, group=16, is_gpu=False)  # Intel's runtime makes vectors of work items
+CPU_ALONG_LOOPS = Tuning(lanes=1, group=1, is_gpu=False)
+
+
+def tuning_for(is_cpu: bool, platform: str) -> Tuning:
+    return GPU if not is_cpu else CPU_ACROSS_ITEMS if "Intel" in platform else CPU_ALONG_LOOPS
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its arguments are a buffer and a 64-bit offset for each operand, then the numbers."""
+
+    source: str
+    operands: Sequence[Operand]
+    numbers: Sequence[np.number[Any]]
+    groups: int
+    local_size: int
+
+
+@cache
+def text_of(file: str) -> str:
+    return files(__package__).joinpath(file).read_text(encoding="utf-8")

@@ -1,0 +1,17 @@
+"""The program for each kind of task."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from ggmlops.kernels.tasks import Map, Task
+
+from . import maps
+from .program import Program, Tuning
+
+_PROGRAMS: dict[type, Callable[[Any, Tuning], Program]] = {Map: maps.program}
+
+
+@lru_cache(maxsize=4096)
+def program_for(task: Task, tuning: Tuning) -> Program:
+    return _PROGRAMS[type(task)](task, tuning)

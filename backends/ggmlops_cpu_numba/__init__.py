@@ -1,0 +1,10 @@
+"""cpu-numba: compiled, threaded, vectorised kernels for every valid node."""
+
+from ggmlops.gates import KernelBackend
+
+from .gate import kernels
+
+backend = KernelBackend(
+    "cpu-numba", kernels, "ggmlops_cpu_numba.device", "pip install numba", aliases=("cpu",)
+)
+supports_op = backend.supports_op

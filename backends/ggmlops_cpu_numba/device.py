@@ -1,0 +1,66 @@
+"""The CPU as a device."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ggmlops.arrays import host_memory
+from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
+from ggmlops.errors import DeviceError, size_text
+from ggmlops.gates import KernelBackend
+from ggmlops.graph import Tensor
+from ggmlops.kernels.tasks import Map
+from ggmlops.types import Array
+
+from . import maps
+from .compiler import CPU_NAME, Launch, address_of
+from .pool import Pool, thread_count
+
+_LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {Map: maps.launch}
+
+
+def discover() -> Iterator[DeviceInfo]:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    description = f"{CPU_NAME}, {thread_count()} threads"
+    yield DeviceInfo("cpu-numba", "cpu-numba", "0", description, "cpu", Capabilities(memory, memory))
+
+
+class CpuDevice(Device):
+    uses_host_memory = True
+
+    def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
+        super().__init__(backend, info)
+        self._tasks = backend.tasks
+        self._pool = Pool(thread_count())
+
+    def allocate(self, nbytes: int) -> Array:
+        try:
+            return host_memory(nbytes)
+        except MemoryError as error:
+            raise DeviceError(f"{self.name} cannot allocate {size_text(nbytes)}") from error
+
+    def write(self, buffer: Array, offset: int, data: Array) -> None:
+        buffer[offset : offset + data.size] = data
+
+    def read(self, buffer: Array, offset: int, nbytes: int) -> Array:
+        return buffer[offset : offset + nbytes].copy()
+
+    def view(self, region: Region, tensor: Tensor) -> Array:
+        array = tensor.layout.array(*region).reshape(tensor.shape)
+        array.flags.writeable = False  # it may be an input or a weight
+        return array
+
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        launches = []
+        for step in steps:
+            if isinstance(step, Copy):
+                launches.append(self._pool.copy(address_of(step.dst), address_of(step.src), step.nbytes))
+            else:
+                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step.node)]
+        return self._pool.bind(launches, keep_alive=steps)
+
+    def wait(self) -> None:
+        """A replay returns when it has finished."""
+
+
+connect = CpuDevice

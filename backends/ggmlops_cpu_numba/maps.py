@@ -1,0 +1,174 @@
+"""The template for Map tasks: tiles of rows, sixteen columns at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggmlops.backend import Call
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.tasks import Map
+from ggmlops.types import TYPES
+
+from . import memory, simd
+from .compiler import Launch, address_of, inline, native
+from .memory import Address, transpose
+from .simd import LANES
+
+_TILE_ELEMENTS = 16384
+_STAGED_ROWS, _STAGED_COLUMNS = 128, 128  # a tile of a transposed source, which stays in the cache
+_PITCH = _STAGED_COLUMNS + LANES  # off a power of two, or its rows would share a few cache sets
+_STREAM_BYTES = 16 * 2**20  # a larger result would leave the cache before anything reads it
+
+
+@inline
+def stage(tile: Address, src: Address, pitch: int, rows: int, columns: int) -> None:
+    for column in range(0, columns, LANES):
+        for row in range(0, rows, LANES):
+            block = tile + (row * _PITCH + column)
+            transpose(block, _PITCH, src + (column * pitch + row), pitch, columns - column, rows - row)
+
+
+class _Printer(Printer):
+    FORMS = OPERATORS | {
+        "where": "where({0}, {1}, {2})",
+        "fma": "fma({0}, {1}, {2})",
+        **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits")},
+    }
+
+    def __init__(self, task: Map) -> None:
+        super().__init__(task)
+        width, height, *outer = task.sizes
+        self._staged = {} if task.reduces_rows else {load: f"t{k}" for k, load in enumerate(task.transposed)}
+        span = _STAGED_COLUMNS if self._staged else width if task.reduces_rows else min(width, _TILE_ELEMENTS)
+        band = _STAGED_ROWS if self._staged else max(_TILE_ELEMENTS // span, 1)
+        pieces, bands = -(-width // span), -(-height // band)
+        self.items = pieces * bands * math.prod(outer)
+
+        self._main = task.stores[0]
+        written = self._main.detail.operand
+        is_large = width * task.rows * TYPES[written.type].size >= _STREAM_BYTES
+        self.line(f"bypass = {self.number(is_large and width >= 4 * LANES)} != 0")
+        for load, tile in self._staged.items():
+            self.line(f"{tile} = stack({load.detail.operand.type!r}, {_STAGED_ROWS * _PITCH})")
+        with self.block("for item in range(begin, end):"):
+            self.line("rest = item")
+            self._take("first", "last", span, pieces, width)
+            self._take("top", "bottom", band, bands, height)
+            for axis, n in enumerate(outer, 2):
+                self._digit(f"i{axis}", n)
+                self.bind(INDEX[axis], f"i{axis}")
+            self.hoist(task.stores)
+            self._stage()
+            with self.block("for i1 in range(top, bottom):"):
+                self.bind(ROW, "i1")
+                self.row()
+
+    def source(self) -> str:
+        operands = self.task.operands
+        pointers = [f"    p{k} = pointer(args[{k}], {each.type!r})" for k, each in enumerate(operands)]
+        numbers = [f"    a{k} = args[{len(operands) + k}]" for k in range(len(self.numbers))]
+        return "\n".join(["def kernel(args, begin, end):", *pointers, *numbers, *self.lines])
+
+    def _digit(self, name: str, count: int) -> None:
+        base = self.number(count)
+        self.line(f"rest, {name} = rest // {base}, rest % {base}")
+
+    def _take(self, start: str, stop: str, step: int, count: int, total: int) -> None:
+        size = self.number(step)
+        self._digit(start, count)
+        self.line(f"{start} *= {size}")
+        self.line(f"{stop} = min({start} + {size}, {self.number(total)})")
+
+    def _stage(self) -> None:
+        for load, tile in self._staged.items():
+            with self.scope():
+                self.bind(COLUMN, "first")
+                self.bind(ROW, "top")
+                corner = f"{self.pointer(load.detail.operand)} + {self.emit(load.args[0])}"
+                self.line(
+                    f"stage({tile}, {corner}, {self.emit(load.detail.pitch)}, bottom - top, last - first)"
+                )
+
+    def constant(self, expr: Expr) -> str:
+        return f"f32({expr.detail})" if expr.kind == "float" else f"({expr.detail})"
+
+    def spread(self, value: str, expr: Expr) -> str:
+        return f"splat({value})"
+
+    def _mask(self, expr: Expr, when: str | None) -> str:
+        conditions = ["mask"] * (COLUMN in expr.free) + [when] * bool(when)
+        return " & ".join(map(str, conditions)) or "True"
+
+    def load(self, expr: Expr, address: str, when: str | None = None) -> str:
+        if expr in self._staged:
+            return f"load({self._staged[expr]}, i0 + ((i1 - top) * {_PITCH} - first), mask)"
+        return f"load({self.pointer(expr.detail.operand)}, {address}, {self._mask(expr, when)})"
+
+    def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+        args = f"{self.pointer(expr.detail.operand)}, {address}, {value}, {self._mask(expr, when)}"
+        self.line(
+            f"stream({args}, bypass)" if expr is self._main and COLUMN in expr.free else f"store({args})"
+        )
+
+    @contextmanager
+    def columns(self) -> Iterator[None]:
+        with self.scope():  # start early enough that whole vectors land on whole cache lines
+            self.bind(COLUMN, "first")
+            start = f"{self.pointer(self._main.detail.operand)} + {self.emit(self._main.args[0])}"
+            self.line(f"start = first - misalignment({start}) * bypass")
+        with self._loop("start", "(i0 >= first) & (i0 < last)"):
+            yield
+
+    @contextmanager
+    def _loop(self, start: str, mask: str) -> Iterator[None]:
+        with self.block(f"for column in range({start}, last, {LANES}):"):
+            self.line("i0 = ramp(column)")
+            self.line(f"mask = {mask}")
+            self.bind(COLUMN, "i0")
+            yield
+
+    def over_row(self, expr: Expr) -> str:
+        total = self.fresh()
+        lowest = "-inf" if expr.kind == "float" else str(-(2**62))
+        initial = lowest if expr.detail == "max" else "0.0" if expr.kind == "float" else "0"
+        self.assign(total, f"splat({initial})")
+        with self._loop("first", "i0 < last"):
+            value = self.emit(expr.args[0])
+            if expr.detail == "sum":
+                self.assign(total, f"where(mask, {total} + {value}, {total})")
+            else:
+                self.assign(total, f"where(mask & ({value} > {total}), {value}, {total})")
+        return f"lane_{expr.detail}({total})"
+
+
+def _function(source: str) -> Callable[..., None]:
+    names: dict[str, Any] = vars(simd) | vars(memory)
+    names |= {"stage": stage, "f32": np.float32, "inf": math.inf, "nan": math.nan}
+    exec(source, names)  # our own printer's text: no value of the user's is ever in it
+    kernel: Callable[..., None] = names["kernel"]
+    return kernel
+
+
+class _Program(NamedTuple):
+    function: int
+    numbers: list[int]
+    items: int
+
+
+@lru_cache(maxsize=4096)
+def _program(task: Map) -> _Program:
+    printer = _Printer(task)
+    return _Program(native(_function, printer.source()), printer.numbers, printer.items)
+
+
+def launch(task: Map, call: Call) -> Launch:
+    function, numbers, items = _program(task)
+    pointers = [address_of(operand.region(call)) for operand in task.operands]
+    return Launch(
+        function, pointers + numbers, items, task.rows * max(task.sizes[0], LANES) * task.weight // 4
+    )

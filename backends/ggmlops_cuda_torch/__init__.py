@@ -1,0 +1,15 @@
+"""cuda-torch: torch's memory and streams, Triton kernels, and a CUDA graph for each replay."""
+
+from ggmlops.gates import KernelBackend
+
+from .gate import kernels
+
+backend = KernelBackend(
+    "cuda-torch",
+    kernels,
+    "ggmlops_cuda_torch.device",
+    "install ggmlops with its [cuda] extra",
+    aliases=("cuda",),
+    priority=30,
+)
+supports_op = backend.supports_op

@@ -1,0 +1,137 @@
+"""A CUDA GPU as a device, and Triton's interpreter as a stand-in for one."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+
+from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
+from ggmlops.errors import DeviceError
+from ggmlops.gates import KernelBackend
+from ggmlops.graph import Tensor
+from ggmlops.kernels.tasks import Map
+from ggmlops.types import Array
+
+from . import maps
+from .compiler import DTYPES
+
+_LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {Map: maps.launch}
+_capture_lock = threading.Lock()  # torch allows one capture at a time
+
+
+def discover() -> Iterator[DeviceInfo]:
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu, name = torch.cuda.get_device_properties(index), f"cuda-torch:{index}" if index else "cuda-torch"
+        limits = Capabilities(gpu.total_memory, gpu.total_memory)
+        yield DeviceInfo(name, "cuda-torch", str(index), gpu.name, "gpu", limits)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    description, limits = f"Triton {triton.__version__} interpreter, no GPU", Capabilities(memory, memory)
+    yield DeviceInfo("cuda-torch:interpreter", "cuda-torch", "interpreter", description, "emulated", limits)
+    if not torch.cuda.is_available():
+        cure = "check the GPU and its driver" if torch.version.cuda else "install a CUDA build of torch"
+        raise DeviceError(
+            f"torch {torch.__version__} finds no CUDA GPU; {cure}, or test on cuda-torch:interpreter"
+        )
+
+
+def capture(launches: Sequence[Replay], device: torch.device) -> Replay:
+    """Record launches as a CUDA graph. Nothing runs, though Triton compiles what it has not seen."""
+    graph = torch.cuda.CUDAGraph()
+    with _capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph.capture_end()
+
+    def replay(_pointed_to: object = launches) -> None:
+        graph.replay()
+
+    return replay
+
+
+def time_on_gpu(replay: Replay, device: torch.device) -> float:
+    with torch.cuda.device(device):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        replay()
+        stop.record()
+        stop.synchronize()
+    return float(start.elapsed_time(stop)) / 1000
+
+
+class CudaDevice(Device):
+    """Work goes to torch's current stream, so that it is ordered with the caller's own torch code."""
+
+    def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
+        super().__init__(backend, info)
+        self._tasks, self._is_gpu = backend.tasks, info.kind == "gpu"
+        self._device = torch.device(f"cuda:{info.which}" if self._is_gpu else "cpu")
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        with self._failures():
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+
+    def write(self, buffer: torch.Tensor, offset: int, data: Array) -> None:
+        with self._failures(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read it
+            buffer[offset : offset + data.size].copy_(torch.from_numpy(data))
+
+    def read(self, buffer: torch.Tensor, offset: int, nbytes: int) -> Array:
+        with self._failures():
+            return buffer[offset : offset + nbytes].to("cpu", copy=True).numpy()
+
+    def view(self, region: Region, tensor: Tensor) -> torch.Tensor:
+        raw: torch.Tensor = region.buffer[region.offset : region.offset + tensor.layout.nbytes]
+        strides = tensor.layout.strides[: tensor.rank][::-1]
+        return raw.view(DTYPES[tensor.type]).as_strided(tensor.shape, strides)
+
+    def adopt(self, region: Region, tensor: Tensor, data: Any) -> bool:
+        wanted = (self._device, DTYPES.get(tensor.type), tensor.shape)
+        if not isinstance(data, torch.Tensor) or (data.device, data.dtype, data.shape) != wanted:
+            return False
+        self.view(region, tensor).copy_(data.detach())
+        return True
+
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        launches: list[Replay] = []
+        for step in steps:
+            if isinstance(step, Copy):
+                dst, src = (buffer[start : start + step.nbytes] for buffer, start in (step.dst, step.src))
+                launches.append(partial(dst.copy_, src))
+            else:
+                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step.node)]
+        if not (self._is_gpu and launches):
+            return partial(_run_all, launches)
+        with self._failures():
+            return capture(launches, self._device)
+
+    def wait(self) -> None:
+        if self._is_gpu:
+            with self._failures():
+                torch.cuda.current_stream(self._device).synchronize()
+
+    def time(self, replay: Replay) -> float:
+        return time_on_gpu(replay, self._device) if self._is_gpu else super().time(replay)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, triton.TritonError) as error:
+            raise DeviceError(f"{self.name}: {error}") from error
+
+
+def _run_all(launches: Sequence[Replay]) -> None:
+    for launch in launches:
+        launch()
+
+
+connect = CudaDevice

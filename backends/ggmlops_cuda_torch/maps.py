@@ -1,0 +1,175 @@
+"""The template for Map tasks: each Triton program does one tile of rows and columns."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from ggmlops.backend import Call
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.tasks import Map
+from ggmlops.types import TYPES
+
+from . import access
+from .compiler import KernelLaunch, jit_source, typed
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int = 4
+
+
+def _fill(n: int, step: int) -> float:
+    return n / (-(-n // step) * step)
+
+
+def choose_tile(task: Map) -> Tile:
+    """One of a few shapes, so that few kernels are compiled: the widest that wastes little."""
+    width = task.sizes[0]
+    if task.reduces_rows:
+        columns = next((n for n in (64, 256, 1024) if width <= n), 4096)
+        return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
+    if task.transposed:
+        return Tile(64, 64)
+    elements = 4096 // max(2, *(TYPES[operand.type].size for operand in task.operands))
+    widths = (elements, 256, 64, 16, 4)
+    if task.rows == 1:
+        return Tile(1, elements)
+    columns = next((n for n in widths if _fill(width, n) >= 0.75), 16 if width > 4 else 4)
+    return Tile(elements // columns, columns)
+
+
+class _Printer(Printer):
+    FORMS = OPERATORS | {
+        "where": "tl.where({0}, {1}, {2})",
+        "fma": "tl.fma({0}, {1}, {2})",
+        "to_float": "{0}.to(tl.float32)",
+        "to_int": "{0}.to(tl.int32).to(INT)",
+        "from_bits": "{0}.to(tl.int32).to(tl.float32, bitcast=True)",
+    }
+
+    def __init__(self, task: Map, tile: Tile) -> None:
+        super().__init__(task)
+        self._tile, (width, height, *outer) = tile, task.sizes
+        # Wide loads need Triton to see that rows start on whole vectors.
+        self._alignment = math.gcd(width, 8) if width % 4 == 0 else 1
+        self._width = self._hinted(width)
+        self._loops = task.reduces_rows and width > tile.columns
+        # A tile keeps to one plane, whose indices are then scalars, unless planes are too low to fill it.
+        spans_planes = bool(outer) and _fill(height, tile.rows) < 0.75 and not task.transposed
+        self._row_axes = set(INDEX[1:]) if spans_planes else {ROW}
+        pieces = 1 if task.reduces_rows else -(-width // tile.columns)
+        rows = task.rows if spans_planes else height
+        bands = -(-rows // tile.rows)
+        self.programs = pieces * bands * (task.rows // rows)
+
+        self.line("rest = tl.program_id(0).to(INT)")
+        self._take("piece", pieces)
+        self._take("band", bands)
+        self.line(f"row = band * {tile.rows} + tl.arange(0, {tile.rows})[:, None]")
+        self.line(f"in_rows = row < {self._hinted(rows) if task.transposed else self.number(rows)}")
+        self.bind(ROW, "row")
+        if spans_planes:
+            self.line("rest = row")
+        for axis in range(1 if spans_planes else 2, len(task.sizes)):
+            self._take(f"i{axis}", task.sizes[axis], is_last=axis == len(task.sizes) - 1)
+            self.bind(INDEX[axis], f"i{axis}")
+        if not self._loops:
+            self._columns_from(f"piece * {tile.columns}")
+        self.row()
+
+    def source(self) -> str:
+        pointers, numbers = (range(len(each)) for each in (self.task.operands, self.numbers))
+        head = f"def kernel({', '.join([*(f'p{k}' for k in pointers), *(f'n{k}' for k in numbers)])}):"
+        text = "\n".join([head, *(f"    a{k} = n{k}.to(INT)" for k in numbers), *self.lines, ""])
+        return text.replace("INT", "tl.int64" if self.task.needs_64_bits else "tl.int32")
+
+    def _take(self, name: str, count: int, is_last: bool = False) -> None:
+        if is_last:
+            self.assign(name, "rest")
+        else:
+            size = self.number(count)
+            self.assign(name, f"rest % {size}")
+            self.assign("rest", f"rest // {size}")
+
+    def _hinted(self, value: int) -> str:
+        if self._alignment > 1 and value % self._alignment == 0:
+            return f"({self.number(value // self._alignment)} * {self._alignment})"
+        return self.number(value)
+
+    def argument(self, expr: Expr) -> str:
+        return self._hinted(expr.detail) if expr.op == "stride" else self.number(expr.detail)
+
+    def constant(self, expr: Expr) -> str:
+        if expr.kind == "float":
+            return f"tl.full((), float('{expr.detail}'), tl.float32)"
+        return f"tl.full((), {expr.detail}, INT)"
+
+    def _filled(self, value: str, expr: Expr) -> str:
+        dtype = "tl.float32" if expr.kind == "float" else "INT"
+        return f"tl.full(({self._tile.rows}, {self._tile.columns}), {value}, {dtype})"
+
+    def spread(self, value: str, expr: Expr) -> str:
+        return f"{self._filled('0', expr)} + {value}"
+
+    def _mask(self, expr: Expr, when: str | None) -> str:
+        in_rows, in_columns = bool(expr.free & self._row_axes), COLUMN in expr.free
+        return " & ".join(["in_rows"] * in_rows + ["in_columns"] * in_columns + [str(when)] * bool(when))
+
+    def load(self, expr: Expr, address: str, when: str | None = None) -> str:
+        place, mask = f"{self.pointer(expr.detail.operand)} + {address}", self._mask(expr, when)
+        raw = f"load({place}, {mask})" if mask else f"tl.load({place})"
+        if expr.detail.operand.type == "bf16":
+            return f"from_bf16({raw})"
+        return f"{raw}.to({'tl.float32' if expr.kind == 'float' else 'INT'})"
+
+    def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+        value = f"to_bf16({value})" if expr.detail.operand.type == "bf16" else value
+        mask = self._mask(expr, when) or "in_rows"
+        self.line(f"store({self.pointer(expr.detail.operand)} + {address}, {value}, {mask})")
+
+    def _columns_from(self, start: str) -> None:
+        self.line(f"i0 = {start} + tl.arange(0, {self._tile.columns})[None, :]")
+        self.line(f"in_columns = i0 < {self._width}")
+        self.bind(COLUMN, "i0")
+
+    @contextmanager
+    def columns(self) -> Iterator[None]:
+        if self._loops:
+            with self.block(f"for start in range(0, {self._width}, {self._tile.columns}):"):
+                self._columns_from("start")
+                yield
+        else:
+            yield
+
+    def over_row(self, expr: Expr) -> str:
+        lowest = "float('-inf')" if expr.kind == "float" else str(-(2**31))
+        total, neutral = self.fresh(), lowest if expr.detail == "max" else "0"
+        self.assign(total, self._filled(neutral, expr))
+        with self.columns():
+            value = f"tl.where(in_columns, {self.emit(expr.args[0])}, {neutral})"
+            self.assign(
+                total, f"{total} + {value}" if expr.detail == "sum" else f"tl.maximum({total}, {value})"
+            )
+        return f"tl.{expr.detail}({total}, 1)[:, None]"
+
+
+@cache
+def _kernel(source: str, numbers: int) -> Any:
+    return jit_source(source, vars(access), [f"n{k}" for k in range(numbers)])
+
+
+@lru_cache(maxsize=4096)
+def _program(task: Map, tile: Tile) -> tuple[Any, list[int], int]:
+    printer = _Printer(task, tile)
+    return _kernel(printer.source(), len(printer.numbers)), printer.numbers, printer.programs
+
+
+def launch(task: Map, call: Call) -> KernelLaunch:
+    tile = choose_tile(task)
+    kernel, numbers, programs = _program(task, tile)
+    args = [*(typed(operand, call) for operand in task.operands), *numbers]
+    return KernelLaunch(kernel, (programs,), args, {"num_warps": tile.warps, "enable_fp_fusion": False})

@@ -1,0 +1,10 @@
+"""opencl: OpenCL C through pyopencl."""
+
+from ggmlops.gates import KernelBackend
+
+from .gate import kernels
+
+backend = KernelBackend(
+    "opencl", kernels, "ggmlops_opencl.device", "install ggmlops with its [opencl] extra", priority=10
+)
+supports_op = backend.supports_op

@@ -1,0 +1,128 @@
+"""An OpenCL device."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
+from ggmlops.errors import DeviceError
+from ggmlops.gates import KernelBackend
+from ggmlops.types import Array
+from ggmlops_clc.program import ENTRY, Program, tuning_for
+from ggmlops_clc.tasks import program_for
+
+from .pocl import name_unknown_cpu
+
+
+def _is_cpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.CPU)
+
+
+@cache
+def _devices() -> list[Any]:
+    """GPUs first. Intel's CPU runtime appears only once sycl-dpctl has been used, so it goes last."""
+    try:
+        found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.Error:  # the loader's way to say that there is no platform
+        return []
+    return sorted(found, key=lambda device: (_is_cpu(device), "Intel" in device.platform.name))
+
+
+def discover() -> Iterator[DeviceInfo]:
+    if not _devices():
+        raise DeviceError("no OpenCL platform was found; install a vendor's driver, or 'pyopencl[pocl]'")
+    for index, device in enumerate(_devices()):
+        yield DeviceInfo(
+            f"opencl:{index}" if index else "opencl",
+            "opencl",
+            str(index),
+            f"{device.name.strip()} ({device.platform.name})",
+            "cpu" if _is_cpu(device) else "gpu",
+            Capabilities(device.global_mem_size, device.max_mem_alloc_size),
+        )
+
+
+class OpenClDevice(Device):
+    def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
+        super().__init__(backend, info)
+        self._tasks, self._device = backend.tasks, _devices()[int(info.which)]
+        self._tuning = tuning_for(_is_cpu(self._device), self._device.platform.name)
+        name_unknown_cpu(self._device)
+        self._programs: dict[str, Any] = {}
+        with self._failures():
+            self._context = cl.Context([self._device])
+            self._queue = cl.CommandQueue(self._context)
+
+    def allocate(self, nbytes: int) -> Any:
+        with self._failures():
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+
+    def write(self, buffer: Any, offset: int, data: Array) -> None:
+        if data.size:
+            with self._failures():
+                cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset, is_blocking=True)
+
+    def read(self, buffer: Any, offset: int, nbytes: int) -> Array:
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            with self._failures():
+                cl.enqueue_copy(self._queue, data, buffer, src_offset=offset, is_blocking=True)
+        return data
+
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        launches: list[Replay] = []
+        with self._failures():
+            for step in steps:
+                if isinstance(step, Copy):
+                    launches.append(self._copy(step))
+                else:
+                    programs = [program_for(task, self._tuning) for task in self._tasks(step.node)]
+                    launches += [self._launch(program, step) for program in programs]
+
+        def replay(_pointed_to: object = steps) -> None:
+            with self._failures():
+                for launch in launches:
+                    launch()
+                self._queue.flush()
+
+        return replay
+
+    def wait(self) -> None:
+        with self._failures():
+            self._queue.finish()
+
+    def _copy(self, copy: Copy) -> Replay:
+        where = {"src_offset": copy.src.offset, "dst_offset": copy.dst.offset, "byte_count": copy.nbytes}
+        return partial(cl.enqueue_copy, self._queue, copy.dst.buffer, copy.src.buffer, **where)
+
+    def _launch(self, program: Program, call: Call) -> Replay:
+        kernel = cl.Kernel(self._built(program.source), ENTRY)  # its own: a kernel object holds its arguments
+        regions = [operand.region(call) for operand in program.operands]
+        places = [arg for buffer, offset in regions for arg in (buffer, np.int64(offset))]
+        for position, arg in enumerate([*places, *program.numbers]):
+            kernel.set_arg(position, arg)
+        sizes = (program.groups * program.local_size,), (program.local_size,)
+        return partial(cl.enqueue_nd_range_kernel, self._queue, kernel, *sizes)
+
+    def _built(self, source: str) -> Any:
+        """PoCL and NVIDIA's driver cache binaries on disk, and pyopencl does so for the others."""
+        if source not in self._programs:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
+                self._programs[source] = cl.Program(self._context, source).build()
+        return self._programs[source]
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self.name}: {error}") from error
+
+
+connect = OpenClDevice

@@ -1,0 +1,132 @@
+"""A SYCL device."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .runtime import sycl_devices
+
+# isort: split
+import dpctl
+import dpctl.memory
+import dpctl.program
+
+from ggmlops.arrays import ALIGNMENT
+from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
+from ggmlops.errors import DeviceError
+from ggmlops.gates import KernelBackend
+from ggmlops.types import Array
+from ggmlops_clc.program import ENTRY, Program, tuning_for
+from ggmlops_clc.tasks import program_for
+
+_ERRORS = (
+    dpctl.SyclKernelSubmitError,
+    dpctl.SyclKernelInvalidRangeError,
+    dpctl.SyclQueueCreationError,
+    dpctl.memory.USMAllocationError,
+    dpctl.program.SyclProgramCompilationError,
+    RuntimeError,
+)
+
+
+def discover() -> Iterator[DeviceInfo]:
+    if not sycl_devices():
+        raise DeviceError(
+            "dpctl lists no OpenCL device with USM; install intel-opencl-rt, and use ggmlops before dpctl"
+        )
+    for index, device in enumerate(sycl_devices()):
+        yield DeviceInfo(
+            f"sycl-dpctl:{index}" if index else "sycl-dpctl",
+            "sycl-dpctl",
+            str(index),
+            f"{device.name.strip()} ({device.sycl_platform.name})",
+            "cpu" if device.is_cpu else "gpu",
+            Capabilities(device.global_mem_size, device.max_mem_alloc_size),
+        )
+
+
+def _part(buffer: Any, offset: int, nbytes: int) -> Any:
+    """Some bytes of a USM allocation, which the result keeps alive."""
+    interface = dict(buffer.__sycl_usm_array_interface__)
+    interface |= {"data": (interface["data"][0] + offset, True), "shape": (nbytes,)}
+    return dpctl.memory.as_usm_memory(SimpleNamespace(__sycl_usm_array_interface__=interface, owner=buffer))
+
+
+class SyclDevice(Device):
+    def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
+        super().__init__(backend, info)
+        self._tasks, device = backend.tasks, sycl_devices()[int(info.which)]
+        self._tuning = tuning_for(device.is_cpu, device.sycl_platform.name)
+        self._kernels: dict[str, Any] = {}
+        self._in_flight: dict[int, object] = {}  # USM is freed at once, even under a running kernel
+        with self._failures():
+            self._queue = dpctl.SyclQueue(device, property="in_order")
+
+    def allocate(self, nbytes: int) -> Any:
+        with self._failures():
+            return dpctl.memory.MemoryUSMDevice(max(nbytes, 1), alignment=ALIGNMENT // 2, queue=self._queue)
+
+    def write(self, buffer: Any, offset: int, data: Array) -> None:
+        if data.size:
+            with self._failures():
+                self._queue.memcpy(_part(buffer, offset, data.size), data, data.size)
+
+    def read(self, buffer: Any, offset: int, nbytes: int) -> Array:
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            with self._failures():
+                self._queue.memcpy(data, _part(buffer, offset, nbytes), nbytes)
+        return data
+
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        launches: list[Replay] = []
+        with self._failures():
+            for step in steps:
+                if isinstance(step, Copy):
+                    ends = (_part(*region, step.nbytes) for region in (step.dst, step.src))
+                    launches.append(partial(self._queue.memcpy_async, *ends, step.nbytes))
+                else:
+                    programs = [program_for(task, self._tuning) for task in self._tasks(step.node)]
+                    launches += [self._launch(program, step) for program in programs]
+
+        def replay() -> None:
+            with self._failures():
+                for launch in launches:
+                    launch()
+            self._in_flight[id(launches)] = launches
+
+        return replay
+
+    def wait(self) -> None:
+        finishing, self._in_flight = self._in_flight, {}
+        with self._failures():
+            self._queue.wait()
+        finishing.clear()
+
+    def _launch(self, program: Program, call: Call) -> Replay:
+        regions = [operand.region(call) for operand in program.operands]
+        args = [arg for buffer, offset in regions for arg in (buffer, ctypes.c_int64(offset))]
+        args += [np.ctypeslib.as_ctypes_type(number.dtype)(number) for number in program.numbers]
+        sizes = [program.groups * program.local_size], [program.local_size]
+        return partial(self._queue.submit_async, self._kernel(program.source), args, *sizes)
+
+    def _kernel(self, source: str) -> Any:
+        if source not in self._kernels:
+            built = dpctl.program.create_program_from_source(self._queue, source)
+            self._kernels[source] = built.get_sycl_kernel(ENTRY)
+        return self._kernels[source]
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except _ERRORS as error:
+            raise DeviceError(f"{self.name}: {error!r}") from error
+
+
+connect = SyclDevice
