@@ -1,0 +1,1 @@
+"""Cases, and the two things done with them: checking a device, and timing it."""

@@ -1,0 +1,107 @@
+"""How fast is a node, beside a plain copy and its peers in the same run?"""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.metadata import entry_points
+from typing import Any
+
+import numpy as np
+
+from ..backend import Call, Copy, Device, Region
+from ..errors import DeviceError
+from ..graph import Tensor
+from ..leaves import new_tensor
+from ..planning.plan import plan
+from .cases import Case
+from .check import obstacle
+from .fixture import Fixture
+
+Timer = Callable[[], float]
+# (node, "cpu" or "gpu", repeats) -> a timer for that many runs, or None if the peer has no such op
+Peer = Callable[[Tensor, str, int], Timer | None]
+
+_BATCH_SECONDS = 0.01  # runs are batched to this length, which hides the cost of starting and waiting
+_MOST_REPEATS = 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Median seconds for one run. `others` has the copy's, and each peer's."""
+
+    case: Case
+    note: str = ""  # why there is no time
+    nbytes: int = 0
+    seconds: float | None = None
+    others: dict[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        head = {"op": self.case.op, "name": self.case.name, "note": self.note}
+        return head | {"bytes": self.nbytes, "seconds": self.seconds, "others": self.others}
+
+
+@cache
+def peers() -> dict[str, Peer]:
+    """The entry points of the group `ggmlops.peers` whose library is installed."""
+    found = {}
+    for entry in entry_points(group="ggmlops.peers"):
+        try:
+            found[entry.name] = entry.load()
+        except ImportError:
+            continue
+    return found
+
+
+def traffic(node: Tensor) -> int:
+    """Bytes read plus bytes written, if each element of each tensor is touched once."""
+    reads = [source for index, source in enumerate(node.src) if source and index != node.op.writes]
+    return sum(min(tensor.layout.packed_bytes, tensor.layout.nbytes) for tensor in (node, *reads))
+
+
+def _timer(device: Device, step: Call | Copy, repeats: int) -> Timer:
+    return partial(device.time, device.bind([step] * repeats))
+
+
+def _copy(device: Device, nbytes: int) -> Copy:
+    dst, src = device.allocate(nbytes), device.allocate(nbytes)
+    device.write(src, 0, np.random.default_rng(0).integers(0, 256, nbytes, np.uint8))
+    return Copy(Region(dst), Region(src), nbytes)
+
+
+def bench_case(case: Case, device: Device, against: Device | None = None, rounds: int = 9) -> Timing:
+    """Time the node, a copy with the same traffic and the peers in turns, so that all meet the same noise."""
+    if outcome := obstacle(case, [device]):
+        return Timing(case, f"{outcome.status}: {outcome.detail}")
+    node = case.node
+    assert node is not None
+    if node.layout.count == 0:
+        return Timing(case, "skipped: an empty result needs no launch")
+    try:
+        fixture = Fixture(node)
+        call = fixture.upload(device)
+        once = _timer(device, call, 1)
+        repeats = int(np.clip(_BATCH_SECONDS / min(once(), once()), 1, _MOST_REPEATS))
+        timers = {"": _timer(device, call, repeats)}
+        timers["copy"] = _timer(device, _copy(device, -(-traffic(node) // 2)), repeats)
+        if against and against.target.supports_op(node):
+            timers[against.name] = _timer(against, fixture.upload(against), repeats)
+        for name, peer in peers().items():
+            if timer := peer(node, device.info.kind, repeats):
+                timers[name] = timer
+        # The first of each pair wakes that contestant's threads, and lets the last one's go to sleep.
+        times = [{name: min(timer(), timer()) for name, timer in timers.items()} for _ in range(rounds)]
+    except DeviceError as error:
+        return Timing(case, f"crashed: {error}")
+    medians = {name: statistics.median(each[name] for each in times) / repeats for name in timers}
+    return Timing(case, "", traffic(node), medians.pop(""), medians)
+
+
+def replay_overhead(device: Device, nodes: int = 1000, rounds: int = 51) -> float:
+    """Median seconds a node for launching, and waiting for, a chain of nodes on tiny tensors."""
+    x = result = new_tensor("f32", [8], name="x")
+    for index in range(nodes):
+        result = result + x if index % 2 else result * 0.5
+    ready = plan(result, device.name, fallback="error")
+    ready.run(x=np.ones(8))
+    return statistics.median(device.time(ready.launch) for _ in range(rounds)) / nodes

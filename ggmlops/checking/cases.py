@@ -1,0 +1,169 @@
+"""Cases: single nodes, from the registry's samples or from a file of JSON lines."""
+
+import base64
+import gzip
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..descriptors import Op, registry, require
+from ..errors import GraphError
+from ..graph import Tensor
+from ..layout import Layout
+from ..leaves import new_tensor
+from ..ops.views import VIEW, strided
+from ..params import decode
+from ..store import Store
+from ..types import TYPES
+
+Record = dict[str, Any]  # one line of a file
+
+
+class CaseFileError(ValueError):
+    """A file of cases that cannot be read."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A node, or why ggmlops cannot build it."""
+
+    op: str
+    name: str
+    node: Tensor | None
+    problem: str = ""
+    max_nmse: float | None = None
+
+    @classmethod
+    def of(cls, node: Tensor, name: str = "") -> "Case":
+        return cls(node.op.name, name or node.name or signature(node), node)
+
+
+def signature(node: Tensor) -> str:
+    """The sources and the parameters that are not at their defaults."""
+    words = [str(source.layout) for source in node.parents]
+    for param in node.op.params:
+        if (value := node.params[param.name]) != param.default:
+            words.append(f"{param.name}={value:g}" if param.kind == "float" else f"{param.name}={value}")
+    return f"{', '.join(words)} -> {'in place' if node.in_place else node.layout}"
+
+
+def samples(ops: Iterable[Op]) -> list[Case]:
+    return [Case.of(node) for op in ops for node in op.samples()]
+
+
+def benchmarks(ops: Iterable[Op]) -> list[Case]:
+    return [Case.of(node) for op in ops for node in op.benchmarks()]
+
+
+def read_cases(path: Path) -> list[Case]:
+    """Read a file, gzipped if its name ends in .gz. A malformed line is an error; an unknown node is not."""
+    cases = []
+    for number, line in _lines(path):
+        try:
+            cases.append(from_record(json.loads(line), f"line {number}"))
+        except (ValueError, RecursionError) as error:
+            raise CaseFileError(f"{path}:{number}: {error}") from None
+    return cases
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise CaseFileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def from_record(record: Any, origin: str = "") -> Case:
+    _check_form(record)
+    name, max_nmse = record.get("name"), record.get("max_nmse")
+    try:
+        node = build(record)
+    except GraphError as error:
+        return Case(record["op"], name or origin, None, str(error))
+    return replace(Case.of(node, name or ""), max_nmse=max_nmse)
+
+
+def _check_form(record: Any) -> None:
+    def field(holder: Mapping[str, Any], key: str, kind: Any, what: str, needed: bool = False) -> None:
+        value = holder.get(key)
+        if (needed or value is not None) and not isinstance(value, kind):
+            raise ValueError(f'"{key}" must be {what}, got {json.dumps(value):.40}')
+        if what == "a list of integers" and any(type(each) is not int for each in value or ()):
+            raise ValueError(f'"{key}" must be {what}, got {json.dumps(value):.40}')
+
+    if not isinstance(record, dict):
+        raise ValueError("a case must be a JSON object")
+    field(record, "op", str, "an op's name", needed=True)
+    field(record, "op_params", list, "a list of integers")
+    field(record, "src", list, "a list")
+    field(record, "name", str, "text")
+    field(record, "max_nmse", int | float, "a number")
+    for tensor in (record, *(source for source in record.get("src") or () if source is not None)):
+        if not isinstance(tensor, dict):
+            raise ValueError('each entry of "src" must be an object or null')
+        field(tensor, "type", str, "a type's name", needed=True)
+        field(tensor, "ne", list, "a list of integers", needed=True)
+        field(tensor, "nb", list, "a list of integers")
+        field(tensor, "offset", int, "a number of bytes")
+        field(tensor, "data", str, "base64 text")
+
+
+def _layout(record: Record) -> Layout:
+    return Layout.of(record["type"], record["ne"], record.get("nb") or ())
+
+
+def _source(record: Record) -> Tensor:
+    layout, offset = _layout(record), record.get("offset") or 0
+    if record.get("data") is None:
+        return strided(layout, offset)
+    data, info = np.frombuffer(base64.b64decode(record["data"], validate=True), np.uint8), TYPES[layout.type]
+    require(data.size == layout.nbytes, f"data for {layout} must have {layout.nbytes} bytes, got {data.size}")
+    root = new_tensor(layout.type, [data.size // info.size * info.block])
+    return VIEW(replace(root, store=Store(data)), ne=layout.ne, nb=layout.nb)
+
+
+def build(record: Record) -> Tensor:
+    """The node that a record describes, with stand-ins for its sources."""
+    op, wanted = registry[record["op"]], _layout(record)
+    src = [source and _source(source) for source in record.get("src") or ()]
+    try:
+        params = decode(op.params, record.get("op_params") or ())
+    except GraphError as error:
+        raise GraphError(f"{op.name}: {error}") from None
+    options: dict[str, Any] = {"type": wanted.type, "ne": wanted.ne, "nb": wanted.nb, **params}
+    node = op(*src, **options)
+    is_strided_like_source = not node.layout.same_places(wanted) and src and src[0].layout.same_places(wanted)
+    if op.has_inplace and (record.get("in_place") or is_strided_like_source):
+        node = op(*src, **options, in_place=True)
+    require(node.layout.same_places(wanted), f"{op.name}: the result is {node.layout}, not {wanted}")
+    require(node.params == params, f"{op.name}: the parameters are {node.params}, not {params}")
+    return node
+
+
+def to_record(node: Tensor) -> Record:
+    """The line for a node. Sources with data carry it."""
+    words = list(node.op_params)
+    while words and words[-1] == 0:
+        words.pop()
+    src = [source and _source_record(source) for source in node.src]
+    record = {"op": node.op.name, **_layout_record(node.layout), "op_params": words, "src": src}
+    return record | ({"in_place": True} if node.in_place and node.op.has_inplace else {})
+
+
+def _layout_record(layout: Layout) -> Record:
+    is_packed = layout == Layout.of(layout.type, layout.ne)
+    return {"type": layout.type, "ne": list(layout.ne)} | ({} if is_packed else {"nb": list(layout.nb)})
+
+
+def _source_record(source: Tensor) -> Record:
+    record, start = _layout_record(source.layout), source.view_offs
+    if source.root.store:
+        data = source.root.store.read()[start : start + source.layout.nbytes]
+        return record | {"data": base64.b64encode(data.tobytes()).decode()}
+    return record | ({"offset": start} if start else {})

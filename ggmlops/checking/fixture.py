@@ -1,0 +1,94 @@
+"""One node's memory, filled with valid inputs and fenced with guard bytes."""
+
+import zlib
+
+import numpy as np
+
+from ..arrays import ALIGNMENT
+from ..backend import Call, Device, Region
+from ..graph import Tensor
+from ..types import FLOATS, Array, dtype_of, round_to
+
+GUARD = 4 * ALIGNMENT  # bytes on each side of every buffer
+POISON = 0xFF  # NaN in every float type, so reading it spoils the result
+
+
+def noise(tensor: Tensor, random: np.random.Generator) -> Array:
+    shape, dtype = tensor.ne[::-1], dtype_of(tensor.type)
+    if tensor.type in FLOATS:
+        values = random.random(shape, np.float32)
+        values *= 2
+        values -= 1
+        return values
+    return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+class Fixture:
+    """Poison lies wherever no source does: in guards, in the gaps of views, and in a new result."""
+
+    def __init__(self, node: Tensor, seed: int = 0) -> None:
+        self.node = node
+        roots = dict.fromkeys(tensor.root for tensor in (*node.parents, node))
+        self.memory = {root: np.full(root.layout.nbytes + 2 * GUARD, POISON, np.uint8) for root in roots}
+        # The same node gets the same values wherever it stands in a run.
+        random = np.random.default_rng([seed, zlib.crc32(repr((node.op.name, node.layout)).encode())])
+        drawn = node.op.draw(node, random) if node.op.draw else {}
+        for index, source in enumerate(node.src):
+            if source is None or source is node:
+                continue
+            if source.root.store:
+                self.memory[source.root][GUARD:-GUARD] = source.root.store.read()
+            else:
+                values = drawn[index] if index in drawn else noise(source, random)
+                self.values(source)[...] = round_to(np.asarray(values), source.type)
+
+    def values(self, tensor: Tensor) -> Array:
+        """A tensor's elements before the node runs."""
+        return tensor.layout.array(self.memory[tensor.root], GUARD + tensor.view_offs)
+
+    @property
+    def sources(self) -> list[Array | None]:
+        return [source and self.values(source) for source in self.node.src]
+
+    def upload(self, device: Device) -> Call:
+        def put(data: Array) -> Region:
+            buffer = device.allocate(data.size)
+            device.write(buffer, 0, data)
+            return Region(buffer, GUARD)
+
+        regions = {root: put(data) for root, data in self.memory.items()}
+        dst, *src = (
+            each and regions[each.root].moved(each.view_offs) for each in (self.node, *self.node.src)
+        )
+        assert dst
+        scratch_bytes = device.backend.scratch_bytes(self.node)
+        scratch = put(np.full(scratch_bytes + 2 * GUARD, POISON, np.uint8)) if scratch_bytes else None
+        return Call(self.node, dst, src, scratch)
+
+    def run(self, device: Device) -> tuple[Array, str | None]:
+        """The device's result, and what it wrote that it should not have."""
+        node, call = self.node, self.upload(device)
+        if node.layout.count:
+            replay = device.bind([call])
+            replay()
+        device.wait()
+        after = device.read(call.dst.buffer, 0, self.memory[node.root].size)
+        written = node.layout.array(after, call.dst.offset)
+        result = written.copy()
+        written[...] = self.values(node)
+        if not np.array_equal(after, self.memory[node.root]):
+            return result, f"wrote outside the result, {_first_change(after, self.memory[node.root])}"
+        for name, source, region in zip(node.op.sources, node.src, call.src, strict=False):
+            if region and source.root is not node.root:
+                before = self.memory[source.root]
+                if not np.array_equal(after := device.read(region.buffer, 0, before.size), before):
+                    return result, f"wrote into the source {name.rstrip('?')}, {_first_change(after, before)}"
+        if call.scratch:
+            ends = (0, GUARD + device.backend.scratch_bytes(node))
+            if any((device.read(call.scratch.buffer, end, GUARD) != POISON).any() for end in ends):
+                return result, "wrote outside its scratch memory"
+        return result, None
+
+
+def _first_change(after: Array, before: Array) -> str:
+    return f"first at byte {int(np.argmax(after != before)) - GUARD}"

@@ -1,0 +1,68 @@
+"""The right answer, by NumPy, and how far a result is from it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays import checked_bytes
+from ..graph import Tensor, in_order
+from ..types import FLOATS, Array, dtype_of, round_to
+
+_CHUNK = 2**22  # elements compared at a time, to bound the f64 copies
+
+
+def expected(node: Tensor, sources: Sequence[Array | None]) -> Array:
+    """A node's result from four-axis arrays: computed in f64, and rounded once."""
+    assert node.op.reference is not None
+    if node.layout.count == 0:
+        return np.empty(node.ne[::-1], dtype_of(node.type))
+    if node.op.tolerance:
+        sources = [
+            array.astype(np.float64) if array is not None and source.type in FLOATS else array
+            for source, array in zip(node.src, sources, strict=True)
+        ]
+    with np.errstate(all="ignore"):
+        result = np.asarray(node.op.reference(node, *sources))
+    assert result.shape == node.ne[::-1], f"{node.op.name}'s reference gave the shape {result.shape}"
+    return round_to(result, node.type)
+
+
+def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Any] | None = None) -> list[Array]:
+    """A whole graph by its ops' references, node by node. Tensors with data are read, never changed."""
+    memory: dict[Tensor, Array] = {}
+
+    def values(tensor: Tensor) -> Array:
+        return tensor.layout.array(memory[tensor.root], tensor.view_offs)
+
+    for node in in_order(outputs):
+        if node.store:
+            memory[node] = node.store.read().copy()
+        elif inputs and node in inputs:
+            memory[node] = checked_bytes(inputs[node], node.type, node.shape, f"input {node!r}").copy()
+        elif node.root is node:
+            memory[node] = np.zeros(node.layout.nbytes, np.uint8)
+        if node.computes:
+            values(node)[...] = expected(node, [source and values(source) for source in node.src]).copy()
+    return [values(output).copy().reshape(output.shape) for output in outputs]
+
+
+def differences(got: Array, want: Array) -> Array:
+    """Where the values differ. NaN equals NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray((got != want) & ((got == got) | (want == want)))
+
+
+def nmse(got: Array, want: Array) -> float:
+    """ggml's measure, sum((got - want)**2) / sum(want**2). Infinite if a non-finite value is not matched."""
+    error = energy = 0.0
+    got, want = got.reshape(-1), want.reshape(-1)
+    for start in range(0, want.size, _CHUNK):
+        mine, right = (array[start : start + _CHUNK].astype(np.float64) for array in (got, want))
+        if not (finite := np.isfinite(mine) & np.isfinite(right)).all():
+            if differences(mine[~finite], right[~finite]).any():
+                return float("inf")
+            mine, right = mine[finite], right[finite]
+        error += float(np.square(mine - right).sum())
+        energy += float(np.square(right).sum())
+    return error / energy if energy else float("inf") if error else 0.0

@@ -1,0 +1,29 @@
+"""The `ggmlops` command. Exit status: 0 yes or passed, 1 no or failed, 2 bad usage or input."""
+
+import sys
+
+import typer
+
+from ..checking.cases import CaseFileError
+from ..errors import DeviceError, GraphError
+from .bench import bench
+from .capabilities import devices, ops, supports
+from .check import check
+from .explain import explain
+
+app = typer.Typer(
+    help="What runs where, is it right, and how fast?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (devices, ops, supports, explain, check, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ggmlops")
+    except (GraphError, DeviceError, CaseFileError) as error:
+        print(f"ggmlops: {error}", file=sys.stderr)
+        sys.exit(2)

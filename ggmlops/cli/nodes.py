@@ -1,0 +1,73 @@
+"""Nodes and graphs, as the command line names them."""
+
+import json
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..descriptors import Op, require
+from ..errors import GraphError, unknown
+from ..graph import Tensor
+from ..leaves import new_tensor
+from ..planning.plan import as_tensors
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise GraphError(f"ne must be integers with commas, such as 64,32; got {text!r}") from None
+
+
+def _source(text: str) -> Tensor:
+    type, _, ne = text.partition(":")
+    return new_tensor(type, _sizes(ne))
+
+
+def _value(text: str) -> Any:
+    """A number or a truth value if it reads as one, else the text."""
+    try:
+        return json.loads(text.lower().replace("inf", "Infinity"))
+    except ValueError:
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+
+def node_from_options(op: Op, first: str, further: Sequence[str], params: Sequence[str]) -> Tensor:
+    """Sources are `TYPE:NE`, and parameters `NAME=VALUE`."""
+    needed = sum(not name.endswith("?") for name in op.sources)
+    src = [_source(text) for text in [first, *further, *[first] * (needed - 1 - len(further))]]
+    options: dict[str, Any] = {}
+    for text in params:
+        name, equals, value = text.partition("=")
+        require(equals, f"--param takes NAME=VALUE, got {text!r}")
+        options[name] = _sizes(value) if name in ("ne", "nb") else _value(value)
+    return op(*src[: None if op.sources else 0], **options)
+
+
+def is_python_graph(graph: str) -> bool:
+    return graph.endswith(".py") or graph.rpartition(":")[0].endswith(".py")
+
+
+def graph_from_python(graph: str) -> list[Tensor]:
+    """Run `file.py:function`, which takes no arguments and returns a tensor or a list of them."""
+    require(not graph.endswith(".py"), f"name the function that builds the graph: {graph}:FUNCTION")
+    file, _, name = graph.rpartition(":")
+    require(Path(file).is_file(), f"there is no file {file}")
+    sys.path.insert(0, str(Path(file).parent))  # as when Python runs it, so that it finds its neighbours
+    try:
+        defined = runpy.run_path(file)
+        functions = [key for key, value in defined.items() if callable(value) and not key.startswith("_")]
+        require(name in functions, unknown(f"function in {file}:", name, functions))
+        return as_tensors(defined[name](), f"what {name}() returns")
+    except Exception as error:  # the user's own code
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
+        ]
+        cause = error if isinstance(error, GraphError) else f"{type(error).__name__}: {error}"
+        raise GraphError(f"{file}:{lines[-1]}: {cause}" if lines else str(cause)) from error

@@ -1,0 +1,100 @@
+"""Results to standard output in each format, and progress to standard error."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table as RichTable
+from rich.text import Text
+
+SCHEMA = 1
+_Item = TypeVar("_Item")
+_COLOURS = {
+    "yes": "green",
+    "passed": "green",
+    "partly": "yellow",
+    "no": "red",
+    "failed": "red",
+    "crashed": "red",
+}
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    md = "md"
+    csv = "csv"
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+def show(format: Format, data: dict[str, Any], *parts: Table | str) -> None:
+    """Print `data` as JSON, or else the tables and lines. CSV is the first table alone."""
+    if format == Format.json:
+        print(json.dumps({"schema": SCHEMA, **data}, allow_nan=False))
+    elif format == Format.csv:
+        table = next(part for part in parts if isinstance(part, Table))
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([_spreadsheet_text(cell) for cell in row] for row in (table.columns, *table.rows))
+    elif shown := [part for part in parts if (part.rows if isinstance(part, Table) else part)]:
+        if format == Format.md:
+            print(
+                "\n\n".join(markdown(part) if isinstance(part, Table) else _escaped(part) for part in shown)
+            )
+        else:
+            _to_terminal(shown)
+
+
+def markdown(table: Table) -> str:
+    head, *rows = ("| " + " | ".join(map(_escaped, row)) + " |" for row in (table.columns, *table.rows))
+    return "\n".join([head, "|" + "---|" * len(table.columns), *rows])
+
+
+def _printable(cell: object) -> str:
+    """Names come from users' files: a control character must not reach a terminal or break a row."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", str(cell))
+
+
+def _escaped(cell: object) -> str:
+    return re.sub(r"[\\|<&`*~]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(cell))
+
+
+def _spreadsheet_text(cell: object) -> object:
+    text = _printable(cell)
+    return f"'{text}" if isinstance(cell, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _to_terminal(parts: Sequence[Table | str]) -> None:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)  # a pipe gets whole lines
+    for part in parts:
+        if isinstance(part, str):
+            console.print(Text(_printable(part)), soft_wrap=True)
+            continue
+        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for column in part.columns:
+            table.add_column(Text(column), overflow="fold")
+        for row in part.rows:
+            table.add_row(
+                *(Text(_printable(cell), _COLOURS.get(str(cell).split(":")[0], "")) for cell in row)
+            )
+        console.print(table)
+
+
+def progress(items: Sequence[_Item], label: str) -> Iterable[_Item]:
+    console = Console(stderr=True)
+    # No refresh thread: it would take time from whatever is being measured.
+    return track(
+        items, label, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
