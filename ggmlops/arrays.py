@@ -62,7 +62,7 @@ def to_bytes(array: Array, type: str, what: str) -> Array:
     converted = round_to(array, type)
     if type in INTEGERS and array.dtype != dtype_of(type) and (changed := converted != array).any():
         raise GraphError(f"{what}: {type} cannot hold the value {array[changed].flat[0]}")
-    return np.require(converted, requirements="CA").reshape(-1).view(np.uint8)
+    return np.require(converted, requirements=["C", "A"]).reshape(-1).view(np.uint8)
 
 
 def checked_bytes(data: Any, type: str, shape: tuple[int, ...], what: str) -> Array:

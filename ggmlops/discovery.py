@@ -50,7 +50,7 @@ def target(device: str | DeviceInfo) -> Target:
 
 def targets(choice: DeviceChoice) -> list[Target]:
     """The devices to try, by priority, with the CPU last."""
-    names = list(choice) if isinstance(choice, list | tuple) else [choice]
+    names: Sequence[object] = list(choice) if isinstance(choice, list | tuple) else [choice]
     if names == ["auto"]:
         gpus = [info for info in devices() if info.kind == "gpu"]
         names = sorted(gpus, key=lambda info: -backends()[info.backend].priority)[:1]

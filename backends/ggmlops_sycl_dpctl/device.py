@@ -24,6 +24,7 @@ from ggmlops.types import Array
 from ggmlops_clc.program import ENTRY, Program, tuning_for
 from ggmlops_clc.tasks import program_for
 
+_C_TYPES: dict[str, Any] = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float}
 _ERRORS = (
     dpctl.SyclKernelSubmitError,
     dpctl.SyclKernelInvalidRangeError,
@@ -111,7 +112,7 @@ class SyclDevice(Device):
     def _launch(self, program: Program, call: Call) -> Replay:
         regions = [operand.region(call) for operand in program.operands]
         args = [arg for buffer, offset in regions for arg in (buffer, ctypes.c_int64(offset))]
-        args += [np.ctypeslib.as_ctypes_type(number.dtype)(number) for number in program.numbers]
+        args += [_C_TYPES[number.dtype.name](number) for number in program.numbers]
         sizes = [program.groups * program.local_size], [program.local_size]
         return partial(self._queue.submit_async, self._kernel(program.source), args, *sizes)
 

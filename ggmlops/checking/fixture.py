@@ -58,7 +58,7 @@ class Fixture:
 
         regions = {root: put(data) for root, data in self.memory.items()}
         dst, *src = (
-            each and regions[each.root].moved(each.view_offs) for each in (self.node, *self.node.src)
+            regions[each.root].moved(each.view_offs) if each else None for each in (self.node, *self.node.src)
         )
         assert dst
         scratch_bytes = device.backend.scratch_bytes(self.node)

@@ -26,7 +26,9 @@ def devices(format: FormatOption = Format.table) -> None:
         }
         for info in found
     ]
-    rows = [(info.name, info.kind, size_text(info.capabilities.memory), info.description) for info in found]
+    rows = [
+        (info.name, str(info.kind), size_text(info.capabilities.memory), info.description) for info in found
+    ]
     rows += [(name, "unavailable", "", reason) for name, reason in found.unavailable.items()]
     missing = [{"backend": name, "reason": reason} for name, reason in found.unavailable.items()]
     show(

@@ -38,6 +38,8 @@ class Task(Protocol):
     @property
     def operands(self) -> Sequence[Operand]: ...
 
+    def __hash__(self) -> int: ...
+
 
 Lowering = Callable[[Tensor], Sequence[Task]]
 LOWERINGS: dict[str, Lowering] = {}

@@ -98,9 +98,12 @@ class Executable:
         if isinstance(step, Move):
             return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
         sources = zip(step.src, step.node.src, strict=True)
-        src = [block and self.region(block, source) for block, source in sources]
+        src = [self.region(block, source) if block else None for block, source in sources]
         return Call(
-            step.node, self.region(step.dst, step.node), src, step.scratch and self.region(step.scratch)
+            step.node,
+            self.region(step.dst, step.node),
+            src,
+            self.region(step.scratch) if step.scratch else None,
         )
 
     def _transfer(self, move: Move) -> Replay:
