@@ -1,0 +1,39 @@
+# Each target sets up what it needs in $(VENV). None needs root or a system package.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+# `make run` installs the backends that can work on this machine: torch only beside an NVIDIA GPU.
+RUN_EXTRAS = examples,opencl$(if $(HAS_SYCL),$(COMMA)sycl)$(if $(HAS_CUDA),$(COMMA)cuda)
+HAS_SYCL = $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+HAS_CUDA = $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
+COMMA = ,
+
+.PHONY: run test lint clean
+
+run: $(VENV)/.run  # make run ARGS="photo.jpg --device opencl"
+	$(BIN)/python examples/seamless.py $(ARGS)
+
+test: $(VENV)/.dev  # make test ARGS="-k opencl"
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check -e '.[$(RUN_EXTRAS)]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check -e '.[dev]'
+	touch $@ $(VENV)/.run
+
+-include ggml.mk

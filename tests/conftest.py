@@ -1,0 +1,25 @@
+import pytest
+
+from ggmlops import discovery
+
+pytest.register_assert_rewrite("support")
+
+from support import BACKENDS, need_device  # noqa: E402
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    """The name of each backend's device in turn. A missing one fails in CI, and is skipped elsewhere."""
+    return need_device(request.param)
+
+
+@pytest.fixture(params=BACKENDS[1:])
+def accelerator(request):
+    """`device`, without cpu-numba: each of these has memory of its own."""
+    return need_device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _forget_registered_backends(monkeypatch):
+    """What a test gives to `gg.register_backend` lasts for that test alone."""
+    monkeypatch.setattr(discovery, "_added", dict(discovery._added))

@@ -1,0 +1,66 @@
+"""What tests in several files share."""
+
+import importlib
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggmlops as gg
+from ggmlops.discovery import open_device
+
+ROOT = Path(__file__).parent.parent
+BACKENDS = ("cpu-numba", "cuda-torch", "opencl", "sycl-dpctl")
+INTERPRETER = "cuda-torch:interpreter"
+
+
+def missing(reason):
+    """CI has everything, so what is missing there is a fault."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        return missing(f"cannot import {name}: {error}")
+
+
+@cache
+def _open(name):
+    try:
+        return open_device(name).name
+    except gg.DeviceError as error:
+        return _open(INTERPRETER) if name == "cuda-torch" else error
+
+
+def need_device(backend):
+    """The name of the backend's first device. For cuda-torch with no GPU, that is the interpreter."""
+    found = _open(backend)
+    return found if isinstance(found, str) else missing(str(found))
+
+
+def backend_of(device):
+    return device.partition(":")[0]
+
+
+def iota(*ne, type="f32"):
+    """0, 1, 2, ... in memory order."""
+    return gg.tensor(np.arange(np.prod(ne)).reshape(ne[::-1]), type)
+
+
+def run_on(device, node, inputs=None):
+    """The node's result, after making sure that it runs on the device exactly if the gate accepts it."""
+    plan = gg.plan(node, device=device, fallback="allow")
+    assert plan.device_of(node) == (backend_of(device) if gg.supports_op(device, node) else "cpu-numba")
+    return plan.run(inputs)
+
+
+def python(*args, cwd=None, **environment):
+    """Run a new Python process, and return it with its output as text."""
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)

@@ -1,0 +1,51 @@
+"""Every sample of every op, on every backend. A new op is covered as soon as it is registered."""
+
+import pytest
+
+import ggmlops as gg
+from ggmlops.checking.cases import from_record, samples, to_record
+from ggmlops.checking.check import check_case
+from ggmlops.discovery import open_device
+from support import BACKENDS, INTERPRETER
+
+COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
+INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
+
+
+def elements(node):
+    return max(tensor.layout.count for tensor in (node, *node.parents))
+
+
+@pytest.mark.parametrize("op", COMPUTING)
+def test_samples_equal_the_reference(device, op):
+    cases, opened = samples([gg.registry[op]]), open_device(device)
+    if device == INTERPRETER:
+        cases = [case for case in cases if elements(case.node) <= INTERPRETED_ELEMENTS]
+    outcomes = [check_case(case, opened) for case in cases]
+
+    fine = ("passed", "skipped") if device == "cpu-numba" else ("passed", "skipped", "refused")
+    faults = [
+        f"{each.case.name}: {each.status}, {each.detail}" for each in outcomes if each.status not in fine
+    ]
+    assert not faults, "\n".join(faults)
+    has_kernel = opened.backend.coverage(gg.registry[op]).level != "no"
+    assert any(each.status == "passed" for each in outcomes) == has_kernel
+
+
+@pytest.mark.parametrize("op", COMPUTING)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_table_of_ops_agrees_with_the_gate(backend, op):
+    verdicts = [gg.supports_op(backend, node) for node in gg.registry[op].samples()]
+    level, limits = gg.discovery.backends()[backend].coverage(gg.registry[op])
+    assert set(map(bool, verdicts)) <= {"yes": {True}, "no": {False}, "partly": {True, False}}[level]
+    assert bool(limits) == (level == "partly")
+    assert all(op in verdict.reason and backend in verdict.reason for verdict in verdicts if not verdict)
+
+
+@pytest.mark.parametrize("op", COMPUTING)
+def test_samples_survive_a_file_of_cases(op):
+    for node in gg.registry[op].samples():
+        case = from_record(to_record(node))
+        assert case.node is not None, case.problem
+        assert (case.node.op, case.node.op_params) == (node.op, node.op_params)
+        assert case.node.layout.same_places(node.layout)
