@@ -130,7 +130,11 @@ class KernelBackend(Backend):
 
     def tasks(self, node: Tensor) -> Sequence[Task]:
         """The launches for an accepted node. Equal nodes share them, so a model's layers are lowered once."""
-        key = (node.op, node.op_params, node.layout, *(source and source.layout for source in node.src))
+        key = (
+            node.op,
+            node.op_params,
+            *(each and (each.layout, each.view_offs % 16) for each in (node, *node.src)),
+        )
         if (tasks := self._lowered.get(key)) is None:
             if not isinstance(kernel := self.kernels.choose(node), Kernel):
                 raise UnsupportedOpError(self.supports_op(node).reason)

@@ -1,8 +1,8 @@
 """The template for Map tasks: a few work items, its lanes, share each tile and stride along its rows."""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -92,7 +92,7 @@ class _Printer(Printer):
         return self.block(f"for (index {counter} = 0; {counter} < {count}; {counter}++) {{", "}")
 
     def constant(self, expr: Expr) -> str:
-        if expr.kind == "int":
+        if expr.kind != "float":
             return f"({expr.detail})"
         if math.isfinite(expr.detail):
             return f"({expr.detail!r}f)"
@@ -113,21 +113,19 @@ class _Printer(Printer):
         text = f"store_{operand.type}({self.pointer(operand)}, {address}, {value});"
         self.line(f"if ({guard}) {text}" if guard else text)
 
-    @contextmanager
-    def columns(self) -> Iterator[None]:
+    def columns(self, body: Callable[[], None]) -> None:
         if self._tuning.is_gpu:
             self.line("#pragma unroll 4")  # several loads in flight
         with self.block(f"for (index i0 = first + lane; i0 < last; i0 += {self._lanes}) {{", "}"):
             self.bind(COLUMN, "i0")
-            yield
+            body()
 
     def over_row(self, expr: Expr) -> str:
         combined = "{0} + {1}" if expr.detail == "sum" else "{1} > {0} ? {1} : {0}"
         lowest = "-INFINITY" if expr.kind == "float" else "INT_MIN"
         total, initial = self.fresh(), "0" if expr.detail == "sum" else lowest
         self.declare(total, initial, expr)
-        with self.columns():
-            self.assign(total, combined.format(total, self.emit(expr.args[0])))
+        self.columns(lambda: self.assign(total, combined.format(total, self.emit(expr.args[0]))))
         if self._lanes > 1:
             partial = f"partial_{_C_TYPES[expr.kind]}"
             self.line(f"{partial}[get_local_id(0)] = {total};")

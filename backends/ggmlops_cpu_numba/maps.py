@@ -1,8 +1,7 @@
 """The template for Map tasks: tiles of rows, sixteen columns at a time."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -49,10 +48,9 @@ class _Printer(Printer):
         pieces, bands = -(-width // span), -(-height // band)
         self.items = pieces * bands * math.prod(outer)
 
-        self._main = task.stores[0]
-        written = self._main.detail.operand
-        is_large = width * task.rows * TYPES[written.type].size >= _STREAM_BYTES
-        self.line(f"bypass = {self.number(is_large and width >= 4 * LANES)} != 0")
+        main = task.stores[0]
+        is_large = width * task.rows * TYPES[main.detail.operand.type].size >= _STREAM_BYTES
+        self._streamed = main if is_large and width >= 4 * LANES and COLUMN in main.free else None
         for load, tile in self._staged.items():
             self.line(f"{tile} = stack({load.detail.operand.type!r}, {_STAGED_ROWS * _PITCH})")
         with self.block("for item in range(begin, end):"):
@@ -95,54 +93,77 @@ class _Printer(Printer):
                 )
 
     def constant(self, expr: Expr) -> str:
+        if expr.kind == "bool":
+            return str(bool(expr.detail))
         return f"f32({expr.detail})" if expr.kind == "float" else f"({expr.detail})"
 
     def spread(self, value: str, expr: Expr) -> str:
         return f"splat({value})"
 
     def _mask(self, expr: Expr, when: str | None) -> str:
-        conditions = ["mask"] * (COLUMN in expr.free) + [when] * bool(when)
-        return " & ".join(map(str, conditions)) or "True"
+        needs_mask = COLUMN in expr.free and not self.in_interior
+        return " & ".join(["mask"] * needs_mask + [str(when)] * bool(when)) or "True"
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
+        source, mask = self.pointer(expr.detail.operand), self._mask(expr, when)
         if expr in self._staged:
-            return f"load({self._staged[expr]}, i0 + ((i1 - top) * {_PITCH} - first), mask)"
-        return f"load({self.pointer(expr.detail.operand)}, {address}, {self._mask(expr, when)})"
+            source, address = self._staged[expr], f"i0 + ((i1 - top) * {_PITCH} - first)"
+        return f"load({source}, {address}, {mask})"
 
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
-        args = f"{self.pointer(expr.detail.operand)}, {address}, {value}, {self._mask(expr, when)}"
+        verb = "stream" if expr is self._streamed else "store"
         self.line(
-            f"stream({args}, bypass)" if expr is self._main and COLUMN in expr.free else f"store({args})"
+            f"{verb}({self.pointer(expr.detail.operand)}, {address}, {value}, {self._mask(expr, when)})"
         )
 
-    @contextmanager
-    def columns(self) -> Iterator[None]:
-        with self.scope():  # start early enough that whole vectors land on whole cache lines
-            self.bind(COLUMN, "first")
-            start = f"{self.pointer(self._main.detail.operand)} + {self.emit(self._main.args[0])}"
-            self.line(f"start = first - misalignment({start}) * bypass")
-        with self._loop("start", "(i0 >= first) & (i0 < last)"):
-            yield
+    def columns(self, body: Callable[[], None]) -> None:
+        """Whole vectors in the interior go through a lean loop, and the rest through a masked one."""
+        self.line("column = first")
+        if self._streamed is not None:
+            with self.scope():  # start early enough that whole vectors land on whole cache lines
+                self.bind(COLUMN, "first")
+                start = f"{self.pointer(self._streamed.detail.operand)} + {self.emit(self._streamed.args[0])}"
+                self.line(f"column -= misalignment({start})")
+        if self._streamed is None and self.task.interior is None:
+            self._vectors(f"while column <= last - {LANES}:", None, body)
+            self._vectors("if column < last:", "i0 < last", body)
+            return
+        low, high = "first", "last"
+        if (interior := self.task.interior) is not None:
+            low, high = (
+                f"max(first, {self.number(interior.start)})",
+                f"min(last, {self.number(interior.stop)})",
+            )
+        self.line(f"low, high = {low}, {high} - {LANES}")
+        with self.block("while column < last:"):
+            with self.block("if column >= low:"):
+                self._vectors("while column <= high:", None, body)
+            self._vectors("if column < last:", "(i0 >= first) & (i0 < last)", body)
 
-    @contextmanager
-    def _loop(self, start: str, mask: str) -> Iterator[None]:
-        with self.block(f"for column in range({start}, last, {LANES}):"):
+    def _vectors(self, opening: str, mask: str | None, body: Callable[[], None]) -> None:
+        with self.block(opening):
             self.line("i0 = ramp(column)")
-            self.line(f"mask = {mask}")
+            self.line(f"mask = {mask or True}")
             self.bind(COLUMN, "i0")
-            yield
+            self.in_interior = mask is None
+            body()
+            self.in_interior = False
+            self.line(f"column += {LANES}")
 
     def over_row(self, expr: Expr) -> str:
         total = self.fresh()
         lowest = "-inf" if expr.kind == "float" else str(-(2**62))
         initial = lowest if expr.detail == "max" else "0.0" if expr.kind == "float" else "0"
         self.assign(total, f"splat({initial})")
-        with self._loop("first", "i0 < last"):
+
+        def add_columns() -> None:
             value = self.emit(expr.args[0])
             if expr.detail == "sum":
                 self.assign(total, f"where(mask, {total} + {value}, {total})")
             else:
                 self.assign(total, f"where(mask & ({value} > {total}), {value}, {total})")
+
+        self.columns(add_columns)
         return f"lane_{expr.detail}({total})"
 
 

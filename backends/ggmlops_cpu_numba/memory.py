@@ -171,7 +171,7 @@ def load(_: Any, p: Any, index: Any, mask: Any) -> Any:
     return numba_type(p.kind, lanes)(p, index, mask), codegen
 
 
-def _store_run(builder: Any, p: Pointer, place: Any, raw: Any, mask: Any, bypass: Any) -> None:
+def _store_run(builder: Any, p: Pointer, place: Any, raw: Any, mask: Any, bypass: bool) -> None:
     def masked() -> Any:
         name = f"llvm.masked.store.{suffix(raw.type)}.p0"
         return llvm_call(builder, name, ir.VoidType(), raw, place, I32(p.size), mask)
@@ -186,20 +186,19 @@ def _store_run(builder: Any, p: Pointer, place: Any, raw: Any, mask: Any, bypass
         stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
         return stored
 
-    if bypass is None:
-        cached()
+    if bypass:
+        _either(builder, _all(builder, mask), streamed, masked)
     else:
-        _either(builder, builder.and_(bypass, _all(builder, mask)), streamed, cached)
+        cached()
 
 
-def _store(p: Pointer, index: Any, value: Any, mask: Any) -> Any:
+def _store(p: Pointer, index: Any, value: Any, mask: Any, bypass: bool = False) -> Any:
     lanes = has_lanes(index, value, mask)
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
         base, wanted = values[0], coerce(context, builder, values[3], mask, "bool", lanes)
         raw = _encoded(builder, p, coerce(context, builder, values[2], value, p.kind, lanes))
         if index == RAMP:
-            bypass = values[4] if len(values) > 4 else None
             _store_run(builder, p, _vector_at(builder, base, values[1]), raw, wanted, bypass)
             return
         at = coerce(context, builder, values[1], index, "int", lanes)
@@ -222,9 +221,9 @@ def store(_: Any, p: Any, index: Any, value: Any, mask: Any) -> Any:
 
 
 @builtin
-def stream(_: Any, p: Any, index: Any, value: Any, mask: Any, bypass: Any) -> Any:
-    """A store that goes past the cache if `bypass` holds. Its ramp must then be aligned."""
-    return types.void(p, index, value, mask, types.boolean), _store(p, index, value, mask)
+def stream(_: Any, p: Any, index: Any, value: Any, mask: Any) -> Any:
+    """A store that goes past the cache, and so does not read the line first. Its ramp must be aligned."""
+    return types.void(p, index, value, mask), _store(p, index, value, mask, bypass=True)
 
 
 @builtin

@@ -1,8 +1,7 @@
 """The template for Map tasks: each Triton program does one tile of rows and columns."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -136,24 +135,26 @@ class _Printer(Printer):
         self.line(f"in_columns = i0 < {self._width}")
         self.bind(COLUMN, "i0")
 
-    @contextmanager
-    def columns(self) -> Iterator[None]:
+    def columns(self, body: Callable[[], None]) -> None:
         if self._loops:
             with self.block(f"for start in range(0, {self._width}, {self._tile.columns}):"):
                 self._columns_from("start")
-                yield
+                body()
         else:
-            yield
+            body()
 
     def over_row(self, expr: Expr) -> str:
         lowest = "float('-inf')" if expr.kind == "float" else str(-(2**31))
         total, neutral = self.fresh(), lowest if expr.detail == "max" else "0"
         self.assign(total, self._filled(neutral, expr))
-        with self.columns():
+
+        def add_columns() -> None:
             value = f"tl.where(in_columns, {self.emit(expr.args[0])}, {neutral})"
             self.assign(
                 total, f"{total} + {value}" if expr.detail == "sum" else f"tl.maximum({total}, {value})"
             )
+
+        self.columns(add_columns)
         return f"tl.{expr.detail}({total}, 1)[:, None]"
 
 

@@ -170,6 +170,11 @@ def from_bits(value: Expr) -> Expr:
     return Expr("from_bits", "float", value)
 
 
+def near_edges(general: Expr, within: Value) -> Expr:
+    """`general`, which equals the cheaper `within` in the columns of the task's `interior`."""
+    return Expr("near_edges", general.kind, general, lift(within, general.kind))
+
+
 def fold(count: int | Expr, initial: Value, step: Callable[[Expr, Expr], Expr]) -> Expr:
     """A loop within one element: `total = step(total, k)` for each k below `count`.
 

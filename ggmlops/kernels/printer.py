@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar
 
@@ -27,6 +27,7 @@ class Printer(ABC):
         self.lines: list[str] = []
         self.numbers: list[int] = []  # the kernel's integer arguments, a0, a1, ...
         self._names: ChainMap[Expr | str, str] = ChainMap()
+        self.in_interior = False  # for a backend that gives the task's interior a loop of its own
         self._depth = 1
         self._count = 0
 
@@ -42,8 +43,8 @@ class Printer(ABC):
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None: ...
 
     @abstractmethod
-    def columns(self) -> AbstractContextManager[None]:
-        """Open the loop over a row's columns, and bind COLUMN."""
+    def columns(self, body: Callable[[], None]) -> None:
+        """Print the loop over a row's columns: bind COLUMN, and call `body`."""
 
     @abstractmethod
     def over_row(self, expr: Expr) -> str:
@@ -116,8 +117,7 @@ class Printer(ABC):
         """Print all the work of one row, whose indices are bound."""
         self.hoist(self.task.stores)
         if each_column := [store for store in self.task.stores if COLUMN in store.free]:
-            with self.columns():
-                self.stores(each_column)
+            self.columns(lambda: self.stores(each_column))
         self.stores([store for store in self.task.stores if COLUMN not in store.free])
 
     def stores(self, stores: Sequence[Expr]) -> None:
@@ -137,6 +137,8 @@ class Printer(ABC):
     def _print(self, expr: Expr) -> str:
         if expr.op == "const":
             return self.constant(expr)
+        if expr.op == "near_edges":
+            return self.emit(expr.args[self.in_interior])
         if expr.op == "fold":
             return self._fold(expr)
         if expr.op == "over_row":

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 from ..graph import Tensor
-from .expr import INDEX, Expr, arg, real, to_float, to_int, where
+from .expr import COLUMN, INDEX, Expr, arg, near_edges, real, to_float, to_int, where
 from .tasks import Map, Strided, lowers, views
 
 
-def remap(dst: Strided, src: Strided, index: Sequence[Expr], when: Expr | None = None) -> list[Map]:
+def remap(
+    dst: Strided, src: Strided, index: Sequence[Expr], when: Expr | None = None, interior: range | None = None
+) -> list[Map]:
     """`dst[INDEX] = src[index]` where `when` holds, and 0 elsewhere."""
-    return [Map(dst.sizes, dst.bits.store(INDEX, src.bits.load(index, when)))]
+    if index[0] is COLUMN and (wide_dst := dst.words) and (wide_src := src.words):
+        dst, src = wide_dst, wide_src
+    return [Map(dst.sizes, dst.bits.store(INDEX, src.bits.load(index, when)), interior=interior)]
 
 
 @lowers("PAD")
@@ -21,15 +25,19 @@ def pad(node: Tensor) -> list[Map]:
     for axis in padded:
         (left, right), n = pads[axis], src.sizes[axis]
         index[axis] = _wrap(INDEX[axis], left, right, n) if node.params.circular else INDEX[axis] - arg(left)
-    return remap(dst, src, index, None if node.params.circular else src.contains(index, padded))
+    inside = None if node.params.circular else src.contains(index, padded)
+    return remap(
+        dst, src, index, inside, range(pads[0][0], pads[0][0] + src.sizes[0]) if 0 in padded else None
+    )
 
 
 def _wrap(position: Expr, left: int, right: int, n: int) -> Expr:
-    size = arg(n)
+    size, shifted = arg(n), position - arg(left)
     if max(abs(left), abs(right)) > n:
-        return (position + arg(-left % n)) % size
-    shifted = position - arg(left)  # within one period, which needs no division
-    return where(shifted < 0, shifted + size, where(shifted >= size, shifted - size, shifted))
+        wrapped = (position + arg(-left % n)) % size
+    else:  # within one period, which needs no division
+        wrapped = where(shifted < 0, shifted + size, where(shifted >= size, shifted - size, shifted))
+    return near_edges(wrapped, shifted) if position is COLUMN else wrapped
 
 
 @lowers("PAD_REFLECT_1D")
@@ -37,7 +45,8 @@ def pad_reflect(node: Tensor) -> list[Map]:
     dst, src = views(node)
     shifted, last = INDEX[0] - arg(node.params.p0), arg(src.sizes[0] - 1)
     mirrored = where(shifted < 0, 0 - shifted, where(shifted > last, 2 * last - shifted, shifted))
-    return remap(dst, src, [mirrored, *INDEX[1:4]])
+    interior = range(node.params.p0, node.params.p0 + src.sizes[0])
+    return remap(dst, src, [near_edges(mirrored, shifted), *INDEX[1:4]], interior=interior)
 
 
 @lowers("WIN_PART")
@@ -63,6 +72,8 @@ def win_unpart(node: Tensor) -> list[Map]:
 def get_rel_pos(node: Tensor) -> list[Map]:
     dst, src = views(node)
     (channel, k, q), (_, kh, qh, _) = INDEX[:3], dst.sizes
+    if qh == kh:
+        return remap(dst.with_axes(dst.axes[:3]), src, [channel, q + arg(kh - 1) - k])
     sq, sk = max(kh / qh, 1), max(qh / kh, 1)
     row = to_int(to_float(q) * real(sq) - to_float(k) * real(sk) + real((kh - 1) * sk))
     # Beyond 2**24 rows f32 could round past the table's end.

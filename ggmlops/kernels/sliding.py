@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..graph import Tensor
-from .expr import INDEX, Expr, Value, arg, fma, fold
+from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold
 from .tasks import Map, Strided, lowers, views
 
 _UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
@@ -18,6 +18,11 @@ def in_memory_order(dst: Strided) -> tuple[list[int], list[Expr]]:
 def tap(position: Expr, k: Expr, stride: int, pad: int, dilation: int) -> Expr:
     """Where tap `k` of the window at `position` lies in the source."""
     return position * (1 if stride == 1 else arg(stride)) + (k * arg(dilation) - arg(pad))
+
+
+def interior(n: int, taps: int, stride: int, pad: int, dilation: int) -> range:
+    """The positions whose windows lie wholly inside a source of `n` elements."""
+    return range(-(-pad // stride), (n - 1 + pad - (taps - 1) * dilation) // stride + 1)
 
 
 def over_window(taps: Sequence[int], initial: Value, step: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
@@ -37,4 +42,7 @@ def conv_2d_dw(node: Tensor) -> list[Map]:
         pixel = image.load(index, image.contains(index, padded))
         return fma(pixel, kernel.load([kx, ky, 0, channel]), total)
 
-    return [Map(sizes, dst.store([x, y, channel, batch], over_window(kernel.sizes[:2], 0.0, step)))]
+    store = dst.store([x, y, channel, batch], over_window(kernel.sizes[:2], 0.0, step))
+    axis = 1 if y is COLUMN else 0
+    inside = interior(image.sizes[axis], kernel.sizes[axis], *list(node.params.values())[axis::2])
+    return [Map(sizes, store, interior=inside if axis in padded and (x, y)[axis] is COLUMN else None)]

@@ -12,7 +12,22 @@ from typing import NamedTuple, Protocol, TypeVar
 from ..backend import Call, Region
 from ..graph import Tensor
 from ..types import FLOATS, TYPES
-from .expr import COLUMN, INDEX, ROW, Expr, Kind, Value, arg, lift, maximum, stride, to_float, to_int, where
+from .expr import (
+    COLUMN,
+    INDEX,
+    ROW,
+    Expr,
+    Kind,
+    Value,
+    arg,
+    lift,
+    maximum,
+    near_edges,
+    stride,
+    to_float,
+    to_int,
+    where,
+)
 
 DST, SCRATCH = -1, -2  # slots; a source's slot is its position
 
@@ -71,11 +86,15 @@ class Strided:
     operand: Operand
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
+    is_aligned: bool = True  # whether it starts on a multiple of 16 bytes
 
     @classmethod
     def of(cls, slot: int, tensor: Tensor) -> Strided:
         size = tensor.layout.nbytes // TYPES[tensor.type].size
-        return cls(Operand(slot, tensor.type, size), tensor.layout.blocks, tensor.layout.strides)
+        layout = tensor.layout
+        return cls(
+            Operand(slot, tensor.type, size), layout.blocks, layout.strides, tensor.view_offs % 16 == 0
+        )
 
     @classmethod
     def scratch(cls, type: str, sizes: Sequence[int], offset: int = 0) -> Strided:
@@ -87,9 +106,22 @@ class Strided:
         """As integers of the same width: a move keeps every bit, and one kernel serves several types."""
         return replace(self, operand=replace(self.operand, type=f"i{8 * TYPES[self.operand.type].size}"))
 
+    @property
+    def words(self) -> Strided | None:
+        """Packed rows of a narrow type as i32, if each is whole words: moves of those are wider."""
+        per_word, (width, *heights) = 4 // TYPES[self.operand.type].size, self.sizes
+        if per_word < 2 or self.strides[0] != 1 or not self.is_aligned:
+            return None
+        if any(count % per_word for count in (width, *self.strides[1:])):
+            return None
+        operand = replace(self.operand, type="i32", size=self.operand.size // per_word)
+        return Strided(
+            operand, (width // per_word, *heights), (1, *(n // per_word for n in self.strides[1:]))
+        )
+
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> Strided:
         """The same memory with other (size, stride) pairs."""
-        return Strided(self.operand, tuple(n for n, _ in axes), tuple(step for _, step in axes))
+        return replace(self, sizes=tuple(n for n, _ in axes), strides=tuple(step for _, step in axes))
 
     @property
     def axes(self) -> list[tuple[int, int]]:
@@ -108,8 +140,9 @@ class Strided:
         return reduce(Expr.__add__, terms) if terms else lift(0)
 
     def contains(self, index: Sequence[Expr], axes: Sequence[int]) -> Expr | None:
-        """Whether the index lies inside on these axes."""
-        return all_of([(index[axis] >= 0) & (index[axis] < arg(self.sizes[axis])) for axis in axes])
+        """Whether the index lies inside on these axes. Along the columns, it must in the task's interior."""
+        tests = [(index[axis] >= 0) & (index[axis] < arg(self.sizes[axis])) for axis in axes]
+        return all_of([near_edges(test, True) if COLUMN in test.free else test for test in tests])
 
     def load(self, index: Sequence[Value], when: Expr | None = None) -> Expr:
         """The element, as a float or an integer; 0, with no access to memory, unless `when` holds."""
@@ -157,9 +190,10 @@ def _convert(value: Expr, type: str) -> Expr:
 class Map:
     """Stores for each position in a box. Axis 0 is the column, and the others number the rows."""
 
-    def __init__(self, sizes: Sequence[int], *stores: Expr) -> None:
+    def __init__(self, sizes: Sequence[int], *stores: Expr, interior: range | None = None) -> None:
         self.sizes = (*sizes, 1, 1)[: max(len(sizes), 2)]
         self.stores = stores
+        self.interior = interior  # columns that need none of the formula's `near_edges` care
         seen: dict[Expr, None] = {}
         pending = list(stores)
         while pending:
