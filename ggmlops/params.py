@@ -3,7 +3,7 @@
 import numbers
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -17,23 +17,23 @@ _FORMATS = {"int": "<i", "float": "<f", "bool": "<i", "enum": "<i", "size": "<q"
 
 @dataclass(frozen=True)
 class Param:
-    """One parameter. A "size" takes two words; an "enum" is stored as its position in `choices`."""
+    """One parameter. A "size" takes two words; an "enum" is stored as its number in `choices`."""
 
     name: str
     word: int
     kind: Literal["int", "float", "bool", "enum", "size"] = "int"
     default: Any = None
-    choices: tuple[str, ...] = ()
+    choices: Mapping[str, int] = field(default_factory=dict)
     minimum: int | None = None
 
     @property
     def modes(self) -> tuple[Any, ...]:
         """The values of a flag or an enum, the plain one first. A kernel must list those that it handles."""
-        return (False, True) if self.kind == "bool" else self.choices
+        return (False, True) if self.kind == "bool" else tuple(self.choices)
 
     def checked(self, value: Any) -> Any:
         if self.kind == "enum":
-            if value not in self.choices:
+            if not isinstance(value, str) or value not in self.choices:
                 raise GraphError(unknown(self.name, value, self.choices))
             return value
         if self.kind == "bool":
@@ -87,7 +87,7 @@ def encode(declared: Sequence[Param], values: Mapping[str, Any]) -> tuple[int, .
     raw = bytearray(4 * WORDS)
     for param in declared:
         value = values[param.name]
-        stored = param.choices.index(value) if param.kind == "enum" else value
+        stored = param.choices[value] if param.kind == "enum" else value
         struct.pack_into(_FORMATS[param.kind], raw, 4 * param.word, stored)
     return struct.unpack(f"<{WORDS}i", raw)
 
@@ -102,8 +102,8 @@ def decode(declared: Sequence[Param], words: Sequence[int]) -> dict[str, Any]:
     values = {}
     for param in declared:
         (value,) = struct.unpack_from(_FORMATS[param.kind], raw, 4 * param.word)
-        is_choice = param.kind == "enum" and 0 <= value < len(param.choices)
-        values[param.name] = param.checked(param.choices[value] if is_choice else value)
+        names = {number: name for name, number in param.choices.items()}
+        values[param.name] = param.checked(names.get(value, value))
     for index, (given, understood) in enumerate(zip(padded, encode(declared, values), strict=True)):
         if given != understood:
             raise GraphError(f"op_params[{index}] = {given} has no meaning for this op")

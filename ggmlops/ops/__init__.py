@@ -1,9 +1,11 @@
 """The ops, a file per family: descriptor, builders, NumPy reference and samples side by side."""
 
 from .arithmetic import *
+from .attention import *
 from .convolution import *
 from .copies import *
 from .padding import *
+from .products import *
 from .tiling import *
 from .views import *
 from .windows import *

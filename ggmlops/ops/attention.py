@@ -1,0 +1,171 @@
+"""Attention."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..descriptors import Draft, Op, Result, registry, require
+from ..graph import Tensor
+from ..leaves import new_tensor
+from ..params import Param
+from ..types import FLOATS, Array
+from .products import ACCUMULATORS, divides, shared_by_groups
+from .sampling import layouts, permuted, windowed
+from .tiling import tiled
+
+__all__ = ["flash_attn_ext"]
+
+
+def alibi_slopes(heads: int, max_bias: float) -> Array:
+    """What each head multiplies its mask by."""
+    if max_bias <= 0:
+        return np.ones(heads)
+    whole, head = 2 ** int(math.log2(heads)), np.arange(heads)
+    return np.asarray(2.0 ** (-max_bias / whole * np.where(head < whole, head + 1, head - whole + 0.5)))
+
+
+def _infer(draft: Draft) -> Result:
+    q, k, v, mask, sinks = (*draft.src, None, None)[:5]
+    assert q and k and v
+    _, queries, heads, batch = q.ne
+    require(k.ne[0] == q.ne[0], f"q {q.layout} and k {k.layout} must have the same ne[0]")
+    require(q.ne[0] > 0, f"q's rows must not be empty, got {q.layout}")
+    require(k.ne[1] == v.ne[1], f"k {k.layout} and v {v.layout} must have the same ne[1]")
+    for name, source in (("k", k), ("v", v), ("mask", mask)):
+        fits = not source or (divides(source.ne[2], heads) and divides(source.ne[3], batch))
+        require(
+            fits, f"ne[2] and ne[3] of {name} {source and source.layout} must divide those of q {q.layout}"
+        )
+    if mask:
+        fits = mask.ne[0] == k.ne[1] and mask.ne[1] >= queries
+        require(fits, f"mask must have ne [{k.ne[1]},{queries} or more], got {mask.layout}")
+    require(mask or draft.params.max_bias <= 0, f"max_bias={draft.params.max_bias} needs a mask")
+    if sinks:
+        require(sinks.ne == (heads, 1, 1, 1), f"sinks must have ne [{heads}], got {sinks.layout}")
+    return Result("f32", (v.ne[0], heads, queries, batch)[: max(q.rank, 3)])
+
+
+def _reference(node: Tensor, q: Array, k: Array, v: Array, mask: Any = None, sinks: Any = None) -> Array:
+    (batch, heads, queries, _), softcap = q.shape, node.params.logit_softcap
+    scores = q @ shared_by_groups(k, (batch, heads)).swapaxes(2, 3) * node.params.scale
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    if mask is not None:
+        slopes = alibi_slopes(heads, node.params.max_bias)[:, None, None]
+        scores += slopes * tiled(mask[:, :, :queries], scores.shape) if scores.size else 0
+    sink = -np.inf if sinks is None else sinks.reshape(heads, 1, 1)
+    top = np.maximum(scores.max(axis=3, keepdims=True, initial=-np.inf), sink)
+    top[top == -np.inf] = 0
+    weights = np.exp(scores - top)
+    total = weights.sum(axis=3, keepdims=True) + np.exp(sink - top)
+    weights /= np.where(total == 0, 1, total)
+    return np.asarray(weights @ shared_by_groups(v, (batch, heads))).swapaxes(1, 2)
+
+
+def _draw_mask(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    """Noise with holes: single keys, whole blocks at the start and the end, and a whole row."""
+    if len(node.src) < 4 or node.src[3] is None:
+        return {}
+    mask = random.uniform(-1, 1, node.src[3].ne[::-1])
+    keys, queries = node.src[3].ne[:2]
+    mask[random.random(mask.shape) < 0.1] = -np.inf
+    mask[..., keys - keys // 3 :] = -np.inf
+    mask[..., queries // 2 :, : keys // 3] = -np.inf
+    mask[..., keys // 2 : keys // 2 + 1] = 0
+    mask[..., 2:3, :] = -np.inf
+    if limit := node.params.n_kv_max:
+        mask[np.cumsum(np.isfinite(mask), axis=3) > limit] = -np.inf
+    return {3: mask}
+
+
+def _attention(
+    type: str = "f16",
+    sizes: tuple[int, int] = (64, 64),
+    queries: int = 35,
+    keys: int = 200,
+    heads: tuple[int, int] = (4, 2),
+    batch: int = 1,
+    mask: tuple[str, int, int] | None = ("f16", 1, 1),
+    **options: Any,
+) -> Tensor:
+    q = new_tensor("f32", [sizes[0], queries, heads[0], batch])
+    k, v = (new_tensor(type, [size, keys, heads[1], batch]) for size in sizes)
+    masked = new_tensor(mask[0], [keys, queries, *mask[1:]]) if mask else None
+    return flash_attn_ext(q, k, v, masked, 4 / math.sqrt(sizes[0]), **options)
+
+
+def _samples() -> Iterator[Tensor]:
+    for type in FLOATS:
+        yield _attention(type)
+        yield _attention(type, queries=1, keys=300, mask=None)
+    yield from (_attention(sizes=sizes, queries=5) for sizes in ((16, 16), (40, 33), (192, 128), (576, 512)))
+    yield from (_attention("f32", queries=n, keys=m, heads=(1, 1)) for n, m in ((1, 1), (132, 33), (3, 2049)))
+    yield _attention("f32", queries=70, heads=(4, 4), batch=2, mask=("f32", 4, 2))
+    yield _attention(heads=(6, 3), batch=4, mask=("f16", 2, 2), max_bias=8)
+    yield _attention(logit_softcap=2, prec_acc="f32", n_kv_max=50)
+    yield from (_attention(mask=mask, sinks=new_tensor("f32", [4])) for mask in (None, ("f16", 1, 1)))
+    yield from (_attention(queries=n, keys=m) for n, m in ((0, 5), (5, 0)))
+    q, k = new_tensor("f32", [24, 9, 4, 2]), new_tensor("f32", [24, 37, 2, 1])
+    yield from (flash_attn_ext(each, k, k, None, 0.5) for each in layouts("f32", q.ne))
+    yield from (flash_attn_ext(q, each, permuted("f32", k.ne), None, 0.5) for each in layouts("f32", k.ne))
+    yield flash_attn_ext(new_tensor("f16", q.ne), k, windowed("f16", k.ne), windowed("f16", [37, 16]), 0.5)
+
+
+def _beyond_ggml(node: Tensor) -> str | None:
+    mask = node.src[3] if len(node.src) > 3 else None
+    if mask and not (mask.type == "f16" and mask.layout.is_contiguous):
+        return f"ggml's mask must be contiguous f16, not {mask.layout}"
+    return None
+
+
+FLASH_ATTN_EXT = registry.add(
+    Op(
+        "FLASH_ATTN_EXT",
+        "softmax(scale * q.k + mask) . v, without the scores in memory.",
+        ("q", "k", "v", "mask?", "sinks?"),
+        _infer,
+        _reference,
+        _samples,
+        params=(
+            Param("scale", 0, "float", default=1),
+            Param("max_bias", 1, "float", default=0),
+            Param("logit_softcap", 2, "float", default=0),
+            Param("prec_acc", 3, "enum", default="default", choices=ACCUMULATORS),
+            Param("n_kv_max", 4, default=0, minimum=0),
+        ),
+        tolerance=5e-4,
+        draw=_draw_mask,
+        beyond_ggml=_beyond_ggml,
+        benchmarks=lambda: [
+            _attention("f16", queries=196, keys=196, heads=(12, 12), batch=25, mask=("f16", 12, 25)),
+            _attention("f16", queries=4096, keys=4096, heads=(12, 12), mask=None),
+        ],
+    )
+)
+
+
+def flash_attn_ext(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    max_bias: float = 0,
+    logit_softcap: float = 0,
+    *,
+    sinks: Tensor | None = None,
+    prec_acc: str = "default",
+    n_kv_max: int = 0,
+) -> Tensor:
+    """Attention of `q` `[D,Q,H,B]` over `k` `[D,N,Hk,B]` and `v` `[Dv,N,Hk,B]`: f32 `[Dv,H,Q,B]`.
+
+    Neighbouring query heads share a key head. `mask` `[N,Q]` is added to the scores, and tiled over heads
+    and batches. Blocks of keys that it sets wholly to -inf are not read, and a wholly masked row gives 0.
+    `max_bias` scales each head's mask by its ALiBi slope, `logit_softcap` bounds the scores by a tanh, and
+    `sinks` `[H]` adds a score that has no value. `n_kv_max` promises at most that many unmasked keys a row.
+    If `k` and `v` are f16 or bf16, a kernel may round `q` and the weights to that type.
+    """
+    options: dict[str, Any] = {"prec_acc": prec_acc, "n_kv_max": n_kv_max, "logit_softcap": logit_softcap}
+    return FLASH_ATTN_EXT(q, k, v, mask, sinks, scale=scale, max_bias=max_bias, **options)

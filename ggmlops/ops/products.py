@@ -1,0 +1,111 @@
+"""Matrix products."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from ..descriptors import Draft, Op, Result, registry, require
+from ..graph import Tensor
+from ..leaves import new_tensor
+from ..params import Param
+from ..types import FLOATS, Array
+from .sampling import layouts
+
+__all__ = ["mul_mat"]
+
+# The least precision that a kernel may use. More is always allowed.
+ACCUMULATORS = {"default": 0, "f32": 10, "bf16": 15, "f16": 20}
+OPERANDS = ACCUMULATORS | {"q8": 30, "q4": 40}
+HINTS = {"none": 0, "hadamard": 1}
+
+
+def shared_by_groups(array: Array, batch: tuple[int, ...]) -> Array:
+    """Stretch the two outer axes to `batch`: neighbours share a matrix, as query heads share a key head."""
+    for axis, n in enumerate(batch):
+        array = array if array.shape[axis] in (1, n) else np.repeat(array, n // array.shape[axis], axis)
+    return array
+
+
+def divides(small: int, large: int) -> bool:
+    return large % small == 0 if small else large == 0
+
+
+def _infer_mul_mat(draft: Draft) -> Result:
+    a, b = draft.src
+    require(a.ne[0] == b.ne[0], f"a {a.layout} and b {b.layout} must have the same ne[0]")
+    for axis in (2, 3):
+        require(
+            divides(a.ne[axis], b.ne[axis]), f"ne[{axis}] of a {a.layout} must divide that of b {b.layout}"
+        )
+    return Result("f32", (a.ne[1], *b.ne[1:])[: max(b.rank, 1, a.rank if a.rank > 2 else 0)])
+
+
+def _draw_hadamard(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    if node.params.hint != "hadamard":
+        return {}
+    n, rows = node.src[0].ne[:2]
+    is_odd = np.bitwise_count(np.arange(rows)[:, None] & np.arange(n)) % 2
+    return {0: np.where(is_odd, -1, 1) / np.sqrt(n)}
+
+
+def _product(types: tuple[str, str], k: int, m: int, n: int, *batch: int) -> Tensor:
+    return mul_mat(new_tensor(types[0], [k, m]), new_tensor(types[1], [k, n, *batch]))
+
+
+def _mul_mat_samples() -> Iterator[Tensor]:
+    for types in product(FLOATS, repeat=2):
+        yield from (_product(types, *sizes) for sizes in ((64, 80, 48), (37, 21, 1)))
+    shapes = [
+        (1, 1, 1),
+        (1, 33, 5),
+        (33, 1, 7),
+        (132, 260, 3),
+        (260, 33, 132),
+        (2049, 17, 19),
+        (600, 200, 150),
+    ]
+    shapes += [(2, 65536, 1), (2, 3, 65536), (2, 2, 1, 65536), (65536, 2, 2), (0, 3, 4), (4, 0, 3), (4, 3, 0)]
+    yield from (_product(("f32", "f32"), *sizes) for sizes in shapes)
+    yield _product(("f16", "f32"), 264, 136, 70, 2)
+    for type in ("f32", "f16"):
+        yield from (mul_mat(a, new_tensor("f32", [24, 19, 4, 3])) for a in layouts(type, (24, 35, 2, 3)))
+        yield from (mul_mat(new_tensor(type, [24, 35, 4, 1]), b) for b in layouts("f32", (24, 19, 4, 3)))
+    yield mul_mat(new_tensor("f32", [2, 2, 65536]), new_tensor("f32", [2, 1, 65536]))
+    a, b = new_tensor("f16", [64, 64]), new_tensor("f32", [64, 20])
+    yield mul_mat(a, b, prec_acc="f32", prec_src="f32")
+    yield mul_mat(new_tensor("f32", [64, 64]), b, hint="hadamard")
+
+
+MUL_MAT = registry.add(
+    Op(
+        "MUL_MAT",
+        "The dot product of every row of a [K,M] with every row of b [K,N]: f32 [M,N].",
+        ("a", "b"),
+        _infer_mul_mat,
+        lambda node, a, b: b @ shared_by_groups(a, b.shape[:2]).swapaxes(2, 3),
+        _mul_mat_samples,
+        params=(
+            Param("prec_acc", 0, "enum", default="default", choices=ACCUMULATORS),
+            Param("hint", 1, "enum", default="none", choices=HINTS),
+            Param("prec_src", 3, "enum", default="default", choices=OPERANDS),
+        ),
+        tolerance=5e-4,
+        draw=_draw_hadamard,
+        beyond_ggml=lambda node: (
+            "ggml's a cannot be transposed" if node.src[0].nb[0] > node.src[0].nb[1] else None
+        ),
+        benchmarks=lambda: [_product((type, "f32"), 768, 3072, 4096) for type in ("f32", "f16")],
+    )
+)
+
+
+def mul_mat(
+    a: Tensor, b: Tensor, *, prec_acc: str = "default", prec_src: str = "default", hint: str = "none"
+) -> Tensor:
+    """`b @ a.T` in NumPy's terms: `a` `[K,M]` and `b` `[K,N]` give f32 `[M,N]`.
+
+    On the two outer axes a group of neighbouring `b` matrices shares one of `a`. If `a` is f16 or bf16, a
+    kernel may round `b` to that type, unless `prec_src` asks for more. Sums are always f32.
+    """
+    return MUL_MAT(a, b, prec_acc=prec_acc, prec_src=prec_src, hint=hint)
