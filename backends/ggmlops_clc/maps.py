@@ -30,7 +30,7 @@ class _Printer(Printer):
         width, height, *outer = task.sizes
         self._tuning = tuning
         self._lanes = min(tuning.lanes, 16) if width <= 16 else tuning.lanes
-        elements = 1024 if tuning.is_gpu else 16384
+        elements = tuning.tile
         span = 32 if task.transposed else -(-width // max(width // elements, 1))
         span = width if task.reduces_rows else -(-span // 32) * 32
         # Lanes meet at barriers to reduce a row, so all of a group must do equally many rows.

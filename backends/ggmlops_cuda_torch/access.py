@@ -1,6 +1,4 @@
-"""Loads and stores for Triton kernels, whose pointers, masks and values may differ in shape."""
-
-from typing import Any
+"""Loads, stores and conversions for Triton kernels."""
 
 import triton.language as tl
 
@@ -8,27 +6,37 @@ from .compiler import jit
 
 
 @jit
-def load(place: Any, mask: Any) -> Any:
+def load(place: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The pointers and the mask may differ in shape."""
     place, mask = tl.broadcast(place, mask)
     return tl.load(place, mask, other=0)
 
 
 @jit
-def store(place: Any, value: Any, mask: Any) -> None:
+def store(place: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     place, mask = tl.broadcast(place, mask)
     place, value = tl.broadcast(place, value)
     tl.store(place, value, mask)
 
 
 @jit
-def from_bf16(value: Any) -> Any:
+def from_bf16(value: tl.tensor) -> tl.tensor:
     """By its bits, since the interpreter mishandles bf16's subnormals."""
     return (value.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @jit
-def to_bf16(value: Any) -> Any:
+def to_bf16(value: tl.tensor) -> tl.tensor:
     """To nearest even, by its bits, since the interpreter would truncate."""
     bits = value.to(tl.int32, bitcast=True)
     rounded = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@jit
+def converted(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """From one float type to another."""
+    if value.dtype != TYPE:
+        value = from_bf16(value) if value.dtype == tl.bfloat16 else value.to(tl.float32)
+        value = to_bf16(value) if tl.bfloat16 == TYPE else value.to(TYPE)
+    return value

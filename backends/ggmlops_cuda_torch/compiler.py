@@ -5,14 +5,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 
-from ggmlops.backend import Call
+from ggmlops.backend import Call, Replay
 from ggmlops.cache import fingerprint
 from ggmlops.kernels.tasks import Operand
 from ggmlops.types import TYPES
@@ -38,12 +39,7 @@ def jit(function: _Function) -> _Function:
 def jit_source(source: str, names: Mapping[str, Any], integers: Sequence[str]) -> Any:
     """The function `kernel` in our own generated text. The values of `integers` cause no compile."""
     file = f"<ggmlops {fingerprint(source)}>"
-    linecache.cache[file] = (
-        len(source),
-        None,
-        source.splitlines(keepends=True),
-        file,
-    )  # Triton reads it back
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads it back
     scope = {**names, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope["kernel"], do_not_specialize=list(integers))
@@ -54,6 +50,27 @@ def typed(operand: Operand, call: Call) -> torch.Tensor:
     buffer, offset = operand.region(call)
     raw: torch.Tensor = buffer[offset : offset + operand.size * TYPES[operand.type].size]
     return raw.view(DTYPES[operand.type])
+
+
+def index_type(operands: Sequence[Operand]) -> Any:
+    """Wide enough for every offset, with a margin for the lanes that a tile holds beyond the edge."""
+    return tl.int64 if max(operand.size for operand in operands) > 2**30 else tl.int32
+
+
+def dot_type(precision: str, memory: torch.Tensor) -> Any:
+    """The type of `tl.dot`'s operands. The interpreter cannot multiply bf16."""
+    if precision == "bf16" and memory.is_cuda:
+        return tl.bfloat16
+    return tl.float16 if precision == "f16" else tl.float32
+
+
+def in_turn(launches: Sequence[Replay]) -> Replay:
+    return partial(_run_all, launches)
+
+
+def _run_all(launches: Sequence[Replay]) -> None:
+    for launch in launches:
+        launch()
 
 
 @dataclass(frozen=True)
@@ -84,11 +101,15 @@ def _interpreting() -> Iterator[None]:
 
     TRITON_INTERPRET would do that, but only for a whole process and only if set before Triton's import.
     """
+    from triton.runtime.interpreter import _patch_lang
+
     jitted = triton.runtime.JITFunction
     with _interpreter_lock, np.errstate(all="ignore"):
         original = jitted.__call__
         jitted.__call__ = lambda self, *args, **named: _interpreted(self.fn).rewrite()(*args, **named)
+        patches = _patch_lang(tl.zeros.fn)  # Triton's own helpers reach the language by another name
         try:
             yield
         finally:
+            patches.restore()
             jitted.__call__ = original

@@ -15,13 +15,19 @@ from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region
 from ggmlops.errors import DeviceError
 from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
+from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import Array
 
-from . import maps
-from .compiler import DTYPES
+from . import attention, maps, matmul
+from .compiler import DTYPES, in_turn
+from .tasks import TiledAttention
 
-_LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {Map: maps.launch}
+_LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
+    Map: maps.launch,
+    MatMul: matmul.launch,
+    TiledAttention: attention.launch,
+}
 _capture_lock = threading.Lock()  # torch allows one capture at a time
 
 
@@ -109,7 +115,7 @@ class CudaDevice(Device):
             else:
                 launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step.node)]
         if not (self._is_gpu and launches):
-            return partial(_run_all, launches)
+            return in_turn(launches)
         with self._failures():
             return capture(launches, self._device)
 
@@ -127,11 +133,6 @@ class CudaDevice(Device):
             yield
         except (RuntimeError, triton.TritonError) as error:
             raise DeviceError(f"{self.name}: {error}") from error
-
-
-def _run_all(launches: Sequence[Replay]) -> None:
-    for launch in launches:
-        launch()
 
 
 connect = CudaDevice

@@ -1,0 +1,152 @@
+"""Attention with a running softmax: each program takes one block of queries through the keys."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from ggmlops.backend import Call, Replay
+
+from .access import converted
+from .compiler import KernelLaunch, dot_type, in_turn, index_type, jit, typed
+from .tasks import TiledAttention, padded
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_MARKS_AT_ONCE = tl.constexpr(128)
+
+
+@jit
+def _mark_blocks(
+    marks: tl.tensor, mask: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, INT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Whether each block of the mask lets any score through. Its first entry usually tells."""
+    keys, queries, heads = sizes
+    across, down, block = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES), tl.program_id(0).to(INT)
+    key, query, plane = block % across * KEYS, block // across % down * QUERIES, block // (across * down)
+    mask += key * steps[0] + query * steps[1] + plane % heads * steps[2] + plane // heads * steps[3]
+    largest = converted(tl.load(mask), tl.float32)
+    if largest == -float("inf"):
+        ks, qs = tl.arange(0, KEYS)[None, :].to(INT), tl.arange(0, QUERIES)[:, None].to(INT)
+        inside = (ks < keys - key) & (qs < queries - query)
+        entries = converted(tl.load(mask + ks * steps[0] + qs * steps[1], inside), tl.float32)
+        largest = tl.max(tl.where(inside & (entries != -float("inf")), 0.0, -float("inf")))
+    tl.store(marks + block, (largest != -float("inf")).to(tl.int32))
+
+
+@jit
+def _marked_range(marks: tl.tensor, blocks: tl.tensor) -> tl.tuple:
+    first, last = tl.cast(blocks, tl.int32), tl.cast(0, tl.int32)
+    for start in range(0, blocks, _MARKS_AT_ONCE):
+        numbers = start + tl.arange(0, _MARKS_AT_ONCE)
+        is_open = tl.load(marks + numbers, numbers < blocks, other=0) != 0
+        first = tl.minimum(first, tl.min(tl.where(is_open, numbers, first)))
+        last = tl.maximum(last, tl.max(tl.where(is_open, numbers + 1, 0)))
+    return first, last
+
+
+@jit
+def _alibi_slope(head: tl.tensor, heads: tl.tensor, max_bias: tl.tensor) -> tl.tensor:
+    whole = tl.exp2(tl.floor(tl.log2(tl.cast(heads, tl.float32) + 0.5)))
+    return tl.exp2(-max_bias / whole * tl.where(head < whole, head + 1.0, head - whole + 0.5))
+
+
+@jit
+def _attend(
+    dst: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
+    mask: tl.tensor, marks: tl.tensor, sinks: tl.tensor,
+    sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
+    scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
+    MASK_UNIT: tl.constexpr, HAS_CAP: tl.constexpr, OPERAND: tl.constexpr, INT: tl.constexpr,
+) -> None:  # fmt: skip
+    k_width, v_width, queries, keys, heads = sizes
+    k_group, v_group, mask_planes = groups
+    dst_steps, q_steps, k_steps, v_steps, mask_steps, sink_step = steps
+    keys = keys // MASK_UNIT * MASK_UNIT  # no change, but it shows that the mask's loads can be wide
+    down, blocks, program = tl.cdiv(queries, QUERIES), tl.cdiv(keys, KEYS), tl.program_id(0).to(INT)
+    band, head, image = program % down, program // down % heads, program // down // heads
+    qs, ks = band * QUERIES + tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS).to(INT)
+    ds, es = tl.arange(0, K_WIDTH).to(INT), tl.arange(0, V_WIDTH)[None, :].to(INT)
+
+    q += ds[None, :] * q_steps[0] + qs * q_steps[1] + head * q_steps[2] + image * q_steps[3]
+    query = converted(tl.load(q, (qs < queries) & (ds[None, :] < k_width), other=0), OPERAND)
+    k += head // k_group[0] * k_steps[2] + image // k_group[1] * k_steps[3] + ds[:, None] * k_steps[0]
+    v += head // v_group[0] * v_steps[2] + image // v_group[1] * v_steps[3] + es * v_steps[0]
+    first, last = 0, blocks
+    if mask is not None:
+        plane, volume = head % mask_planes[0], image % mask_planes[1]
+        row_starts = qs * mask_steps[1] + plane * mask_steps[2] + volume * mask_steps[3]
+        mask += row_starts // MASK_UNIT * MASK_UNIT
+        marks += ((volume * mask_planes[0] + plane) * down + band) * blocks
+        first, last = _marked_range(marks, blocks)
+        slope = _alibi_slope(head, heads, max_bias) * _LOG2_E
+
+    # Scores are in powers of two. `top` starts finite, so that a wholly masked row gives 0 and not NaN.
+    top, weight = tl.full((QUERIES,), -3e38, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, V_WIDTH), tl.float32)
+    for block in range(first, last):
+        at = block * KEYS + ks
+        is_key = at < keys
+        is_read = is_key
+        if mask is not None:
+            is_read = at < keys * tl.load(marks + block)
+        key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0)
+        scores = tl.dot(query, converted(key, OPERAND), input_precision="ieee")
+        if HAS_CAP:
+            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
+        if mask is not None:
+            bias = tl.load(mask + at[None, :] * mask_steps[0], is_key[None, :] & (qs < queries), other=0)
+            scores += slope * converted(bias, tl.float32)
+        scores = tl.where(is_key[None, :], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, weight = new_top, weight * decay + tl.sum(weights, 1)
+        value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0)
+        total = tl.dot(
+            weights.to(OPERAND), converted(value, OPERAND), total * decay[:, None], input_precision="ieee"
+        )
+
+    if sinks is not None:
+        weight += tl.exp2(converted(tl.load(sinks + head * sink_step), tl.float32) * _LOG2_E - top)
+    total *= tl.where(weight == 0, 0.0, 1 / weight)[:, None]
+    dst += es * dst_steps[0] + qs * dst_steps[1] + head * dst_steps[2] + image * dst_steps[3]
+    tl.store(dst, converted(total, dst.dtype.element_ty), (qs < queries) & (es < v_width))
+
+
+@jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the quotient would cancel, so the series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.02, series, 1 - 2 / (tl.exp2(x * (2 * _LOG2_E)) + 1))
+
+
+def launch(tiled: TiledAttention, call: Call) -> Replay:
+    task, tile = tiled.task, tiled.tile
+    (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
+    tensors = task.dst, task.q, task.k, task.v, task.mask, tiled.marks, task.sinks
+    memory = [each and typed(each.operand, call) for each in tensors]
+    groups = [(heads // each.sizes[2], images // each.sizes[3]) for each in (task.k, task.v)]
+    mask_planes, mask_steps = (task.mask.sizes[2:], task.mask.strides) if task.mask else ((1, 1), (0,) * 4)
+    steps = *(each.strides for each in tensors[:4]), mask_steps, task.sinks.strides[0] if task.sinks else 0
+    numbers = (k_width, v_width, queries, keys, heads), (*groups, mask_planes), steps
+    floats = float(task.scale), max(float(task.max_bias), 0.0), float(task.softcap)
+    shared = {"QUERIES": tile.queries, "KEYS": tile.keys, "INT": index_type(tiled.operands)}
+    options = shared | {
+        "K_WIDTH": padded(k_width),
+        "V_WIDTH": padded(v_width),
+        "MASK_UNIT": math.gcd(8, keys, *mask_steps[1:]),
+        "HAS_CAP": task.softcap != 0,
+        "OPERAND": dot_type(task.precision, memory[0]),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    programs = triton.cdiv(queries, tile.queries) * heads * images
+    attend = KernelLaunch(_attend, (programs,), [*memory, *numbers, *floats], options)
+    if not tiled.marks:
+        return attend
+    args = [memory[5], memory[4], (keys, queries, mask_planes[0]), mask_steps]
+    return in_turn([KernelLaunch(_mark_blocks, (tiled.marks.operand.size,), args, shared), attend])

@@ -1,0 +1,99 @@
+"""Matrix products: tiles on the tensor cores, and plain sums for a single column."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ggmlops.backend import Call
+from ggmlops.kernels.products import MatMul
+
+from .access import converted
+from .compiler import KernelLaunch, dot_type, index_type, jit, typed
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 3
+
+
+_ENOUGH_PROGRAMS = 100  # about one for each multiprocessor of a large GPU
+_GROUP = tl.constexpr(8)
+
+
+def choose_tile(task: MatMul) -> Tile:
+    """The largest tile that the matrices fill and that still keeps the GPU busy."""
+    (m, n, *batch), is_narrow = task.dst.sizes, task.precision != "f32"
+    if n == 1:
+        return Tile(4, 1, 512, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
+    if is_narrow and task.b.operand.type != "f32":
+        tiles = [Tile(256, 128, 64, 8), Tile(128, 128, 64, 8), Tile(64, 64, 64), Tile(32, 16, 64)]
+    else:
+        tiles = [Tile(128, 128, 32, 8), Tile(64, 64, 32), Tile(32, 16, 64)]
+    for tile in tiles:
+        programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * batch[0] * batch[1]
+        if programs >= _ENOUGH_PROGRAMS and 2 * m > tile.m and 2 * n > tile.n:
+            return tile
+    return tiles[-1]
+
+
+@jit
+def _product(
+    dst: tl.tensor, a: tl.tensor, b: tl.tensor,
+    sizes: tl.tuple, batch: tl.tuple, dst_steps: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
+    OPERAND: tl.constexpr, INT: tl.constexpr,
+) -> None:  # fmt: skip
+    m, n, k = sizes
+    heads, heads_per_a, images_per_a = batch
+    across, down = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
+    tile, matrix = tl.program_id(0) % (across * down), (tl.program_id(0) // (across * down)).to(INT)
+    head, image = matrix % heads, matrix // heads
+    # Neighbouring programs keep to a few bands of b, so that both operands stay in the L2 cache.
+    top = tile // (_GROUP * across) * _GROUP
+    bands, within = tl.minimum(down - top, _GROUP), tile - top * across
+    ms = (within // bands).to(INT) * TILE_M + tl.arange(0, TILE_M)[None, :]
+    ns = (top + within % bands).to(INT) * TILE_N + tl.arange(0, TILE_N)[:, None]
+    ks = tl.arange(0, TILE_K).to(INT)
+
+    a += head // heads_per_a * a_steps[2] + image // images_per_a * a_steps[3]
+    a += ks[:, None] * a_steps[0] + ms * a_steps[1]
+    b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
+    total = tl.zeros((TILE_K if TILE_N == 1 else TILE_N, TILE_M), tl.float32)
+    for start in range(0, k, TILE_K):
+        in_k = (ks < k - start) | WHOLE_K
+        from_a = converted(tl.load(a, in_k[:, None] & (ms < m), other=0), OPERAND)
+        from_b = converted(tl.load(b, in_k[None, :] & (ns < n), other=0), OPERAND)
+        if TILE_N == 1:
+            total += from_a * tl.reshape(from_b, (TILE_K, 1))
+        else:
+            total = tl.dot(from_b, from_a, total, input_precision="ieee")
+        a += tl.cast(a_steps[0], INT) * TILE_K
+        b += tl.cast(b_steps[0], INT) * TILE_K
+    if TILE_N == 1:
+        total = tl.sum(total, 0)[None, :]
+    dst += head * dst_steps[2] + image * dst_steps[3] + ms * dst_steps[0] + ns * dst_steps[1]
+    tl.store(dst, converted(total, dst.dtype.element_ty), (ms < m) & (ns < n))
+
+
+def launch(task: MatMul, call: Call) -> KernelLaunch:
+    tile, tensors = choose_tile(task), (task.dst, task.a, task.b)
+    (m, n, heads, images), (k, _, a_heads, a_images) = task.dst.sizes, task.a.sizes
+    memory: list[torch.Tensor] = [typed(each.operand, call) for each in tensors]
+    numbers = (m, n, k), (heads, heads // a_heads, images // a_images), *(each.strides for each in tensors)
+    options = {
+        "TILE_M": tile.m,
+        "TILE_N": tile.n,
+        "TILE_K": tile.k,
+        "WHOLE_K": k % tile.k == 0,
+        "OPERAND": dot_type("f32" if tile.n == 1 else task.precision, memory[0]),
+        "INT": index_type(task.operands),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * heads * images
+    return KernelLaunch(_product, (programs,), [*memory, *numbers], options)

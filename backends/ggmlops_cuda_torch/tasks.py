@@ -1,0 +1,70 @@
+"""cuda-torch's own lowerings, for kernels that need scratch memory. Nothing here needs a driver."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ggmlops.graph import Tensor
+from ggmlops.kernels import products
+from ggmlops.kernels.elementwise import copy
+from ggmlops.kernels.products import Attention, MatMul
+from ggmlops.kernels.tasks import Operand, Strided, Task
+
+WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
+_ROWS_WORTH_A_COPY = 256
+
+
+def mul_mat(node: Tensor) -> list[Task]:
+    """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
+    (task,) = products.mul_mat(node)
+    if not isinstance(task, MatMul) or task.b.operand.type == task.precision or task.precision == "f32":
+        return [task]
+    if min(task.dst.sizes[:2]) < _ROWS_WORTH_A_COPY:
+        return [task]
+    narrow = Strided.scratch(task.precision, task.b.sizes)
+    return [copy(narrow, task.b), replace(task, b=narrow)]
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int = 4
+    stages: int = 3
+
+
+def padded(width: int) -> int:
+    """Triton's blocks are powers of two, and those of a product at least 16."""
+    return max(1 << (width - 1).bit_length(), 16)
+
+
+def choose_tile(task: Attention) -> AttentionTile:
+    width, queries = padded(max(task.q.sizes[0], task.v.sizes[0])), task.q.sizes[1]
+    row_bytes = width * (4 if task.precision == "f32" else 2)
+    if row_bytes > 512:
+        return AttentionTile(16, 16, stages=1)
+    if queries <= 16 or row_bytes > 256:
+        return AttentionTile(16, 64, stages=2)
+    return AttentionTile(64, 64)
+
+
+@dataclass(frozen=True)
+class TiledAttention:
+    """`marks` has a word for each tile of the mask: whether it lets any score through."""
+
+    task: Attention
+    tile: AttentionTile
+    marks: Strided | None
+
+    @property
+    def operands(self) -> list[Operand]:
+        return self.task.operands + ([self.marks.operand] if self.marks else [])
+
+
+def flash_attn_ext(node: Tensor) -> list[Task]:
+    (task,) = products.flash_attn_ext(node)
+    if not isinstance(task, Attention):
+        return [task]
+    tile, marks = choose_tile(task), None
+    if task.mask:
+        blocks = -(-task.k.sizes[1] // tile.keys), -(-task.q.sizes[1] // tile.queries)
+        marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]])
+    return [TiledAttention(task, tile, marks)]
