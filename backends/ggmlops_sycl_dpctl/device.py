@@ -21,13 +21,16 @@ from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.errors import DeviceError
 from ggmlops.gates import KernelBackend
 from ggmlops.types import Array
-from ggmlops_clc.program import ENTRY, Program, tuning_for
+from ggmlops_clc.program import Program, tuning_for
 from ggmlops_clc.tasks import program_for
+
+from .compiler import Compiler
 
 _C_TYPES: dict[str, Any] = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float}
 _ERRORS = (
     dpctl.SyclKernelSubmitError,
     dpctl.SyclKernelInvalidRangeError,
+    dpctl.SyclContextCreationError,
     dpctl.SyclQueueCreationError,
     dpctl.memory.USMAllocationError,
     dpctl.program.SyclProgramCompilationError,
@@ -63,10 +66,11 @@ class SyclDevice(Device):
         super().__init__(backend, info)
         self._tasks, device = backend.tasks, sycl_devices()[int(info.which)]
         self._tuning = tuning_for(device.is_cpu, device.sycl_platform.name)
-        self._kernels: dict[str, Any] = {}
         self._in_flight: dict[int, object] = {}  # USM is freed at once, even under a running kernel
         with self._failures():
-            self._queue = dpctl.SyclQueue(device, property="in_order")
+            context = dpctl.SyclContext([device])
+            self._queue = dpctl.SyclQueue(context, device, property="in_order")
+        self._compiler = Compiler(context)
 
     def allocate(self, nbytes: int) -> Any:
         with self._failures():
@@ -114,13 +118,7 @@ class SyclDevice(Device):
         args = [arg for buffer, offset in regions for arg in (buffer, ctypes.c_int64(offset))]
         args += [_C_TYPES[number.dtype.name](number) for number in program.numbers]
         sizes = [program.groups * program.local_size], [program.local_size]
-        return partial(self._queue.submit_async, self._kernel(program.source), args, *sizes)
-
-    def _kernel(self, source: str) -> Any:
-        if source not in self._kernels:
-            built = dpctl.program.create_program_from_source(self._queue, source)
-            self._kernels[source] = built.get_sycl_kernel(ENTRY)
-        return self._kernels[source]
+        return partial(self._queue.submit_async, self._compiler.kernel(program.source), args, *sizes)
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
