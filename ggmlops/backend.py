@@ -146,9 +146,9 @@ class Device(ABC):
         """The tensor's values as this device's own kind of array, without a copy where it has one."""
         return tensor.layout.array(self.read(*region, tensor.layout.nbytes)).reshape(tensor.shape)
 
-    def adopt(self, region: Region, tensor: Tensor, data: Any) -> bool:
-        """Take an input straight from an array that is already on the device, if `data` is one that fits."""
-        return False
+    def adopt(self, region: Region, tensor: Tensor, data: Any) -> Callable[[], object] | None:
+        """The copy that sets an input straight from `data`, if that is an array on this device that fits."""
+        return None
 
     def time(self, replay: Replay) -> float:
         """Seconds for one replay."""

@@ -40,20 +40,20 @@ def backends() -> dict[str, Backend]:
 
 
 def target(device: str | DeviceInfo) -> Target:
-    """Resolve `BACKEND[:WHICH]` without touching a driver."""
+    """Resolve `BACKEND[:WHICH]` without touching a driver. Only "auto" needs one."""
+    if device == "auto":
+        gpus = [info for info in devices() if info.kind == "gpu"]
+        device = max(gpus, key=lambda info: backends()[info.backend].priority) if gpus else DEFAULT_DEVICE
     name, _, which = str(device).partition(":")
     known = {alias: backend for backend in backends().values() for alias in (backend.name, *backend.aliases)}
     if name in known:
         return Target(known[name], which or None)
-    raise DeviceError(_installed()[1].get(name) or unknown("device", name, known))
+    raise DeviceError(_installed()[1].get(name) or unknown("device", name, [*known, "auto"]))
 
 
 def targets(choice: DeviceChoice) -> list[Target]:
     """The devices to try, by priority, with the CPU last."""
     names: Sequence[object] = list(choice) if isinstance(choice, list | tuple) else [choice]
-    if names == ["auto"]:
-        gpus = [info for info in devices() if info.kind == "gpu"]
-        names = sorted(gpus, key=lambda info: -backends()[info.backend].priority)[:1]
     chosen, cpu = [target(str(name)) for name in names], target(DEFAULT_DEVICE)
     # Nothing gets past the CPU, so whatever follows it would never be used.
     return list(dict.fromkeys(chosen[: chosen.index(cpu)] if cpu in chosen else chosen)) + [cpu]  # noqa: RUF005

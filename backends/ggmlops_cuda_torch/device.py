@@ -99,12 +99,11 @@ class CudaDevice(Device):
         strides = tensor.layout.strides[: tensor.rank][::-1]
         return raw.view(DTYPES[tensor.type]).as_strided(tensor.shape, strides)
 
-    def adopt(self, region: Region, tensor: Tensor, data: Any) -> bool:
+    def adopt(self, region: Region, tensor: Tensor, data: Any) -> Callable[[], object] | None:
         wanted = (self._device, DTYPES.get(tensor.type), tensor.shape)
         if not isinstance(data, torch.Tensor) or (data.device, data.dtype, data.shape) != wanted:
-            return False
-        self.view(region, tensor).copy_(data.detach())
-        return True
+            return None
+        return partial(self.view(region, tensor).copy_, data.detach())
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
         launches: list[Replay] = []

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from ..arrays import aligned
@@ -49,14 +49,14 @@ def lay_out(blocks: Sequence[Block]) -> Arena:
 
     # Blocks are indexed by time, so that planning grows with the graph and not with its square.
     alive: defaultdict[int, list[Block]] = defaultdict(list)
+    born: defaultdict[int, list[Block]] = defaultdict(list)
     top, changes = floor, [0] * (end + 2)
     for block in sorted(reused, key=lambda block: -block.nbytes):
         size, last = aligned(block.nbytes), min(block.last, end)
         buckets = range(block.first // _STEPS_PER_BUCKET, last // _STEPS_PER_BUCKET + 1)
         taken = {
             (other.offset, other.offset + aligned(other.nbytes))
-            for bucket in buckets
-            for other in alive[bucket]
+            for other in chain(alive[buckets[0]], *(born[bucket] for bucket in buckets[1:]))
             if other.first <= block.last and block.first <= other.last
         }
         block.offset = floor
@@ -64,6 +64,7 @@ def lay_out(blocks: Sequence[Block]) -> Arena:
             if block.offset + size <= start:
                 break
             block.offset = max(block.offset, stop)
+        born[buckets[0]].append(block)
         for bucket in buckets:
             alive[bucket].append(block)
         top = max(top, block.offset + size)

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -94,8 +95,9 @@ class Plan:
             require(len(tensors) == len(given), "an input was given twice, by name and as a tensor")
             if missing := self._unset - tensors:
                 raise GraphError(f"these inputs were never set: {', '.join(sorted(map(repr, missing)))}")
-            for tensor, data in given:
-                self._set(tensor, data)
+            for upload in [self._upload(tensor, data) for tensor, data in given]:
+                upload()
+            self._unset.clear()
             self._executable.launch()
             self._launched = True
 
@@ -124,14 +126,14 @@ class Plan:
             raise GraphError(f"{key!r} is not an input of this plan{hint}")
         return key
 
-    def _set(self, tensor: Tensor, data: Any) -> None:
+    def _upload(self, tensor: Tensor, data: Any) -> Callable[[], object]:
+        """Check an input but write nothing yet, so that a refused launch changes none."""
         block = self._schedule.inputs.get(tensor)  # none if the plan never reads the value
         place = block and (self._executable.device(block), self._executable.region(block))
-        if not (place and place[0].adopt(place[1], tensor, data)):
-            raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")
-            if place:
-                place[0].write(*place[1], raw)
-        self._unset.discard(tensor)
+        if place and (direct := place[0].adopt(place[1], tensor, data)):
+            return direct
+        raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")
+        return partial(place[0].write, *place[1], raw) if place else lambda: None
 
     def _read(self, output: Tensor) -> Any:
         block, layout = self._schedule.outputs[output], output.layout

@@ -130,6 +130,9 @@ class Schedule:
     def _keep(self, output: Tensor) -> Block:
         copies, device = self.current.get(output.root), self.placement.devices[output]
         block = self._fetch(output.root, device if not copies or device in copies else next(iter(copies)))
+        if block.pinned:  # an output may be fed back, so setting an input must not change it
+            block = self._move(block, self._memory_for(output.root, block.device))
+            self.current[output.root][block.device] = block
         block.use(len(self.steps) + len(self.placement.devices))
         return block
 
