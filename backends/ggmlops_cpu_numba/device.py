@@ -9,14 +9,19 @@ from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region
 from ggmlops.errors import DeviceError, size_text
 from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
+from ggmlops.kernels.products import Attention, MatMul
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import Array
 
-from . import maps
+from . import attention, maps, products
 from .compiler import CPU_NAME, Launch, address_of
 from .pool import Pool, thread_count
 
-_LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {Map: maps.launch}
+_LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
+    Map: maps.launch,
+    MatMul: products.launch,
+    Attention: attention.launch,
+}
 
 
 def discover() -> Iterator[DeviceInfo]:
