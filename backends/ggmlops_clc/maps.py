@@ -13,6 +13,7 @@ from ggmlops.kernels.tasks import Map
 from .program import ENTRY, Program, Tuning, text_of
 
 _C_TYPES = {"float": "float", "int": "index", "bool": "int"}
+_UNROLL = "#pragma unroll 4"  # several loads in flight
 
 
 class _Printer(Printer):
@@ -30,11 +31,9 @@ class _Printer(Printer):
         width, height, *outer = task.sizes
         self._tuning = tuning
         self._lanes = min(tuning.lanes, 16) if width <= 16 else tuning.lanes
-        elements = tuning.tile
-        span = 32 if task.transposed else -(-width // max(width // elements, 1))
-        span = width if task.reduces_rows else -(-span // 32) * 32
-        # Lanes meet at barriers to reduce a row, so all of a group must do equally many rows.
-        band = 1 if task.reduces_rows else 32 if task.transposed else max(elements // 2 // span, 1)
+        # On a GPU a work item keeps to one column if it can: that loop unrolls with no remainder.
+        self._goes_down = tuning.is_gpu and not task.reduces_rows and (height >= 4 or width <= self._lanes)
+        span, band = self._tile(width, height)
         pieces, bands = -(-width // span), -(-height // band)
         tiles = pieces * bands * math.prod(outer)
         self.groups = -(-tiles * self._lanes // tuning.group)
@@ -55,11 +54,30 @@ class _Printer(Printer):
             size = self.number(n)
             self.line(f"index i{axis} = rest % {size}; rest /= {size};")
             self.bind(INDEX[axis], f"i{axis}")
+        if self._goes_down:
+            self.line("index i0 = first + lane;")
+            self.line("if (i0 >= last) return;")
+            self.bind(COLUMN, "i0")
         self.hoist(task.stores)
+        if self._goes_down:
+            self.line(_UNROLL)
         rows = "for (index i1 = top; i1 < bottom; i1++) {"
         with self.block("{ index i1 = top;" if task.reduces_rows else rows, "}"):
             self.bind(ROW, "i1")
             self.row()
+
+    def _tile(self, width: int, height: int) -> tuple[int, int]:
+        """Columns and rows."""
+        elements = self._tuning.tile
+        if self.task.reduces_rows:  # lanes meet at barriers, so all of a group must do equally many rows
+            return width, 1
+        if self._goes_down:
+            rows = elements // self._tuning.lanes
+            return self._lanes, height if height < 2 * rows else rows
+        if self.task.transposed:
+            return 32, 32
+        span = -(-width // max(width // elements, 1) // 32) * 32
+        return span, max(elements // 2 // span, 1)
 
     def source(self) -> str:
         operands = self.task.operands
@@ -114,8 +132,11 @@ class _Printer(Printer):
         self.line(f"if ({guard}) {text}" if guard else text)
 
     def columns(self, body: Callable[[], None]) -> None:
+        if self._goes_down:
+            body()
+            return
         if self._tuning.is_gpu:
-            self.line("#pragma unroll 4")  # several loads in flight
+            self.line(_UNROLL)
         with self.block(f"for (index i0 = first + lane; i0 < last; i0 += {self._lanes}) {{", "}"):
             self.bind(COLUMN, "i0")
             body()

@@ -23,7 +23,7 @@ class Tuning:
     tile: int = 16384  # elements that one set of lanes works through
 
 
-GPU = Tuning(lanes=32, group=256, is_gpu=True, tile=1024)
+GPU = Tuning(lanes=32, group=256, is_gpu=True, tile=256)
 CPU_ACROSS_ITEMS = Tuning(lanes=16, group=16, is_gpu=False)  # Intel's runtime makes vectors of work items
 CPU_ALONG_LOOPS = Tuning(lanes=1, group=1, is_gpu=False)
 

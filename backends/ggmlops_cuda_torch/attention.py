@@ -8,7 +8,7 @@ import triton.language as tl
 from ggmlops.backend import Call, Replay
 
 from .access import converted
-from .compiler import KernelLaunch, dot_type, in_turn, index_type, jit, typed
+from .compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
 from .tasks import TiledAttention, padded
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -58,7 +58,8 @@ def _attend(
     sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
-    MASK_UNIT: tl.constexpr, HAS_CAP: tl.constexpr, OPERAND: tl.constexpr, INT: tl.constexpr,
+    MASK_UNIT: tl.constexpr, HAS_CAP: tl.constexpr,
+    OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr,
 ) -> None:  # fmt: skip
     k_width, v_width, queries, keys, heads = sizes
     k_group, v_group, mask_planes = groups
@@ -92,7 +93,7 @@ def _attend(
         if mask is not None:
             is_read = at < keys * tl.load(marks + block)
         key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0)
-        scores = tl.dot(query, converted(key, OPERAND), input_precision="ieee")
+        scores = tl.dot(query, converted(key, OPERAND), input_precision=METHOD)
         if HAS_CAP:
             scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
         else:
@@ -106,7 +107,7 @@ def _attend(
         top, weight = new_top, weight * decay + tl.sum(weights, 1)
         value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0)
         total = tl.dot(
-            weights.to(OPERAND), converted(value, OPERAND), total * decay[:, None], input_precision="ieee"
+            weights.to(OPERAND), converted(value, OPERAND), total * decay[:, None], input_precision=METHOD
         )
 
     if sinks is not None:
@@ -140,7 +141,7 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "V_WIDTH": padded(v_width),
         "MASK_UNIT": math.gcd(8, keys, *mask_steps[1:]),
         "HAS_CAP": task.softcap != 0,
-        "OPERAND": dot_type(task.precision, memory[0]),
+        **dot_options(task.precision, memory[0]),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

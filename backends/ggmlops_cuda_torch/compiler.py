@@ -57,11 +57,18 @@ def index_type(operands: Sequence[Operand]) -> Any:
     return tl.int64 if max(operand.size for operand in operands) > 2**30 else tl.int32
 
 
-def dot_type(precision: str, memory: torch.Tensor) -> Any:
-    """The type of `tl.dot`'s operands. The interpreter cannot multiply bf16."""
-    if precision == "bf16" and memory.is_cuda:
-        return tl.bfloat16
-    return tl.float16 if precision == "f16" else tl.float32
+F32_METHOD = "bf16x6"
+
+
+def dot_options(precision: str, memory: torch.Tensor) -> dict[str, Any]:
+    """The type of `tl.dot`'s operands, and its method for f32.
+
+    Three bf16 pieces hold all 24 bits of an f32, so tensor cores serve with no loss of precision.
+    """
+    if not memory.is_cuda:  # the interpreter cannot multiply bf16
+        return {"OPERAND": tl.float16 if precision == "f16" else tl.float32, "METHOD": "ieee"}
+    operand = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16}[precision]
+    return {"OPERAND": operand, "METHOD": F32_METHOD if precision == "f32" else "ieee"}
 
 
 def in_turn(launches: Sequence[Replay]) -> Replay:
@@ -82,10 +89,18 @@ class KernelLaunch:
 
     def __call__(self) -> None:
         if self.args[0].is_cuda:
-            self.kernel[self.grid](*self.args, **self.options)
+            self._launch(self.options.get("num_stages", 3))
             return
         with _interpreting():
             _interpreted(self.kernel.fn)[self.grid](*self.args, **self.options)
+
+    def _launch(self, stages: int) -> None:
+        try:
+            self.kernel[self.grid](*self.args, **{**self.options, "num_stages": stages})
+        except triton.OutOfResources:  # a GPU with less shared memory gets a shorter pipeline
+            if stages == 1:
+                raise
+            self._launch(stages - 1)
 
 
 @cache

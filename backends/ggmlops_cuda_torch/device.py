@@ -109,8 +109,7 @@ class CudaDevice(Device):
         launches: list[Replay] = []
         for step in steps:
             if isinstance(step, Copy):
-                dst, src = (buffer[start : start + step.nbytes] for buffer, start in (step.dst, step.src))
-                launches.append(partial(dst.copy_, src))
+                launches.append(_copy(step))
             else:
                 launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step.node)]
         if not (self._is_gpu and launches):
@@ -132,6 +131,14 @@ class CudaDevice(Device):
             yield
         except (RuntimeError, triton.TritonError) as error:
             raise DeviceError(f"{self.name}: {error}") from error
+
+
+def _copy(copy: Copy) -> Replay:
+    dst, src = (buffer[start : start + copy.nbytes] for buffer, start in (copy.dst, copy.src))
+    if any(count % 4 for count in (copy.nbytes, copy.dst.offset, copy.src.offset)):
+        return partial(dst.copy_, src)
+    # In a graph `copy_` becomes a memcpy node, which reaches only four fifths of a kernel's bandwidth.
+    return partial(torch.bitwise_or, src.view(torch.int32), 0, out=dst.view(torch.int32))
 
 
 connect = CudaDevice

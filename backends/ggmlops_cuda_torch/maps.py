@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from ggmlops.types import TYPES
 
 from . import access
 from .compiler import KernelLaunch, jit_source, typed
+
+_LOADS_IN_FLIGHT = 4
 
 
 class Tile(NamedTuple):
@@ -106,6 +109,9 @@ class _Printer(Printer):
         if expr.kind == "float":
             return f"tl.full((), float('{expr.detail}'), tl.float32)"
         return f"tl.full((), {expr.detail}, INT)"
+
+    def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
+        return self.block(f"for {counter} in tl.range({count}, loop_unroll_factor={_LOADS_IN_FLIGHT}):")
 
     def _filled(self, value: str, expr: Expr) -> str:
         dtype = "tl.float32" if expr.kind == "float" else "INT"

@@ -10,7 +10,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
 from .access import converted
-from .compiler import KernelLaunch, dot_type, index_type, jit, typed
+from .compiler import KernelLaunch, dot_options, index_type, jit, typed
 
 
 class Tile(NamedTuple):
@@ -31,7 +31,7 @@ def choose_tile(task: MatMul) -> Tile:
     if n == 1:
         return Tile(4, 1, 512, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
     if is_narrow and task.b.operand.type != "f32":
-        tiles = [Tile(256, 128, 64, 8), Tile(128, 128, 64, 8), Tile(64, 64, 64), Tile(32, 16, 64)]
+        tiles = [Tile(128, 128, 64), Tile(64, 64, 64), Tile(32, 16, 64)]
     else:
         tiles = [Tile(128, 128, 32, 8), Tile(64, 64, 32), Tile(32, 16, 64)]
     for tile in tiles:
@@ -46,7 +46,7 @@ def _product(
     dst: tl.tensor, a: tl.tensor, b: tl.tensor,
     sizes: tl.tuple, batch: tl.tuple, dst_steps: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
-    OPERAND: tl.constexpr, INT: tl.constexpr,
+    OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n, k = sizes
     heads, heads_per_a, images_per_a = batch
@@ -71,7 +71,7 @@ def _product(
         if TILE_N == 1:
             total += from_a * tl.reshape(from_b, (TILE_K, 1))
         else:
-            total = tl.dot(from_b, from_a, total, input_precision="ieee")
+            total = tl.dot(from_b, from_a, total, input_precision=METHOD)
         a += tl.cast(a_steps[0], INT) * TILE_K
         b += tl.cast(b_steps[0], INT) * TILE_K
     if TILE_N == 1:
@@ -90,7 +90,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "TILE_N": tile.n,
         "TILE_K": tile.k,
         "WHOLE_K": k % tile.k == 0,
-        "OPERAND": dot_type("f32" if tile.n == 1 else task.precision, memory[0]),
+        **dot_options("f32" if tile.n == 1 else task.precision, memory[0]),
         "INT": index_type(task.operands),
         "num_warps": tile.warps,
         "num_stages": tile.stages,

@@ -43,7 +43,7 @@ def choose_tile(task: Attention) -> AttentionTile:
         return AttentionTile(16, 16, stages=1)
     if queries <= 16 or row_bytes > 256:
         return AttentionTile(16, 64, stages=2)
-    return AttentionTile(64, 64)
+    return AttentionTile(64, 64, stages=2 if task.precision == "f32" else 5)
 
 
 @dataclass(frozen=True)
