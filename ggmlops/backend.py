@@ -52,7 +52,7 @@ class DeviceInfo:
     backend: str
     which: str
     description: str
-    kind: Literal["cpu", "gpu", "emulated"]
+    kind: Literal["cpu", "gpu", "emulated", "remote"]
     capabilities: Capabilities
 
     def __str__(self) -> str:

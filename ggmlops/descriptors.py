@@ -163,5 +163,16 @@ def require(condition: object, message: str) -> None:
         raise GraphError(message)
 
 
+def unless_packed(node: Tensor, rows_only: bool = False) -> str | None:
+    """For `beyond_ggml`, where ggml's builder asserts that the sources, or their rows, are contiguous."""
+    for source in node.parents:
+        layout = source.layout
+        if not ((layout.blocks[0] == 1 or layout.strides[0] == 1) if rows_only else layout.is_contiguous):
+            return (
+                f"ggml's {node.op.name} needs contiguous {'rows' if rows_only else 'sources'}, not {layout}"
+            )
+    return None
+
+
 def require_type(name: str, type: str, allowed: Sequence[str]) -> None:
     require(type in allowed, f"{name} must be of type {', '.join(allowed)}, got {type}")

@@ -16,6 +16,10 @@ class DeviceError(RuntimeError):
     """A device is missing, out of memory or has failed."""
 
 
+class UnreachableError(DeviceError):
+    """A device on another machine does not answer."""
+
+
 class FallbackWarning(UserWarning):
     """Some nodes of a plan run on another device than the one asked for."""
 

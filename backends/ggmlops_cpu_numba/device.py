@@ -11,11 +11,12 @@ from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
 from ggmlops.kernels.products import Attention, MatMul
 from ggmlops.kernels.tasks import Map
+from ggmlops.threads import thread_count
 from ggmlops.types import Array
 
 from . import attention, maps, products
 from .compiler import CPU_NAME, Launch, address_of
-from .pool import Pool, thread_count
+from .pool import Pool
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
     Map: maps.launch,

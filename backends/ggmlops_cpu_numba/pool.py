@@ -19,7 +19,6 @@ from numba.core import cgutils
 
 from ggmlops.arrays import host_memory
 from ggmlops.backend import Replay
-from ggmlops.errors import DeviceError
 
 from .compiler import Launch, has, inline, native
 from .simd import I32, I64, builtin, llvm_call
@@ -141,15 +140,6 @@ def _copy() -> Callable[..., None]:
         _memcpy(args[0] + first, args[1] + first, last - first)
 
     return copy
-
-
-def thread_count() -> int:
-    chosen = os.environ.get("GGMLOPS_THREADS")
-    if not chosen:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not chosen.isdecimal() or int(chosen) < 1:
-        raise DeviceError(f"GGMLOPS_THREADS must be a positive integer, got {chosen!r}")
-    return int(chosen)
 
 
 class Pool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
+from ggmlops.threads import thread_count
 
 from .compiler import Launch, has, inline, native
 from .matrices import (
@@ -23,7 +24,6 @@ from .matrices import (
     turned,
 )
 from .memory import stack
-from .pool import thread_count
 from .simd import LANES
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 

@@ -31,7 +31,7 @@ class Timing:
     """Median seconds for one run. `others` has the copy's, and each peer's."""
 
     case: Case
-    note: str = ""  # why there is no time
+    note: str = ""  # why a time is missing
     nbytes: int = 0
     seconds: float | None = None
     others: dict[str, float] = field(default_factory=dict)
@@ -71,22 +71,26 @@ def _copy(device: Device, nbytes: int) -> Copy:
 
 def bench_case(case: Case, device: Device, against: Device | None = None, rounds: int = 9) -> Timing:
     """Time the node, a copy with the same traffic and the peers in turns, so that all meet the same noise."""
-    if outcome := obstacle(case, [device]):
-        return Timing(case, f"{outcome.status}: {outcome.detail}")
-    node = case.node
-    assert node is not None
-    if node.layout.count == 0:
-        return Timing(case, "skipped: an empty result needs no launch")
     try:
-        fixture = Fixture(node)
+        if outcome := obstacle(case, [device]):
+            return Timing(case, f"{outcome.status}: {outcome.detail}")
+        node = case.node
+        assert node is not None
+        if node.layout.count == 0:
+            return Timing(case, "skipped: an empty result needs no launch")
+        fixture, note = Fixture(node), ""
         call = fixture.upload(device)
         once = _timer(device, call, 1)
         repeats = int(np.clip(_BATCH_SECONDS / min(once(), once()), 1, _MOST_REPEATS))
         timers = {"": _timer(device, call, repeats)}
         timers["copy"] = _timer(device, _copy(device, -(-traffic(node) // 2)), repeats)
-        if against and against.target.supports_op(node):
-            timers[against.name] = _timer(against, fixture.upload(against), repeats)
-        for name, peer in peers().items():
+        if against:
+            rival = _rival(fixture, against, repeats)
+            if isinstance(rival, str):
+                note = f"no time for {rival}"
+            else:
+                timers[against.name] = rival
+        for name, peer in peers().items() if device.info.kind != "remote" else ():
             if timer := peer(node, device.info.kind, repeats):
                 timers[name] = timer
         # The first of each pair wakes that contestant's threads, and lets the last one's go to sleep.
@@ -94,7 +98,19 @@ def bench_case(case: Case, device: Device, against: Device | None = None, rounds
     except DeviceError as error:
         return Timing(case, f"crashed: {error}")
     medians = {name: statistics.median(each[name] for each in times) / repeats for name in timers}
-    return Timing(case, "", traffic(node), medians.pop(""), medians)
+    return Timing(case, note, traffic(node), medians.pop(""), medians)
+
+
+def _rival(fixture: Fixture, device: Device, repeats: int) -> Timer | str:
+    """The second device's timer, or why it has none. That costs the first device nothing."""
+    try:
+        if not (verdict := device.target.supports_op(fixture.node)):
+            return verdict.reason
+        timer = _timer(device, fixture.upload(device), repeats)
+        timer()
+    except DeviceError as error:
+        return str(error)
+    return timer
 
 
 def replay_overhead(device: Device, nodes: int = 1000, rounds: int = 51) -> float:

@@ -1,9 +1,11 @@
-"""Cases: single nodes, from the registry's samples or from a file of JSON lines."""
+"""Cases: single nodes, from the registry's samples or from a file of JSON lines or of ggml's lines."""
 
 import base64
 import gzip
 import json
+import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,12 +22,14 @@ from ..ops.views import VIEW, strided
 from ..params import decode
 from ..store import Store
 from ..types import TYPES
+from ..upstream import RELEASED, Numbering, numbering
+from . import ops_format
 
 Record = dict[str, Any]  # one line of a file
 
 
 class CaseFileError(ValueError):
-    """A file of cases that cannot be read."""
+    """A file of cases that cannot be read or written."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,16 @@ def benchmarks(ops: Iterable[Op]) -> list[Case]:
 
 
 def read_cases(path: Path) -> list[Case]:
-    """Read a file, gzipped if its name ends in .gz. A malformed line is an error; an unknown node is not."""
+    """Read a file of either format, gzipped or not. A malformed line is an error; an unknown node is not."""
     cases = []
     for number, line in _lines(path):
         try:
-            cases.append(from_record(json.loads(line), f"line {number}"))
+            if ops_format.is_line(line):
+                cases.append(from_line(line, numbering(), f"line {number}"))
+            else:
+                cases.append(from_record(json.loads(line), f"line {number}"))
+        except json.JSONDecodeError as error:
+            raise CaseFileError(f"{path}:{number}: not JSON: {error.msg} at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
             raise CaseFileError(f"{path}:{number}: {error}") from None
     return cases
@@ -73,17 +82,57 @@ def read_cases(path: Path) -> list[Case]:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        # ggml cuts names off at a number of bytes, so one may end in half a character.
+        text = data.decode(json.detect_encoding(data), errors="replace")
+    except (OSError, EOFError, zlib.error) as error:
         raise CaseFileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    return ((number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip())
 
 
-def from_record(record: Any, origin: str = "") -> Case:
+def write_cases(path: Path, cases: Iterable[Case]) -> Counter[str]:
+    """Write ggml's lines if the name ends in .txt, else JSON lines. Counts why cases were left out."""
+    lines, left_out = [], Counter[str]()
+    numbers = numbering() if path.name.lower().removesuffix(".gz").endswith(".txt") else None
+    for case in cases:
+        if case.node is None:
+            left_out[case.problem] += 1
+        elif numbers is None:
+            limit = {} if case.max_nmse is None else {"max_nmse": case.max_nmse}
+            lines.append(json.dumps({"name": case.name, **to_record(case.node), **limit}))
+        elif reason := ops_format.obstacle(case.node, numbers):
+            left_out[reason] += 1
+        else:
+            name = None if case.name == signature(case.node) else case.name
+            lines.append(ops_format.to_line(case.node, numbers, name))
+    data = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+    try:
+        path.write_bytes(gzip.compress(data) if path.suffix.lower() == ".gz" else data)
+    except OSError as error:
+        raise CaseFileError(f"cannot write {path}: {error.strerror}") from None
+    return left_out
+
+
+def from_line(line: str, numbers: Numbering = RELEASED, origin: str = "") -> Case:
+    """A line carries no version, so one that makes no sense may be in another version's numbers."""
+    record = ops_format.to_record(line, numbers)
+    case, op = from_record(record, origin, knows_strides=False), record["op"]
+    if case.node:
+        return case
+    hint = f"numbers were read as ggml {numbers.version}'s; --libggml names the library that wrote the file"
+    if op.startswith("#"):
+        return replace(case, problem=f"no op has the number {op[1:]} ({hint})")
+    if op not in registry:
+        return replace(case, problem=f"ggmlops has no op {op}")
+    return replace(case, problem=f"the line does not fit {case.problem} ({hint})")
+
+
+def from_record(record: Any, origin: str = "", knows_strides: bool = True) -> Case:
     _check_form(record)
     name, max_nmse = record.get("name"), record.get("max_nmse")
     try:
-        node = build(record)
+        node = build(record, knows_strides)
     except GraphError as error:
         return Case(record["op"], name or origin, None, str(error))
     return replace(Case.of(node, name or ""), max_nmse=max_nmse)
@@ -128,7 +177,7 @@ def _source(record: Record) -> Tensor:
     return VIEW(replace(root, store=Store(data)), ne=layout.ne, nb=layout.nb)
 
 
-def build(record: Record) -> Tensor:
+def build(record: Record, knows_strides: bool = True) -> Tensor:
     """The node that a record describes, with stand-ins for its sources."""
     op, wanted = registry[record["op"]], _layout(record)
     src = [source and _source(source) for source in record.get("src") or ()]
@@ -138,6 +187,8 @@ def build(record: Record) -> Tensor:
         raise GraphError(f"{op.name}: {error}") from None
     options: dict[str, Any] = {"type": wanted.type, "ne": wanted.ne, "nb": wanted.nb, **params}
     node = op(*src, **options)
+    if not knows_strides and (node.type, node.ne) == (wanted.type, wanted.ne):
+        wanted = node.layout
     is_strided_like_source = not node.layout.same_places(wanted) and src and src[0].layout.same_places(wanted)
     if op.has_inplace and (record.get("in_place") or is_strided_like_source):
         node = op(*src, **options, in_place=True)

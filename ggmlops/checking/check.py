@@ -2,20 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from ..backend import Device
-from ..errors import DeviceError, size_text
+from ..errors import DeviceError, UnreachableError, size_text
 from ..graph import Tensor
 from ..types import Array
+from ..upstream import RealGgml, numbering
+from . import ops_format
 from .cases import Case, to_record
 from .fixture import Fixture
+from .known import excused
 from .reference import differences, expected, nmse
 
-Status = Literal["passed", "failed", "crashed", "refused", "skipped"]
+# "differs" is no fault of the device: ggml's answer is not the reference's, and the detail says why.
+Status = Literal["passed", "failed", "crashed", "refused", "skipped", "differs"]
 LARGE_BYTES = 2**30  # a case with a tensor of this size takes a minute and much memory
 
 
@@ -25,12 +29,27 @@ class Outcome:
     status: Status
     detail: str = ""
     nmse: float | None = None
+    shrunk: "Outcome | None" = None  # of a small case with the same fault
+    is_unreachable: bool = False  # skipped, because the device has gone away
+
+    @property
+    def is_fault(self) -> bool:
+        return self.status in ("failed", "crashed")
+
+    @property
+    def ggml_line(self) -> str | None:
+        """The case for `test-backend-ops --test-file`, if a line can stand for it."""
+        node, numbers = self.case.node, numbering()
+        return ops_format.to_line(node, numbers) if node and not ops_format.obstacle(node, numbers) else None
 
     def to_json(self) -> dict[str, Any]:
         finite = self.nmse if self.nmse is not None and np.isfinite(self.nmse) else None
         record = self.case.node and to_record(self.case.node)
         head = {"op": self.case.op, "name": self.case.name, "status": self.status}
-        return head | {"detail": self.detail, "nmse": finite, "case": record}
+        small = (
+            {"shrunk": self.shrunk.to_json() | {"ggml_line": self.shrunk.ggml_line}} if self.shrunk else {}
+        )
+        return head | {"detail": self.detail, "nmse": finite, "case": record} | small
 
 
 def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outcome | None:
@@ -52,19 +71,65 @@ def check_case(
     case: Case, device: Device, against: Device | None = None, seed: int = 0, large: bool = False
 ) -> Outcome:
     """Run one case with no fallback, and compare it with the reference or with a second device."""
-    if outcome := obstacle(case, [device, against] if against else [device], large):
-        return outcome
-    node = case.node
-    assert node is not None
-    fixture = Fixture(node, seed)
     try:
-        got, damage = fixture.run(device)
-        want = fixture.run(against)[0] if against else expected(node, fixture.sources)
+        if outcome := obstacle(case, [device, against] if against else [device], large):
+            return outcome
+        assert case.node is not None
+        outcome = _compare(case, Fixture(case.node, seed), device, against)
+    except UnreachableError as error:
+        return Outcome(case, "skipped", str(error), is_unreachable=True)
     except DeviceError as error:
-        return Outcome(case, "crashed", str(error))
+        outcome = Outcome(case, "crashed", str(error))
+    if outcome.is_fault:
+        _start_afresh(device)
+    return outcome
+
+
+def _start_afresh(device: Device) -> None:
+    if isinstance(device.backend, RealGgml):
+        device.backend.start_afresh(device)
+
+
+def _compare(case: Case, fixture: Fixture, device: Device, against: Device | None) -> Outcome:
+    got, damage = fixture.run(device)
     if damage:
         return Outcome(case, "failed", damage)
-    return judge(case, got, want)
+    if against is None:
+        return _by_reference(case, fixture, device, got, expected(fixture.node, fixture.sources))
+    if isinstance(against.backend, RealGgml):
+        return _against_ggml(case, fixture, device, got, against)
+    return _by_reference(case, fixture, device, got, fixture.run(against)[0])
+
+
+def _by_reference(case: Case, fixture: Fixture, device: Device, got: Array, want: Array) -> Outcome:
+    outcome = judge(case, got, want)
+    if outcome.is_fault and isinstance(device.backend, RealGgml):
+        rest, difference = excused(fixture.node, fixture.sources, got, want)
+        if not (outcome := judge(case, rest, want)).is_fault:
+            return Outcome(case, "differs", difference)
+    return outcome
+
+
+def _against_ggml(case: Case, fixture: Fixture, device: Device, got: Array, ggml: Device) -> Outcome:
+    """Where ggml disagrees or breaks down, the reference decides."""
+    theirs = None
+    try:
+        theirs, fault = fixture.run(ggml)
+    except UnreachableError:
+        raise
+    except DeviceError as error:
+        fault = str(error).removeprefix(f"{ggml.name}: ")
+    if theirs is not None and not fault and not (outcome := judge(case, got, theirs)).is_fault:
+        return outcome
+    _start_afresh(ggml)
+    want = expected(fixture.node, fixture.sources)
+    if (ours := _by_reference(case, fixture, device, got, want)).status != "passed":
+        return ours
+    if theirs is not None and not fault:
+        if not (verdict := _by_reference(case, fixture, ggml, theirs, want)).is_fault:
+            return verdict if verdict.status == "differs" else ours
+        fault = verdict.detail
+    return replace(ours, status="differs", detail=f"meets the reference, and {ggml.name} does not: {fault}")
 
 
 def tolerance(node: Tensor, max_nmse: float | None = None) -> float:
@@ -104,9 +169,9 @@ class CheckRun:
 
     @property
     def ok(self) -> bool:
-        """A check that ran no case has not passed."""
-        counts = self.counts
-        return counts["passed"] > 0 and counts["failed"] == counts["crashed"] == 0
+        """A check that ran no case has not passed, nor has one that lost its device."""
+        has_run = any(outcome.status in ("passed", "differs") for outcome in self.outcomes)
+        return has_run and not any(outcome.is_fault or outcome.is_unreachable for outcome in self.outcomes)
 
     def to_json(self) -> dict[str, Any]:
         info = self.device.info

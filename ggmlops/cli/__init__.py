@@ -10,6 +10,7 @@ from .bench import bench
 from .capabilities import devices, ops, supports
 from .check import check
 from .explain import explain
+from .options import with_libggml
 
 app = typer.Typer(
     help="What runs where, is it right, and how fast?",
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (devices, ops, supports, explain, check, bench):
-    app.command()(command)
+    app.command()(with_libggml(command))
 
 
 def main() -> None:

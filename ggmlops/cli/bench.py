@@ -30,8 +30,9 @@ def bench(
     timings = [bench_case(case, opened, other, rounds) for case in progress(chosen, opened.name)]
     overhead = None if op or cases else replay_overhead(opened)
     data: dict[str, Any] = {"device": opened.name, "description": opened.info.description}
+    data["against"] = other and {"device": other.name, "description": other.info.description}
     data |= {"cases": [timing.to_json() for timing in timings], "replay_seconds_per_node": overhead}
-    show(format, {"runs": [data]}, _table(timings), *_totals(opened, timings, overhead))
+    show(format, {"runs": [data]}, _table(timings), *_totals(opened, other, timings, overhead))
     has_crashed = any(timing.note.startswith("crashed") for timing in timings)
     raise typer.Exit(0 if any(timing.seconds for timing in timings) and not has_crashed else 1)
 
@@ -54,8 +55,10 @@ def _table(timings: list[Timing]) -> Table:
     return Table(("op", "case", "us", "GB/s", "of copy", *(f"vs {name}" for name in peers), "note"), rows)
 
 
-def _totals(device: Device, timings: list[Timing], overhead: float | None) -> list[str]:
-    lines = [f"{device.name}: {device.info.description}"]
+def _totals(
+    device: Device, against: Device | None, timings: list[Timing], overhead: float | None
+) -> list[str]:
+    lines = [f"{each.name}: {each.info.description}" for each in (device, against) if each]
     for name in _peers(timings):
         ratios = [
             each.others[name] / each.seconds for each in timings if each.seconds and name in each.others

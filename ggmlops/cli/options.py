@@ -1,13 +1,17 @@
 """Options that several commands share."""
 
+import inspect
+import os
 from collections.abc import Callable, Iterable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..checking.cases import Case, read_cases
 from ..descriptors import Op, registry
+from ..upstream import FOLDER_VARIABLE, numbering
 from .output import Format
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
@@ -19,8 +23,32 @@ Ops = Annotated[
     list[str] | None, typer.Option("--op", metavar="OP", help="Only this op. Repeat it for several.")
 ]
 CasesFile = Annotated[
-    Path | None, typer.Option("--cases", metavar="FILE", help="JSON lines, optionally .gz.")
+    Path | None,
+    typer.Option("--cases", metavar="FILE", help="JSON lines, or what test-export-graph-ops writes."),
 ]
+_LibGgml = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FOLDER", help=f"Where a build of ggml has its libraries. Default: ${FOLDER_VARIABLE}."
+    ),
+]
+
+
+def with_libggml(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with the option --libggml, which stands for the environment variable."""
+
+    @wraps(command)
+    def run(libggml: str | None = None, **options: Any) -> None:
+        if libggml:
+            os.environ[FOLDER_VARIABLE] = libggml
+            numbering()  # a wrong folder is an error even if nothing else would look there
+        command(**options)
+
+    signature = inspect.signature(command, eval_str=True)
+    option = inspect.Parameter("libggml", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_LibGgml)
+    run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), option])  # type: ignore[attr-defined]
+    run.__annotations__ = {**command.__annotations__, "libggml": _LibGgml}
+    return run
 
 
 def select_cases(

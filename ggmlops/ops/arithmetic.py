@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import Draft, Op, Result, registry, require, unless_packed
 from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..params import Param
@@ -132,6 +132,7 @@ SCALE = registry.add(
         lambda node, a: a * node.params.s + node.params.b,
         _scale_samples,
         params=(Param("s", 0, "float", default=1), Param("b", 1, "float", default=0)),
+        beyond_ggml=lambda node: unless_packed(node, rows_only=True),
         benchmarks=lambda: [scale(new_tensor("f32", [4096, 4096, 2]), 0.125)],
         has_inplace=True,
     )

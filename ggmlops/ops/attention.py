@@ -117,6 +117,8 @@ def _beyond_ggml(node: Tensor) -> str | None:
     mask = node.src[3] if len(node.src) > 3 else None
     if mask and not (mask.type == "f16" and mask.layout.is_contiguous):
         return f"ggml's mask must be contiguous f16, not {mask.layout}"
+    if len({source.ne[3] for source in node.src[:3]}) > 1:
+        return "ggml's q, k and v must have the same ne[3]"
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import Draft, Op, Result, registry, require, unless_packed
 from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
@@ -144,7 +144,9 @@ PAD_REFLECT_1D = registry.add(
         params=(Param("p0", 0, default=0, minimum=0), Param("p1", 1, default=0, minimum=0)),
         types=PLAIN,
         tolerance=0,
-        beyond_ggml=lambda node: None if node.type == "f32" else f"ggml reflects only f32, not {node.type}",
+        beyond_ggml=lambda node: (
+            unless_packed(node) if node.type == "f32" else f"ggml reflects only f32, not {node.type}"
+        ),
         benchmarks=lambda: [pad_reflect_1d(new_tensor("f32", [3000, 384, 32]), 10, 9)],
     )
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import Draft, Op, Result, registry, require, unless_packed
 from ..graph import Tensor
 from ..layout import four
 from ..leaves import new_tensor
@@ -182,7 +182,7 @@ def _add_rel_pos_beyond_ggml(node: Tensor) -> str | None:
     _, pw, ph = node.src
     if pw.ne != ph.ne:
         return "ggml's ADD_REL_POS needs as many keys across as down"
-    return None if pw.type == ph.type == "f32" else "ggml's ADD_REL_POS takes pw and ph in f32"
+    return unless_packed(node) if pw.type == ph.type == "f32" else "ggml's ADD_REL_POS takes pw and ph in f32"
 
 
 def _scores(type: str, kw: int, kh: int, qw: int, qh: int, batch: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,74 @@
+"""One of ggml's devices, in its worker."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ggmlops.backend import Backend, Call, Copy, Device, DeviceInfo, Replay
+from ggmlops.types import Array
+
+from .library import Library
+from .nodes import node_spec
+from .process import Handle
+
+_CHUNK = 2**24  # bytes in one request, which both processes hold a copy of
+
+
+@dataclass(frozen=True)
+class _Program:
+    handle: Handle
+
+    def __call__(self) -> None:
+        self.seconds()
+
+    def seconds(self) -> float:
+        return float(self.handle.worker.ask("run", self.handle.number))
+
+
+class GgmlDevice(Device):
+    """Buffers die with their worker. The next allocation starts another."""
+
+    def __init__(self, backend: Backend, info: DeviceInfo, library: Library) -> None:
+        super().__init__(backend, info)
+        self.library = library
+        self.first_worker = library.worker(info.which)
+
+    def allocate(self, nbytes: int) -> Handle:
+        return self.library.worker(self.info.which).create("allocate", nbytes)
+
+    def write(self, buffer: Handle, offset: int, data: Array) -> None:
+        for start in range(0, data.size, _CHUNK):
+            chunk = pickle.PickleBuffer(np.ascontiguousarray(data[start : start + _CHUNK]).data)
+            buffer.worker.ask("write", buffer.number, offset + start, chunk)
+
+    def read(self, buffer: Handle, offset: int, nbytes: int) -> Array:
+        data = np.empty(nbytes, np.uint8)
+        for start in range(0, nbytes, _CHUNK):
+            chunk = buffer.worker.ask("read", buffer.number, offset + start, min(_CHUNK, nbytes - start))
+            data[start : start + _CHUNK] = np.frombuffer(chunk, np.uint8)
+        return data
+
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        specs: list[tuple[str, Any]] = []
+        for step in steps:
+            regions = (step.src, step.dst) if isinstance(step, Copy) else (step.dst, *step.src)
+            for region in filter(None, regions):
+                region.buffer.worker.require_alive()
+            if isinstance(step, Call):
+                specs.append(("node", node_spec(step.node, self.library.numbering, step)))
+            elif step.nbytes:
+                src, dst = ((region.buffer.number, region.offset) for region in (step.src, step.dst))
+                specs.append(("copy", (src, dst, step.nbytes)))
+        return _Program(self.library.worker(self.info.which).create("bind", specs, needs=steps))
+
+    def wait(self) -> None:
+        """A replay returns when it has finished."""
+
+    def time(self, replay: Replay) -> float:
+        """By the worker's clock, and leaving the cores free. A whole plan's time includes its requests."""
+        seconds = replay.seconds() if isinstance(replay, _Program) else super().time(replay)
+        self.library.worker(self.info.which).ask("rest")
+        return seconds

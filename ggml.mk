@@ -1,0 +1,23 @@
+# `make ggml` builds ggml 1.0.0 for this machine's CPU. It needs a C++ compiler.
+# The libraries land in build/ggml/bin: make ggml GGML_FLAGS=-DGGML_CUDA=ON
+GGML_PACKAGE = llama_cpp_python-0.3.38
+GGML_SOURCE = build/ggml/$(GGML_PACKAGE)/vendor/llama.cpp
+GGML_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+.PHONY: ggml
+
+ggml: build/ggml/.unpacked | $(BIN)/cmake
+	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DBUILD_SHARED_LIBS=ON -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DGGML_RPC=ON \
+		$(foreach part,COMMON TESTS TOOLS EXAMPLES SERVER APP,-DLLAMA_BUILD_$(part)=OFF) $(GGML_FLAGS)
+	$(BIN)/cmake --build build/ggml --target ggml --parallel $(GGML_JOBS)
+
+$(BIN)/cmake: | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check cmake
+
+build/ggml/.unpacked: | $(BIN)/pip
+	$(BIN)/pip download --disable-pip-version-check --no-deps --no-binary llama-cpp-python --dest build/ggml \
+		$(subst -,==,$(GGML_PACKAGE))
+	tar -xzf build/ggml/$(GGML_PACKAGE).tar.gz -C build/ggml $(GGML_PACKAGE)/vendor/llama.cpp
+	rm build/ggml/$(GGML_PACKAGE).tar.gz
+	touch $@

@@ -1,0 +1,57 @@
+"""Where ggml's answer is defined but other than ours, or where ggml leaves the choice to each backend."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph import Tensor
+from ..types import Array, round_to
+
+
+class Difference(NamedTuple):
+    words: str
+    # (node, first source, ggml's result, the reference's) -> where ggml's is allowed although it is not ours
+    excuses: Callable[[Tensor, Array, Array, Array], Array]
+
+
+def _clamped_otherwise(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+    low, high = round_to(np.array([node.params.min, node.params.max]), node.type)
+    return np.asarray(((a != a) | (low > high)) & ((got == low) | (got == high)))
+
+
+def _beyond_i32(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+    is_inside = np.abs(a.astype(np.float64)) < 2**31
+    return np.asarray(~is_inside.reshape(got.shape) & (node.type == "i32" != node.src[0].type))
+
+
+def select_alike(a: Array, got: Array, want: Array, *, in_order: bool = True) -> Array:
+    """For each index in `got`, whether its row is distinct indices into `a` that select what `want`'s do."""
+    rows = a.reshape(-1, a.shape[-1])
+    theirs, ours = (indices.reshape(len(rows), -1) for indices in (got, want))
+    is_valid = (theirs >= 0) & (theirs < rows.shape[1]) & (np.diff(np.sort(theirs), prepend=-1) > 0)
+    selected = [np.take_along_axis(rows, np.where(is_valid, each, 0), 1) for each in (theirs, ours)]
+    first, second = selected if in_order else map(np.sort, selected)
+    return np.repeat((is_valid & (first == second)).all(1), theirs.shape[1]).reshape(got.shape)
+
+
+_TIES = Difference("ggml breaks ties in any order", lambda node, *arrays: select_alike(*arrays))
+
+DIFFERENCES = {
+    "CLAMP": Difference("ggml may give either bound for NaN, or if min > max", _clamped_otherwise),
+    "CPY": Difference("ggml's cast to i32 neither saturates nor turns NaN into 0", _beyond_i32),
+    "ARGMAX": _TIES,
+    "ARGSORT": _TIES,
+    "TOP_K": Difference(
+        "ggml's TOP_K is in no set order", lambda node, *arrays: select_alike(*arrays, in_order=False)
+    ),
+}
+
+
+def excused(node: Tensor, sources: Sequence[Array | None], got: Array, want: Array) -> tuple[Array, str]:
+    """ggml's result with our answer wherever a known difference explains its own, and that difference."""
+    if (difference := DIFFERENCES.get(node.op.name)) is None:
+        return got, ""
+    assert sources[0] is not None
+    with np.errstate(invalid="ignore"):
+        return np.where(difference.excuses(node, sources[0], got, want), want, got), difference.words

@@ -1,0 +1,90 @@
+"""The lines that llama.cpp's test-export-graph-ops writes, and test-backend-ops --test-file reads.
+
+`op type ne0..ne3 P params×P S (type ne0..ne3 nb0..nb3)×S name`, in one version's numbers.
+"""
+
+import re
+from typing import Any
+
+from ..graph import Tensor
+from ..layout import Layout
+from ..params import WORDS
+from ..types import TYPES
+from ..upstream import Numbering
+
+_MOST_SOURCES = 10
+_TYPE_NAMES = {info.number: name for name, info in TYPES.items()}
+
+
+def is_line(text: str) -> bool:
+    return text.lstrip()[:1].isdecimal()
+
+
+def to_record(line: str, numbering: Numbering) -> dict[str, Any]:
+    """The line as a JSON case, in which a number that names nothing stands as `#NUMBER`."""
+    rest = line.strip()
+
+    def take(count: int, what: str) -> list[int]:
+        nonlocal rest
+        *fields, rest = [*rest.split(maxsplit=count), *[""] * (count + 1)][: count + 1]
+        for field in fields:
+            if not re.fullmatch(r"-?[0-9]{1,20}", field):
+                raise ValueError(
+                    f"expected {what}, got {f'{field!r:.40}' if field else 'the end of the line'}"
+                )
+        return [int(field) for field in fields]
+
+    def take_count(most: int, what: str) -> int:
+        (count,) = take(1, f"the number of {what}")
+        if not 0 <= count <= most:
+            raise ValueError(f"a node has 0 to {most} {what}, got {count}")
+        return count
+
+    def take_tensor(whose: str) -> dict[str, Any]:
+        (number,) = take(1, f"the number of {whose} type")
+        return {"type": _TYPE_NAMES.get(number, f"#{number}"), "ne": take(4, f"{whose} four sizes")}
+
+    (number,) = take(1, "an op's number")
+    result = take_tensor("the result's")
+    op, words = numbering.decode(number, take(take_count(WORDS, "op_params"), "an op_params word"))
+    src = [
+        take_tensor(f"source {index}'s") | {"nb": take(4, f"source {index}'s four strides")}
+        for index in range(take_count(_MOST_SOURCES, "sources"))
+    ]
+    return {
+        "op": op or f"#{number}",
+        **result,
+        "op_params": words,
+        "src": src,
+        "name": (rest != "-" and rest) or None,
+    }
+
+
+def obstacle(node: Tensor, numbering: Numbering) -> str | None:
+    """Why no line can stand for the node."""
+    if not numbering.has(node.op):
+        return f"ggml {numbering.version} has no {node.op.name}"
+    if None in node.src:
+        return "a line cannot leave out a source before the last"
+    return node.op.beyond_ggml(node)
+
+
+def omissions(node: Tensor) -> list[str]:
+    """What the node has and its line has no place for."""
+    has = {
+        "the sources' values": any(source.root.store for source in node.parents),
+        "the sources' offsets": any(source.view_offs for source in node.parents),
+        "the result's strides": not node.layout.same_places(Layout.of(node.type, node.ne)),
+        "the overwriting of the source": node.in_place
+        and node.op.has_inplace
+        and "inplace" not in node.params,
+    }
+    return [what for what, is_so in has.items() if is_so]
+
+
+def to_line(node: Tensor, numbering: Numbering, name: str | None = None) -> str:
+    number, words = numbering.encode(node)
+    fields = [number, TYPES[node.type].number, *node.ne, len(words), *words, len(node.src)]
+    for source in node.src:
+        fields += [TYPES[source.type].number, *source.ne, *source.nb]
+    return " ".join([*map(str, fields), *((name or "").split() or ["-"])])

@@ -1,0 +1,186 @@
+"""Each of our builders makes the node that ggml's builder of the same name makes.
+
+A new op needs no work here if its samples call its builders, or if a builder is named after the op and takes
+the sources and then parameters by their names. Else add one line: to SETTERS for a keyword-only argument, to
+CONVERSIONS for an argument that C takes in another form, or to `further_calls`.
+"""
+
+import inspect
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import ggmlops as gg
+from ggmlops.ops.sampling import layouts
+from ggmlops.types import TYPES
+from ggmlops_libggml import library, process
+from ggmlops_libggml.nodes import Specs
+
+BUILDERS = {name: each for name, each in vars(gg.ops).items() if inspect.isfunction(each)}
+
+# A keyword-only argument: ggml's setter, with {op} for the op's name, and its arguments after the value.
+SETTERS = {
+    "sinks": ("ggml_{op}_add_sinks",),
+    "prec_acc": ("ggml_prec_set_acc",),
+    "prec_src": ("ggml_prec_set_src", 1),
+    "hint": ("ggml_mul_mat_set_hint",),
+    "n_kv_max": ("ggml_flash_attn_ext_set_n_kv_max",),
+}
+# (builder, argument): (value, our node) -> what C takes, or DROPPED if another argument carries it
+DROPPED = object()
+CONVERSIONS = {}
+
+
+def further_calls():
+    """Calls that neither samples nor names lead to. Views have no samples."""
+    packed = gg.new_tensor("f32", [10, 6, 4, 3])
+    yield "reshape", packed, gg.new_tensor("f16", [60, 12])
+    for rank, ne in enumerate(([720], [20, 36], [5, 12, 12], [2, 3, 4, 30]), 1):
+        yield f"reshape_{rank}d", packed, *ne
+        yield f"cont_{rank}d", packed, *ne
+        yield f"view_{rank}d", packed, *[3, 2, 2, 2][:rank], *[40, 240, 960][: rank - 1], 8
+    for a in layouts("f16"):
+        yield "transpose", a
+        yield "permute", a, 2, 0, 3, 1
+
+
+def calls_made_by(op):
+    """The op's samples, and each call of a public builder on the way to them."""
+    names, calls = {builder.__code__: name for name, builder in BUILDERS.items()}, []
+
+    def record(frame, event, _):
+        if event == "call" and (name := names.get(frame.f_code)):
+            calls.append((name, {key: frame.f_locals[key] for key in parameters(name)}))
+
+    before = sys.getprofile()
+    sys.setprofile(record)
+    try:
+        return list(op.samples()), calls
+    finally:
+        sys.setprofile(before)
+
+
+@cache
+def parameters(name):
+    return inspect.signature(BUILDERS[name]).parameters
+
+
+def call_by_names(name, node):
+    """The builder's arguments, from a node's sources in order and its parameters by name."""
+    sources = iter(source for source in node.src if source is not node)
+    known = {**node.params, **{f"ne{axis}": n for axis, n in enumerate(node.ne)}}
+    return {
+        key: next(sources, None) if "Tensor" in str(each.annotation) else known.get(key, each.default)
+        for key, each in parameters(name).items()
+    }
+
+
+@cache
+def calls_by_op():
+    """For each op: the builder, its arguments and our node."""
+    calls = [(name, dict(zip(parameters(name), values, strict=False))) for name, *values in further_calls()]
+    for op in gg.registry.values():
+        samples, made = calls_made_by(op)
+        named = [name for name in BUILDERS if f"{name}_".startswith(f"{op.name.lower()}_")]
+        calls += made + [(name, call_by_names(name, node)) for name in named for node in samples]
+    found = {}
+    for name, arguments in calls:
+        if not any(value is inspect.Parameter.empty for value in arguments.values()):
+            with suppress(gg.GraphError):
+                node = BUILDERS[name](**arguments)
+                found.setdefault(node.op.name, {})[name, repr(arguments)] = name, arguments, node
+    return found
+
+
+def to_c(name, key, value, node, specs):
+    annotation = str(parameters(name)[key].annotation)
+    if (name, key) in CONVERSIONS:
+        return CONVERSIONS[name, key](value, node)
+    if "Tensor" in annotation and value is not None:
+        return "tensor", specs.add(value if isinstance(value, gg.Tensor) else gg.new_tensor(node.type, value))
+    if isinstance(value, str):
+        enums = [param.choices for each in gg.graph.in_order([node]) for param in each.op.params]
+        is_type = "type" in key and value in TYPES
+        return TYPES[value].number if is_type else next(enum[value] for enum in enums if value in enum)
+    if isinstance(value, list | tuple):
+        return "int64[]" if key == "ne" else "int32[]", value
+    return float(value) if "float" in annotation else value
+
+
+def c_calls(name, arguments, node, specs):
+    """ggml's builder, and then a setter for each keyword-only argument that is not at its default."""
+    calls = [(f"ggml_{name}", [])]
+    for key, parameter in parameters(name).items():
+        given = arguments.get(key, parameter.default)
+        if (value := to_c(name, key, given, node, specs)) is DROPPED:
+            continue
+        if parameter.kind != parameter.KEYWORD_ONLY:
+            calls[0][1].append(value)
+        elif given != parameter.default:
+            assert key in SETTERS, f"add ggml's setter for {name}({key}=...) to SETTERS"
+            setter, *further = SETTERS[key]
+            calls.append((setter.format(op=node.op.name.lower()), [value, *further]))
+    return calls
+
+
+class Ggml:
+    """ggml's builders abort on what they do not take, so they run in a worker."""
+
+    def __init__(self):
+        self.library, self._worker = library.named(), None
+
+    def build(self, specs, calls):
+        if not (self._worker and self._worker.is_alive):
+            program = f"sys.path.append({str(Path(__file__).parent)!a}); from ggml_builders import Builders; "
+            self._worker = process.Worker(self.library.folder, "ggml", program + "server = Builders()")
+        try:
+            return self._worker.ask("build", specs, calls)
+        except gg.DeviceError as error:
+            return str(error)
+
+
+@pytest.fixture
+def ggml(libggml):
+    return Ggml()
+
+
+def as_built(node, numbering):
+    def layout(tensor):
+        return TYPES[tensor.type].number, tensor.ne, tensor.nb
+
+    return (
+        *numbering.encode(node),
+        layout(node),
+        [each and layout(each) for each in node.src],
+        bool(node.view_src),
+    )
+
+
+@pytest.mark.parametrize("op", gg.registry)
+def test_builders_make_ggmls_nodes(ggml, op):
+    compared, faults, seen_beyond = 0, [], set()
+    for name, arguments, node in calls_by_op().get(op, {}).values():
+        beyond = next(filter(None, (each.op.beyond_ggml(each) for each in gg.graph.in_order([node]))), None)
+        if (name, beyond) in seen_beyond or not ggml.library.ask("exports", f"ggml_{name}"):
+            continue
+        if op == "GET_REL_POS" and node.type != "f16":
+            continue  # ggml's result is always f16, and ours has the table's type
+        specs = Specs()
+        calls = c_calls(name, arguments, node, specs)
+        theirs, ours = ggml.build(specs.tensors, calls), as_built(node, ggml.library.numbering)
+        if beyond:
+            seen_beyond.add((name, beyond))  # each abort costs a new process
+            if theirs == ours:
+                faults.append(f"{name}({arguments}): ggml builds it, although beyond_ggml says {beyond!r}")
+        elif isinstance(theirs, str) and not node.layout.count:
+            continue  # some divide by an empty axis, but no device is ever handed an empty result
+        elif isinstance(theirs, str):
+            faults.append(f"{name}({arguments}): {theirs}; the descriptor's beyond_ggml must say so")
+        elif theirs != ours:
+            faults.append(f"{name}({arguments}):\n  ggml {theirs}\n  ours {ours}")
+        compared += not beyond
+    assert not faults, f"{len(faults)} calls differ:\n" + "\n".join(faults[:8])
+    assert compared, f"no call of a builder of {op} was compared; see this file's docstring"
