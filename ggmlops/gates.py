@@ -59,9 +59,13 @@ class Kernel:
 
 
 class KernelTable:
-    """A backend's kernels. The gate is derived from it, so the two cannot disagree."""
+    """A backend's kernels. The gate is derived from it, so the two cannot disagree.
 
-    def __init__(self) -> None:
+    An op that this table says nothing about is looked up in `base`.
+    """
+
+    def __init__(self, base: KernelTable | None = None) -> None:
+        self._base = base
         self._kernels: dict[str, list[Kernel]] = {}
 
     def add(
@@ -81,10 +85,19 @@ class KernelTable:
             kernel = Kernel(lower or LOWERINGS[name], types, modes, limits)
             self._kernels.setdefault(registry[name].name, []).append(kernel)
 
+    def refuse(self, ops: str) -> None:
+        """Take none of the base's kernels for these ops."""
+        self._kernels |= {registry[name].name: [] for name in ops.split()}
+
+    def entries(self, op: Op) -> Sequence[Kernel]:
+        if op.name in self._kernels or self._base is None:
+            return self._kernels.get(op.name, ())
+        return self._base.entries(op)
+
     def choose(self, node: Tensor) -> Kernel | str:
         """The kernel that accepts the node, or why the last and most general one does not."""
         refusal: str | None = "has no kernel"
-        for kernel in self._kernels.get(node.op.name, ()):
+        for kernel in self.entries(node.op):
             if (refusal := kernel.refusal(node)) is None:
                 return kernel
         return str(refusal)
@@ -92,7 +105,7 @@ class KernelTable:
     def coverage(self, op: Op) -> Coverage:
         if op.is_view:
             return Coverage("yes")
-        limits = [kernel.limits_in_words(op) for kernel in self._kernels.get(op.name, ())]
+        limits = [kernel.limits_in_words(op) for kernel in self.entries(op)]
         if not limits:
             return Coverage("no")
         if not all(limits):

@@ -2,4 +2,5 @@
 
 from ggmlops_clc.gate import shared_kernels
 
-kernels = shared_kernels()  # and no REPEAT_BACK, as in llama.cpp #16734
+kernels = shared_kernels()
+kernels.refuse("REPEAT_BACK")  # as in llama.cpp #16734

@@ -1,0 +1,24 @@
+"""The kernels that are written once, as formulas, and so run on every backend built from a KernelTable.
+
+A backend starts from this table, and then narrows, replaces or refuses single ops in its own gate.
+"""
+
+from .gates import KernelTable
+from .types import FLOATS, PLAIN
+
+kernels = KernelTable()
+
+# Elementwise
+kernels.add("ADD SUB MUL DIV SCALE CLAMP", FLOATS)
+kernels.add("ADD_REL_POS", FLOATS, inplace=(False, True))
+
+# Copies and index remaps
+kernels.add("CPY CONT DUP REPEAT PAD_REFLECT_1D", PLAIN)
+kernels.add("PAD", PLAIN, circular=(False, True))
+kernels.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
+
+# Reductions
+kernels.add("REPEAT_BACK", PLAIN)
+
+# Sliding windows
+kernels.add("CONV_2D_DW", FLOATS)
