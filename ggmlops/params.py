@@ -25,6 +25,7 @@ class Param:
     default: Any = None
     choices: Mapping[str, int] = field(default_factory=dict)
     minimum: int | None = None
+    bits: range | None = None  # its part of a word that several share
 
     @property
     def modes(self) -> tuple[Any, ...]:
@@ -88,6 +89,8 @@ def encode(declared: Sequence[Param], values: Mapping[str, Any]) -> tuple[int, .
     for param in declared:
         value = values[param.name]
         stored = param.choices[value] if param.kind == "enum" else value
+        if param.bits:
+            stored = stored << param.bits.start | struct.unpack_from("<i", raw, 4 * param.word)[0]
         struct.pack_into(_FORMATS[param.kind], raw, 4 * param.word, stored)
     return struct.unpack(f"<{WORDS}i", raw)
 
@@ -102,6 +105,8 @@ def decode(declared: Sequence[Param], words: Sequence[int]) -> dict[str, Any]:
     values = {}
     for param in declared:
         (value,) = struct.unpack_from(_FORMATS[param.kind], raw, 4 * param.word)
+        if param.bits:
+            value = value % 2**param.bits.stop >> param.bits.start
         names = {number: name for name, number in param.choices.items()}
         values[param.name] = param.checked(names.get(value, value))
     for index, (given, understood) in enumerate(zip(padded, encode(declared, values), strict=True)):

@@ -22,3 +22,11 @@ kernels.add("REPEAT_BACK", PLAIN)
 
 # Sliding windows
 kernels.add("CONV_2D_DW", FLOATS)
+kernels.add("IM2COL", FLOATS, is_2D=(False, True))
+kernels.add(
+    "UPSCALE",
+    FLOATS,
+    mode=("nearest", "bilinear", "bicubic"),
+    align_corners=(False, True),
+    antialias=(False, True),
+)

@@ -6,5 +6,6 @@ from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
 from ggmlops.types import FLOATS
 
 kernels = KernelTable(portable.kernels)
+kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
 kernels.add("MUL_MAT", FLOATS, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add("FLASH_ATTN_EXT", FLOATS, prec_acc=[*ACCUMULATORS])

@@ -5,7 +5,7 @@ the small language of `expr`, which each backend prints into its own template. S
 arguments of the kernel, so only types and layouts cause a compile.
 """
 
-from . import elementwise, products, reduction, remap, sliding
+from . import convolution, elementwise, products, reduction, remap, resizing, sliding
 from .tasks import LOWERINGS
 
-__all__ = ["LOWERINGS", "elementwise", "products", "reduction", "remap", "sliding"]
+__all__ = ["LOWERINGS", "convolution", "elementwise", "products", "reduction", "remap", "resizing", "sliding"]

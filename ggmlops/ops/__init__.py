@@ -5,7 +5,9 @@ from .attention import *
 from .convolution import *
 from .copies import *
 from .padding import *
+from .patches import *
 from .products import *
+from .resizing import *
 from .tiling import *
 from .views import *
 from .windows import *

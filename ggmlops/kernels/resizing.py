@@ -1,0 +1,96 @@
+"""Resizing, one axis at a time. Positions are fractions of integers, so every device picks the same taps."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+from ..graph import Tensor
+from ..params import Params
+from .expr import INDEX, Expr, arg, fma, fold, maximum, minimum, real, to_float, where
+from .tasks import Map, Strided, lowers, views
+
+Read = Callable[[Expr], Expr]  # the source's element at a position on the axis, or at the nearer edge
+
+
+def _scaled(position: Expr, step: Fraction) -> Expr:
+    return position if step == 1 else position * arg(step.numerator) // arg(step.denominator)
+
+
+def _centre(position: Expr, step: Fraction, align_corners: bool) -> tuple[Expr, Expr]:
+    """Where an element's centre lies in the source: the element before it, and how far past that."""
+    whole = 2 * step.denominator
+    start = 0 if align_corners else step.numerator - step.denominator
+    shifted = position * arg(2 * step.numerator) + arg(start + whole)  # by one element: never negative
+    after = shifted // arg(whole)
+    return after - 1, to_float(shifted - after * arg(whole)) * real(1 / whole)
+
+
+def _linear(read: Read, before: Expr, past: Expr) -> Expr:
+    return fma(read(before + 1), past, read(before) * (1 - past))
+
+
+def _cubic(read: Read, before: Expr, past: Expr) -> Expr:
+    rest = 1 - past
+    inner = [fma(t * t, fma(t, 1.25, -2.25), 1.0) for t in (past, rest)]
+    outer = past * rest * -0.75
+    total = read(before - 1) * (outer * rest)
+    for offset, weight in enumerate((*inner, outer * past)):
+        total = fma(read(before + offset), weight, total)
+    return total
+
+
+def _averaged(read: Read, before: Expr, past: Expr, radius: Fraction, n: int) -> Expr:
+    """A triangle filter, cut off at the edges."""
+    reach = math.ceil(radius)
+
+    def weighted(value: Callable[[Expr], Expr | int]) -> Expr:
+        def step(total: Expr, k: Expr) -> Expr:
+            offset = k - arg(reach - 1)
+            position, distance = before + offset, (to_float(offset) - past) * real(float(1 / radius))
+            weight = 1 - maximum(distance, -distance)
+            counts = (position >= 0) & (position < arg(n)) & (weight > 0)
+            return total + where(counts, weight * value(position), 0)
+
+        return fold(arg(2 * reach), 0.0, step)
+
+    return weighted(read) / weighted(lambda position: 1)
+
+
+def _resize(dst: Strided, src: Strided, axis: int, params: Params) -> Map:
+    """Resize one axis by the mode, and the two outer ones by the nearest element."""
+    steps = [Fraction(n, size) for n, size in zip(src.sizes, dst.sizes, strict=True)]
+    index = [_scaled(position, step) for position, step in zip(INDEX, steps, strict=False)]
+    n, size = src.sizes[axis], dst.sizes[axis]
+    step = Fraction(n - 1, size - 1) if params.align_corners and min(n, size) > 1 else steps[axis]
+
+    def load(position: Expr) -> Expr:
+        return src.load([*index[:axis], position, *index[axis + 1 :]])
+
+    def read(position: Expr) -> Expr:
+        return load(minimum(maximum(position, 0), arg(n - 1)))
+
+    centre = _centre(INDEX[axis], step, params.align_corners)
+    if params.mode == "nearest" or n == size:
+        value = load(_scaled(INDEX[axis], step))
+    elif params.antialias and step > 1:
+        value = _averaged(read, *centre, step, n)
+    else:
+        value = (_cubic if params.mode == "bicubic" else _linear)(read, *centre)
+    task = Map(dst.sizes, dst.store(INDEX, value))
+    task.needs_64_bits |= any(
+        (each.numerator + 1) * (count + 1) >= 2**29
+        for each, count in zip((step, *steps), (size, *dst.sizes), strict=True)
+    )
+    return task
+
+
+@lowers("UPSCALE")
+def upscale(node: Tensor) -> list[Map]:
+    dst, src = views(node)
+    changed = [axis for axis in (0, 1) if dst.sizes[axis] != src.sizes[axis]]
+    if len(changed) < 2:
+        return [_resize(dst, src, max(changed, default=1), node.params)]
+    # The pass along the rows gathers, so it goes where the rows are fewer.
+    first, second = (0, 1) if src.sizes[1] < dst.sizes[1] else (1, 0)
+    between = Strided.scratch("f32", [(src if axis == second else dst).sizes[axis] for axis in range(4)])
+    return [_resize(between, src, first, node.params), _resize(dst, between, second, node.params)]

@@ -1,0 +1,217 @@
+"""IM2COL, and the convolutions that ggml builds from it and a matrix product."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ..descriptors import Draft, Op, Result, registry, require, require_type
+from ..graph import Tensor
+from ..leaves import new_tensor
+from ..params import Param
+from ..types import FLOATS, Array
+from .convolution import CHANNELS_LAST, output_size, under_each_tap
+from .copies import cont
+from .products import mul_mat
+from .sampling import layouts, permuted, sources
+from .views import permute, reshape
+
+__all__ = [
+    "conv_1d",
+    "conv_1d_dw",
+    "conv_1d_dw_ph",
+    "conv_1d_ph",
+    "conv_2d",
+    "conv_2d_dw",
+    "conv_2d_s1_ph",
+    "conv_2d_sk_p0",
+    "im2col",
+]
+
+
+def _infer(draft: Draft) -> Result:
+    (a, b), (s0, s1, p0, p1, d0, d1, is_2d) = draft.src, draft.params.values()
+    type, channels = draft.type or b.type, 2 if is_2d else 1
+    require_type("dst_type", type, FLOATS)
+    require(
+        a.ne[channels] == b.ne[channels],
+        f"the kernel a {a.layout} and b {b.layout} must have the same channels, ne[{channels}]",
+    )
+    taps, width = math.prod(a.ne[: channels + 1]), output_size(0, b.ne[0], a.ne[0], s0, p0, d0)
+    if not is_2d:
+        require(b.ne[3] == 1, f"without is_2D, b must have ne [L,IC,N], got {b.layout}")
+        return Result(type, (taps, width, b.ne[2])[: max(b.rank, 2)])
+    require(min(s1, d1) >= 1, f"with is_2D, s1 and d1 must be at least 1, got s1={s1}, d1={d1}")
+    height = output_size(1, b.ne[1], a.ne[1], s1, p1, d1)
+    return Result(type, (taps, width, height, b.ne[3])[: max(b.rank, 3)])
+
+
+def _reference(node: Tensor, a: Array, b: Array) -> Array:
+    s0, s1, p0, p1, d0, d1, is_2d = node.params.values()
+    taps, positions = node.src[0].ne[:2], node.ne[1:3]
+    if not is_2d:  # images of one row
+        b, taps, positions, (s1, p1, d1) = b[0, :, :, None], (taps[0], 1), (positions[0], 1), (1, 0, 1)
+    result = np.empty((len(b), *positions[::-1], b.shape[1], *taps[::-1]), b.dtype)
+    for y, x, seen in under_each_tap(b, taps, positions, (s0, s1, p0, p1, d0, d1)):
+        result[..., y, x] = np.moveaxis(seen, 1, 3)
+    return result.reshape(node.ne[::-1])
+
+
+def _patches(taps: tuple[int, int], b: Tensor, *steps: int, type: str = "f32") -> Tensor:
+    s0, s1, p0, p1, d0, d1 = steps
+    return im2col(new_tensor("f16", [*taps, b.ne[2]]), b, s0, s1, p0, p1, d0, d1, True, type)
+
+
+def _samples() -> Iterator[Tensor]:
+    yield from (_patches((3, 2), b, 1, 1, 1, 1, 1, 1, type=b.type) for b in sources(FLOATS))
+    images = (new_tensor("f32", [37, 12, 9, 2]), permuted("f32", [37, 12, 9, 2], CHANNELS_LAST))
+    for b, taps in product(images, ((1, 1), (3, 3), (9, 2))):
+        yield _patches(taps, b, 2, 3, 1, 2, 1, 1, type="f16")
+        yield _patches(taps, b, 3, 2, 4, 0, 3, 2)
+    yield _patches((16, 16), new_tensor("f32", [48, 32, 3]), 16, 16, 0, 0, 1, 1, type="bf16")
+    yield _patches((2, 2), new_tensor("f32", [0, 3, 2]), 1, 1, 2, 0, 1, 1)  # padding alone
+    for b, taps_across in product(layouts("f32", (40, 5, 2, 1)), (3, 8)):
+        yield im2col(new_tensor("f32", [taps_across, 5]), b, 2, 0, 3, 0, 2, 0, False, "f16")
+
+
+def _beyond_ggml(node: Tensor) -> str | None:
+    pair = node.src[1].type, node.type
+    is_known = pair in (("f32", "f32"), ("f32", "f16"), ("f16", "f16"))
+    return None if is_known else f"ggml's IM2COL does not turn {pair[0]} into {pair[1]}"
+
+
+IM2COL = registry.add(
+    Op(
+        "IM2COL",
+        "Each window of b [W,H,IC,N] as one row: [KW*KH*IC,OW,OH,N]. The kernel a gives only its shape.",
+        ("a", "b"),
+        _infer,
+        _reference,
+        _samples,
+        params=(
+            *(Param(f"s{axis}", axis, default=1, minimum=1 - axis) for axis in (0, 1)),
+            *(Param(f"p{axis}", 2 + axis, default=0, minimum=0) for axis in (0, 1)),
+            *(Param(f"d{axis}", 4 + axis, default=1, minimum=1 - axis) for axis in (0, 1)),
+            Param("is_2D", 6, "bool", default=True),
+        ),
+        tolerance=0,
+        beyond_ggml=_beyond_ggml,
+        benchmarks=lambda: [
+            _patches((16, 16), new_tensor("f32", [1024, 1024, 3]), 16, 16, 0, 0, 1, 1, type="f16"),
+            _patches((3, 3), new_tensor("f32", [64, 64, 256]), 1, 1, 1, 1, 1, 1, type="f16"),
+        ],
+    )
+)
+
+
+def im2col(
+    a: Tensor, b: Tensor, s0: int, s1: int, p0: int, p1: int, d0: int, d1: int, is_2D: bool, dst_type: str
+) -> Tensor:
+    """Each window that the kernel `a` `[KW,KH,IC]` sees in `b` `[W,H,IC,N]`, as a row: `[KW*KH*IC,OW,OH,N]`.
+
+    `s` is the stride, `p` the zero padding and `d` the dilation. Without `is_2D`, `a` `[K,IC]` and `b`
+    `[L,IC,N]` give `[K*IC,OL,N]`, and `s1`, `p1` and `d1` mean nothing.
+    """
+    steps: dict[str, Any] = {"s0": s0, "s1": s1, "p0": p0, "p1": p1, "d0": d0, "d1": d1}
+    return IM2COL(a, b, type=dst_type, is_2D=is_2D, **steps)
+
+
+def _require_tensors(builder: str, *given: object) -> None:
+    for name, each in zip("ab", given, strict=True):
+        got = type(each).__name__
+        require(isinstance(each, Tensor), f"{builder}: {name} must be a Tensor, got a {got}; see gg.tensor")
+
+
+def _patch_type(a: Tensor) -> str:
+    """ggml rounds the patches to f16 even for an f32 kernel."""
+    return "f32" if a.type == "bf16" else "f16"
+
+
+def _times_filters(patches: Tensor, a: Tensor, filters: int) -> Tensor:
+    """Every patch times every filter: [patches, filters]."""
+    taps, count = patches.ne[0], math.prod(patches.ne[1:])
+    return mul_mat(reshape(patches, [taps, count]), reshape(a, [taps, filters]))
+
+
+def conv_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
+    """Convolve `b` `[L,IC,N]` with `a` `[K,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OL,OC,N]`.
+
+    As in ggml, `b` is rounded to f16 unless `a` is bf16.
+    """
+    _require_tensors("conv_1d", a, b)
+    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, _patch_type(a))
+    (_, length, batch, _), filters = patches.ne, a.ne[2]
+    by_filter = reshape(_times_filters(patches, a, filters), [length, batch, filters])
+    result = cont(permute(by_filter, 0, 2, 1, 3))
+    return result if b.rank > 2 else reshape(result, [length, filters])
+
+
+def conv_1d_ph(a: Tensor, b: Tensor, s: int = 1, d: int = 1) -> Tensor:
+    """`conv_1d`, padded by half the kernel."""
+    _require_tensors("conv_1d_ph", a, b)
+    return conv_1d(a, b, s, a.ne[0] // 2, d)
+
+
+def conv_1d_dw(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
+    """Convolve each channel of `b` `[L,C,N]` with its own kernel in `a` `[K,1,C]`: f32 `[OL,C,N]`.
+
+    As in ggml, `b` is rounded to f16 unless `a` is bf16.
+    """
+    _require_tensors("conv_1d_dw", a, b)
+    length, channels, batch, _ = b.ne
+    require(a.ne[1:] == (1, channels, 1), f"conv_1d_dw: a must have ne [K,1,{channels}], got {a.layout}")
+    signals = reshape(b, [length, 1, channels * batch])
+    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, _patch_type(a))
+    products = mul_mat(a, reshape(patches, [*patches.ne[:2], channels, batch]))
+    return reshape(products, [patches.ne[1], *b.ne[1 : b.rank]])
+
+
+def conv_1d_dw_ph(a: Tensor, b: Tensor, s0: int = 1, d0: int = 1) -> Tensor:
+    """`conv_1d_dw`, padded by half the kernel."""
+    _require_tensors("conv_1d_dw_ph", a, b)
+    return conv_1d_dw(a, b, s0, a.ne[0] // 2, d0)
+
+
+def conv_2d(
+    a: Tensor, b: Tensor, s0: int = 1, s1: int = 1, p0: int = 0, p1: int = 0, d0: int = 1, d1: int = 1
+) -> Tensor:
+    """Convolve `b` `[W,H,IC,N]` with `a` `[KW,KH,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OW,OH,OC,N]`.
+
+    As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_2d_direct` is one node, and keeps f32.
+    """
+    _require_tensors("conv_2d", a, b)
+    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, _patch_type(a))
+    by_filter = reshape(_times_filters(patches, a, a.ne[3]), [*patches.ne[1:], a.ne[3]])
+    result = cont(permute(by_filter, 0, 1, 3, 2))
+    return result if b.rank > 3 else reshape(result, result.ne[:3])
+
+
+def conv_2d_sk_p0(a: Tensor, b: Tensor) -> Tensor:
+    """`conv_2d` with the kernel's size as the stride, and no padding: a patch embedding."""
+    _require_tensors("conv_2d_sk_p0", a, b)
+    return conv_2d(a, b, *a.ne[:2])
+
+
+def conv_2d_s1_ph(a: Tensor, b: Tensor) -> Tensor:
+    """`conv_2d` with stride 1, padded by half the kernel."""
+    _require_tensors("conv_2d_s1_ph", a, b)
+    return conv_2d(a, b, 1, 1, a.ne[0] // 2, a.ne[1] // 2)
+
+
+def conv_2d_dw(
+    a: Tensor, b: Tensor, s0: int = 1, s1: int = 1, p0: int = 0, p1: int = 0, d0: int = 1, d1: int = 1
+) -> Tensor:
+    """Convolve each channel of `b` `[W,H,C,N]` with its own kernel in `a` `[KW,KH,1,C]`, as f32.
+
+    As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_2d_dw_direct` is one node, and keeps f32.
+    """
+    _require_tensors("conv_2d_dw", a, b)
+    channels, batch = b.ne[2:]
+    require(a.ne[2] * a.ne[3] == channels, f"conv_2d_dw: a must have ne [KW,KH,1,{channels}], got {a.layout}")
+    kernels, planes = reshape(a, [*a.ne[:2], 1, channels]), reshape(b, [*b.ne[:2], 1, channels * batch])
+    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, _patch_type(a))
+    taps, width, height, _ = patches.ne
+    by_channel = reshape(patches, [taps, width * height, channels, batch])
+    return reshape(mul_mat(reshape(a, [taps, 1, channels]), by_channel), [width, height, *b.ne[2 : b.rank]])
