@@ -90,6 +90,10 @@ class Region(NamedTuple):
         return Region(self.buffer, self.offset + nbytes)
 
 
+# A kernel that meets an index out of range writes two i32 words into its record: 1, and the index.
+FAULT_BYTES = 16
+
+
 @dataclass(frozen=True)
 class Call:
     """One node with the memory of its result, of each source, and for the kernel's own use."""
@@ -98,6 +102,7 @@ class Call:
     dst: Region
     src: Sequence[Region | None]
     scratch: Region | None = None
+    fault: Region | None = None  # the record, if the op has a `fault`
 
 
 @dataclass(frozen=True)

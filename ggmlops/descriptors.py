@@ -73,6 +73,8 @@ class Op:
     has_inplace: bool = False  # whether the result may overwrite the first source
     is_view: bool = False  # the result is the first source's memory, from the parameter `offset` on
     group: str | None = None  # ggml's op, UNARY or GLU, if this is a sub-op; word 0 then names it
+    # For an op whose data holds indices: the words for one that a kernel reports as out of range.
+    fault: Callable[[Tensor, int], str] | None = field(default=None, repr=False)
 
     def __call__(
         self,

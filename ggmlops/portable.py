@@ -4,6 +4,7 @@ A backend starts from this table, and then narrows, replaces or refuses single o
 """
 
 from .gates import KernelTable
+from .kernels.activations import GLU_OPS, UNARY_OPS
 from .types import FLOATS, PLAIN
 
 kernels = KernelTable()
@@ -30,3 +31,6 @@ kernels.add(
     align_corners=(False, True),
     antialias=(False, True),
 )
+kernels.add(f"{UNARY_OPS} NORM RMS_NORM SOFT_MAX", FLOATS)
+kernels.add(GLU_OPS, FLOATS, swapped=(False, True))
+kernels.add("CONCAT GET_ROWS", PLAIN)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.tasks import Map
 
@@ -24,6 +25,7 @@ class _Printer(Printer):
         "to_float": "(float){0}",
         "to_int": "(int){0}",
         "from_bits": "as_float((int){0})",
+        **{name: name + "({0})" for name in PRIMITIVES},
     }
 
     def __init__(self, task: Map, tuning: Tuning) -> None:

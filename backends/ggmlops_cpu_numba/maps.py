@@ -9,11 +9,12 @@ import numpy as np
 
 from ggmlops.backend import Call
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
 
-from . import memory, simd
+from . import maths, memory, simd
 from .compiler import Launch, address_of, inline, native
 from .memory import Address, transpose
 from .simd import LANES
@@ -36,7 +37,7 @@ class _Printer(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
         "fma": "fma({0}, {1}, {2})",
-        **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits")},
+        **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", *PRIMITIVES)},
     }
 
     def __init__(self, task: Map) -> None:
@@ -168,7 +169,7 @@ class _Printer(Printer):
 
 
 def _function(source: str) -> Callable[..., None]:
-    names: dict[str, Any] = vars(simd) | vars(memory)
+    names: dict[str, Any] = vars(simd) | vars(maths) | vars(memory)
     names |= {"stage": stage, "f32": np.float32, "inf": math.inf, "nan": math.nan}
     exec(source, names)  # our own printer's text: no value of the user's is ever in it
     kernel: Callable[..., None] = names["kernel"]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ggmlops.backend import Call
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
@@ -51,6 +52,9 @@ class _Printer(Printer):
         "to_float": "{0}.to(tl.float32)",
         "to_int": "{0}.to(tl.int32).to(INT)",
         "from_bits": "{0}.to(tl.int32).to(tl.float32, bitcast=True)",
+        **{name: f"tl.{name}({{0}})" for name in PRIMITIVES},
+        "fabs": "tl.abs({0})",
+        "sqrt": "tl.sqrt_rn({0})",
     }
 
     def __init__(self, task: Map, tile: Tile) -> None:

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from ..arrays import ALIGNMENT
-from ..backend import Call, Device, Region
+from ..backend import FAULT_BYTES, Call, Device, Region
 from ..graph import Tensor
 from ..types import FLOATS, Array, dtype_of, round_to
 
@@ -63,7 +63,8 @@ class Fixture:
         assert dst
         scratch_bytes = device.backend.scratch_bytes(self.node)
         scratch = put(np.full(scratch_bytes + 2 * GUARD, POISON, np.uint8)) if scratch_bytes else None
-        return Call(self.node, dst, src, scratch)
+        fault = put(np.zeros(GUARD + FAULT_BYTES, np.uint8)) if self.node.op.fault else None
+        return Call(self.node, dst, src, scratch, fault)
 
     def run(self, device: Device) -> tuple[Array, str | None]:
         """The device's result, and what it wrote that it should not have."""
@@ -87,6 +88,8 @@ class Fixture:
             ends = (0, GUARD + device.backend.scratch_bytes(node))
             if any((device.read(call.scratch.buffer, end, GUARD) != POISON).any() for end in ends):
                 return result, "wrote outside its scratch memory"
+        if call.fault and device.read(call.fault.buffer, 0, GUARD + FAULT_BYTES).any():
+            return result, "reported an index out of range"
         return result, None
 
 

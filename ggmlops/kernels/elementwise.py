@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from ..graph import Tensor
-from .expr import INDEX, Expr, Value, fma, real, where
+from .activations import GLU, GLU_OPS, UNARY
+from .expr import INDEX, Value, fma, real
+from .functions import clamp
 from .tasks import Map, Strided, lowers, views
 
 # Each takes the node, then a value from each source.
@@ -13,12 +15,9 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "MUL": lambda node, a, b: a * b,
     "DIV": lambda node, a, b: a / b,
     "SCALE": lambda node, a: fma(a, real(node.params.s), real(node.params.b)),
-    "CLAMP": lambda node, a: _clamp(a, real(node.params.min), real(node.params.max)),
+    "CLAMP": lambda node, a: clamp(a, real(node.params.min), real(node.params.max)),
+    **UNARY,
 }
-
-
-def _clamp(x: Expr, low: Expr, high: Expr) -> Expr:
-    return where(x < low, low, where(x > high, high, x))
 
 
 def simplify(tensors: Sequence[Strided]) -> list[Strided]:
@@ -66,6 +65,15 @@ def formula(node: Tensor) -> list[Map]:
     return [elementwise(dst, sources, lambda *values: FORMULAS[node.op.name](node, *values))]
 
 
+@lowers(GLU_OPS)
+def gated(node: Tensor) -> list[Map]:
+    dst, *sources = views(node)
+    if len(sources) == 1:
+        halves = [sources[0].part(0, start, node.ne[0]) for start in (0, node.ne[0])]
+        sources = halves[::-1] if node.params.swapped else halves
+    return [elementwise(dst, sources, lambda gate, value: GLU[node.op.name](node, gate, value))]
+
+
 def copy(dst: Strided, src: Strided) -> Map:
     if dst.operand.type == src.operand.type:
         dst, src = dst.bits, src.bits
@@ -75,6 +83,13 @@ def copy(dst: Strided, src: Strided) -> Map:
 @lowers("REPEAT")
 def repeat(node: Tensor) -> list[Map]:
     return [copy(*(in_tiles(tensor, node.src[0].ne, node.ne) for tensor in views(node)))]
+
+
+@lowers("CONCAT")
+def concat(node: Tensor) -> list[Map]:
+    (dst, a, b), axis = views(node), node.params.dim
+    parts = ((a, 0), (b, a.sizes[axis]))
+    return [copy(dst.part(axis, start, src.sizes[axis]), src) for src, start in parts if src.sizes[axis]]
 
 
 @lowers("CPY CONT DUP")

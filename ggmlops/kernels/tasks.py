@@ -29,7 +29,7 @@ from .expr import (
     where,
 )
 
-DST, SCRATCH = -1, -2  # slots; a source's slot is its position
+DST, SCRATCH, FAULT = -1, -2, -3  # slots; a source's slot is its position
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Operand:
     offset: int = 0
 
     def region(self, call: Call) -> Region:
-        base = call.dst if self.slot == DST else call.scratch if self.slot == SCRATCH else call.src[self.slot]
+        base = (*call.src, call.fault, call.scratch, call.dst)[self.slot]
         assert base is not None
         return base.moved(self.offset)
 
@@ -122,6 +122,14 @@ class Strided:
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> Strided:
         """The same memory with other (size, stride) pairs."""
         return replace(self, sizes=tuple(n for n, _ in axes), strides=tuple(step for _, step in axes))
+
+    def part(self, axis: int, start: int, size: int) -> Strided:
+        """`size` positions of one axis, from `start` on."""
+        skipped, whole = start * self.strides[axis], self.operand
+        nbytes = skipped * TYPES[whole.type].size
+        operand = replace(whole, size=whole.size - skipped, offset=whole.offset + nbytes)
+        sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
+        return Strided(operand, sizes, self.strides, self.is_aligned and nbytes % 16 == 0)
 
     @property
     def axes(self) -> list[tuple[int, int]]:

@@ -4,10 +4,14 @@ from .arithmetic import *
 from .attention import *
 from .convolution import *
 from .copies import *
+from .gated import *
+from .indexing import *
+from .normalisation import *
 from .padding import *
 from .patches import *
 from .products import *
 from .resizing import *
 from .tiling import *
+from .unary import *
 from .views import *
 from .windows import *

@@ -48,6 +48,13 @@ def sources(types: Sequence[str], ne: Sequence[int] = ORDINARY) -> Iterator[Tens
         yield windowed(type, ne)
 
 
+def few_sources() -> Iterator[Tensor]:
+    """Each kind of source once, in few layouts, for the members of a large family: a layout is a compile."""
+    yield from (new_tensor("f32", shape) for shape in (ORDINARY, *SHAPES))
+    yield windowed("f16", ORDINARY)
+    yield permuted("bf16", ORDINARY)
+
+
 def extremes(type: str = "f32") -> Tensor:
     """Values on which rounding and comparisons go wrong."""
     halves = [-2.5, -1.5, -0.5, -0.0, 0.0, 0.5, 1.5, 2.5]

@@ -9,6 +9,7 @@ from ..errors import DeviceError, size_text
 from ..graph import Tensor
 from ..store import Store
 from .arena import Block
+from .faults import FaultRecords
 from .schedule import Move, Run, Schedule
 
 
@@ -28,6 +29,12 @@ class Executable:
             for root in schedule.written
             if root.store and root in schedule.current
         ]
+        self._faults = {
+            target: FaultRecords(device, nodes)
+            for target, device in devices.items()
+            if (nodes := schedule.may_fault(target))
+        }
+        self._is_checked = True
         self._prepare()
 
     def device(self, block: Block) -> Device:
@@ -43,6 +50,7 @@ class Executable:
     def launch(self) -> None:
         if self._seen_changes != Store.changes:
             self._prepare()
+        self._is_checked = False
         for replay in self._replays or ():
             replay()
         for store, devices in self._results:
@@ -51,6 +59,14 @@ class Executable:
     def wait(self) -> None:
         for device in self._devices.values():
             device.wait()
+        self.raise_faults()
+
+    def raise_faults(self) -> None:
+        """Raise, once, if a launch since the last call met an index out of range."""
+        if not self._is_checked:
+            self._is_checked = True
+            for error in filter(None, [records.take() for records in self._faults.values()]):
+                raise error
 
     def _check_fit(self, target: Target) -> None:
         sizes = [self._schedule.arenas[target].nbytes]
@@ -104,6 +120,7 @@ class Executable:
             self.region(step.dst, step.node),
             src,
             self.region(step.scratch) if step.scratch else None,
+            self._faults[step.dst.device].regions[step.node] if step.node.op.fault else None,
         )
 
     def _transfer(self, move: Move) -> Replay:

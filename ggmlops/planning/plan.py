@@ -102,7 +102,7 @@ class Plan:
             self._launched = True
 
     def wait(self) -> None:
-        """Return when the last launch has finished."""
+        """Return when the last launch has finished. Raise a GraphError if an index was out of range."""
         self._executable.wait()
 
     def output(self, tensor: Tensor) -> Any:
@@ -110,6 +110,7 @@ class Plan:
         outputs = self._schedule.outputs
         require(isinstance(tensor, Tensor) and tensor in outputs, f"{tensor!r} is not an output of this plan")
         require(self._launched, "the plan has not been launched yet")
+        self._executable.raise_faults()
         block = outputs[tensor]
         return self._executable.device(block).view(self._executable.region(block, tensor), tensor)
 

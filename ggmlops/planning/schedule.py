@@ -67,6 +67,11 @@ class Schedule:
         """The tensors with data that the device holds."""
         return list({block.stored: None for block in self._blocks if block.stored and block.device == device})
 
+    def may_fault(self, device: Target) -> list[Tensor]:
+        """The device's nodes that read indices from their data."""
+        runs = [step for step in self.steps if isinstance(step, Run) and step.dst.device == device]
+        return [run.node for run in runs if run.node.op.fault]
+
     def _transient(self, device: Target) -> list[Block]:
         return [block for block in self._blocks if block.device == device and not block.stored]
 

@@ -1,0 +1,200 @@
+"""The ops that normalise each row: NORM, RMS_NORM and SOFT_MAX."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..descriptors import Draft, Op, Result, registry, require
+from ..graph import Tensor
+from ..leaves import new_tensor, tensor
+from ..params import Param
+from ..types import FLOATS, Array
+from .attention import alibi_slopes
+from .products import divides
+from .sampling import ORDINARY, layouts, sources, windowed
+from .tiling import tiled
+from .unary import spread
+
+__all__ = [
+    "norm",
+    "norm_inplace",
+    "rms_norm",
+    "rms_norm_inplace",
+    "soft_max",
+    "soft_max_ext",
+    "soft_max_ext_inplace",
+    "soft_max_inplace",
+]
+
+
+def _infer_norm(draft: Draft) -> Result:
+    require(draft.params.eps >= 0, f"eps must not be negative, got {draft.params.eps:g}")
+    return Result.like(draft.src[0])
+
+
+def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
+    def reference(node: Tensor, a: Array) -> Array:
+        x = centred(a)
+        return np.asarray(x / np.sqrt(np.square(x).mean(axis=3, keepdims=True) + node.params.eps))
+
+    def samples() -> Iterator[Tensor]:
+        yield from (op(a, eps=1e-6) for a in sources(FLOATS))
+        yield from (op(new_tensor("f32", [64, 5]), eps=eps) for eps in (0, 0.1))
+        yield from (
+            op(a, eps=1e-5, in_place=True) for a in (windowed("f32", ORDINARY), new_tensor("f32", [5000, 3]))
+        )
+        yield op(
+            tensor(1000.1 + np.arange(3)[:, None] * np.sin(np.arange(260)) / 100), eps=1e-6
+        )  # far from zero
+
+    op = Op(
+        name,
+        summary,
+        ("a",),
+        _infer_norm,
+        reference,
+        samples,
+        params=(Param("eps", 0, "float", default=0),),
+        benchmarks=lambda: [
+            op(new_tensor(t, ne), eps=1e-6) for t, ne in (("f32", [768, 4096]), ("f16", [4096, 4096]))
+        ],
+        has_inplace=True,
+    )
+    return registry.add(op)
+
+
+NORM = _norm("NORM", "Each row with mean 0 and variance 1.", lambda a: a - a.mean(axis=3, keepdims=True))
+RMS_NORM = _norm("RMS_NORM", "Each row divided by its root mean square.", lambda a: a)
+
+
+def norm(a: Tensor, eps: float) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps)` along each row: a layer norm with no weight and no bias."""
+    return NORM(a, eps=eps)
+
+
+def norm_inplace(a: Tensor, eps: float) -> Tensor:
+    """`norm`, written into `a`."""
+    return NORM(a, eps=eps, in_place=True)
+
+
+def rms_norm(a: Tensor, eps: float) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps)` along each row."""
+    return RMS_NORM(a, eps=eps)
+
+
+def rms_norm_inplace(a: Tensor, eps: float) -> Tensor:
+    """`rms_norm`, written into `a`."""
+    return RMS_NORM(a, eps=eps, in_place=True)
+
+
+def _infer_soft_max(draft: Draft) -> Result:
+    a, mask, sinks = (*draft.src, None, None)[:3]
+    assert a
+    keys, queries, heads, batch = a.ne
+    if mask:
+        fits = mask.ne[0] == keys and mask.ne[1] >= queries
+        require(fits, f"mask must have ne [{keys},{queries} or more], got {mask.layout}")
+        fits = divides(mask.ne[2], heads) and divides(mask.ne[3], batch)
+        require(fits, f"ne[2] and ne[3] of mask {mask.layout} must divide those of a {a.layout}")
+    require(mask or draft.params.max_bias <= 0, f"max_bias={draft.params.max_bias:g} needs a mask")
+    if sinks:
+        require(sinks.ne == (heads, 1, 1, 1), f"sinks must have ne [{heads}], got {sinks.layout}")
+    return Result.like(a)
+
+
+def _reference_soft_max(node: Tensor, a: Array, mask: Any = None, sinks: Any = None) -> Array:
+    (_, queries, heads, _), scores = node.ne, a * node.params.scale
+    if mask is not None:
+        slopes = alibi_slopes(heads, node.params.max_bias)[:, None, None]
+        scores += slopes * tiled(mask[:, :, :queries], scores.shape)
+    sink = -np.inf if sinks is None else sinks.reshape(heads, 1, 1)
+    top = np.maximum(scores.max(axis=3, keepdims=True), sink)
+    top[top == -np.inf] = 0
+    weights = np.exp(scores - top)
+    total = weights.sum(axis=3, keepdims=True) + np.exp(sink - top)
+    return np.asarray(weights / np.where(total == 0, 1, total))
+
+
+def _draw_scores(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    drawn = {index: spread(source, random) for index, source in enumerate(node.src) if source}
+    if 1 in drawn:  # holes in the mask, but no row without a key: ggml would give NaN there
+        drawn[1][..., 1:][random.random(drawn[1].shape)[..., 1:] < 0.2] = -np.inf
+    return drawn
+
+
+def _soft_max_samples() -> Iterator[Tensor]:
+    yield from (soft_max(a) for a in sources(FLOATS))
+    yield from (soft_max_inplace(a) for a in (windowed("f32", ORDINARY), new_tensor("f32", [5000, 3])))
+    yield soft_max(tensor(np.eye(2, 1024, 1000) * 200))  # one score outweighs all
+    a, mask, sinks = (
+        new_tensor("f32", [35, 5, 6, 4]),
+        new_tensor("f16", [35, 8, 3, 2]),
+        new_tensor("f32", [6]),
+    )
+    yield from (soft_max_ext(a, each, 0.5) for each in layouts("f32", (35, 5, 1, 1)))
+    yield from (soft_max_ext(a, mask, 2, max_bias) for max_bias in (0, 8))
+    yield soft_max_ext_inplace(a, mask, -1, 8, sinks=sinks)
+    yield soft_max_ext(a, None, 0.1, sinks=sinks)
+    yield soft_max_ext(new_tensor("bf16", a.ne), windowed("bf16", mask.ne), 1, sinks=windowed("f16", [6]))
+    yield soft_max_ext(new_tensor("f32", [4100, 2, 2]), new_tensor("f16", [4100, 2]), 1)
+    yield soft_max_ext(new_tensor("f32", [2, 2]), tensor([[0, -np.inf], [-np.inf, -np.inf]]), 1)
+
+
+def _soft_max_beyond_ggml(node: Tensor) -> str | None:
+    for name, source, types in zip(
+        ("a", "mask", "sinks"), node.src, (FLOATS, FLOATS[:2], FLOATS[:1]), strict=False
+    ):
+        if source and source.type not in types:
+            return f"ggml's SOFT_MAX takes {name} in {' or '.join(types)}, not {source.type}"
+        if source and name != "sinks" and not source.layout.is_contiguous:
+            return f"ggml's SOFT_MAX needs {name} contiguous, not {source.layout}"
+    return None
+
+
+SOFT_MAX = registry.add(
+    Op(
+        "SOFT_MAX",
+        "softmax(scale * a + mask) along each row. A wholly masked row gives 0.",
+        ("a", "mask?", "sinks?"),
+        _infer_soft_max,
+        _reference_soft_max,
+        _soft_max_samples,
+        params=(Param("scale", 0, "float", default=1), Param("max_bias", 1, "float", default=0)),
+        draw=_draw_scores,
+        beyond_ggml=_soft_max_beyond_ggml,
+        benchmarks=lambda: [
+            soft_max(new_tensor("f32", [196, 196, 300])),
+            soft_max_ext(new_tensor("f32", [4096, 512, 12]), new_tensor("f16", [4096, 512]), 0.125),
+        ],
+        has_inplace=True,
+    )
+)
+
+
+def soft_max(a: Tensor) -> Tensor:
+    """`exp(x) / sum(exp(x))` along each row."""
+    return SOFT_MAX(a)
+
+
+def soft_max_inplace(a: Tensor) -> Tensor:
+    """`soft_max`, written into `a`."""
+    return SOFT_MAX(a, in_place=True)
+
+
+def soft_max_ext(
+    a: Tensor, mask: Tensor | None, scale: float, max_bias: float = 0, *, sinks: Tensor | None = None
+) -> Tensor:
+    """`soft_max(scale * a + mask)` for scores `[N,Q,H,B]`. A wholly masked row gives 0.
+
+    `mask` `[N,Q]` is tiled over heads and batches. `max_bias` scales each head's mask by its ALiBi slope,
+    and `sinks` `[H]` adds a score to each row's sum.
+    """
+    return SOFT_MAX(a, mask, sinks, scale=scale, max_bias=max_bias)
+
+
+def soft_max_ext_inplace(
+    a: Tensor, mask: Tensor | None, scale: float, max_bias: float = 0, *, sinks: Tensor | None = None
+) -> Tensor:
+    """`soft_max_ext`, written into `a`."""
+    return SOFT_MAX(a, mask, sinks, scale=scale, max_bias=max_bias, in_place=True)

@@ -1,0 +1,233 @@
+"""Functions of one element: activations, roundings, and the usual mathematics."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..descriptors import Op, registry, require
+from ..errors import unknown
+from ..graph import Tensor
+from ..leaves import new_tensor
+from ..params import Param
+from ..types import FLOATS, Array
+from .arithmetic import infer_unary
+from .sampling import ORDINARY, extremes, few_sources, layouts, sources
+
+# fmt: off
+__all__ = [
+    "abs", "abs_inplace", "ceil", "ceil_inplace", "cos", "cos_inplace", "elu", "elu_inplace",
+    "exp", "exp_inplace", "expm1", "expm1_inplace", "floor", "floor_inplace",
+    "gelu", "gelu_erf", "gelu_erf_inplace", "gelu_inplace", "gelu_quick", "gelu_quick_inplace",
+    "hardsigmoid", "hardswish", "leaky_relu", "log", "log_inplace", "neg", "neg_inplace",
+    "relu", "relu_inplace", "round", "round_inplace", "sgn", "sgn_inplace", "sigmoid", "sigmoid_inplace",
+    "silu", "silu_inplace", "sin", "sin_inplace", "softplus", "softplus_inplace", "sqr", "sqr_inplace",
+    "sqrt", "sqrt_inplace", "step", "step_inplace", "tanh", "tanh_inplace", "trunc", "trunc_inplace",
+    "unary", "unary_inplace", "xielu",
+]
+# fmt: on
+
+_IN_EVERY_LAYOUT = ("RELU", "GELU_ERF")  # these stand for the family: each layout is one more compile
+
+
+class Builder(Protocol):
+    def __call__(self, a: Tensor) -> Tensor: ...
+
+
+def sub_op(name: str, number: int) -> Param:
+    """Word 0 of a UNARY or GLU node."""
+    return Param("op", 0, "enum", default=name.lower(), choices={name.lower(): number})
+
+
+def member(group: str, name: str) -> Op:
+    """A sub-op by its name."""
+    names = [op.name.lower() for op in registry.values() if op.group == group]
+    require(str(name).lower() in names, unknown(f"{group} op", name, names))
+    return registry[name]
+
+
+def spread(tensor: Tensor, random: np.random.Generator) -> Array:
+    """Values of many sizes, which reach the bends and the tails of every activation."""
+    shape = tensor.ne[::-1]
+    return np.asarray(random.standard_normal(shape, np.float32) * random.random(shape, np.float32) * 4)
+
+
+def _rows_beyond_ggml(node: Tensor) -> str | None:
+    (a,) = node.src
+    is_packed = a.ne[0] == 1 or a.layout.strides[0] == 1
+    return None if is_packed else f"ggml's UNARY needs contiguous rows, not {a.layout}"
+
+
+def _op(
+    name: str,
+    number: int | None,
+    summary: str,
+    function: Callable[..., Array],
+    params: tuple[Param, ...] = (),
+    example: Mapping[str, Any] = {},
+    exact: bool = False,
+    positive: bool = False,
+) -> Op:
+    """`number` is the op's among ggml's UNARY, if it is one of them. `function` takes `params` by name."""
+
+    def samples() -> Iterator[Tensor]:
+        is_typical = name in _IN_EVERY_LAYOUT
+        yield from (op(a, **example) for a in (sources(FLOATS) if is_typical else few_sources()))
+        targets = layouts("f32") if is_typical else [new_tensor("f32", ORDINARY)]
+        yield from (op(a, in_place=True, **example) for a in targets if op.has_inplace)
+        yield from (op(extremes(type), **example) for type in (FLOATS if is_typical else ["f32"]))
+
+    def draw(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+        values = spread(node, random)
+        return {0: np.abs(values) + 1e-3 if positive else values}
+
+    op = Op(
+        name,
+        summary,
+        ("a",),
+        infer_unary,
+        lambda node, a: function(a.astype(np.float64), **{p.name: node.params[p.name] for p in params}),
+        samples,
+        params=params if number is None else (sub_op(name, number), *params),
+        tolerance=0 if exact else 1e-7,
+        draw=draw,
+        beyond_ggml=(lambda node: None) if number is None or params else _rows_beyond_ggml,
+        benchmarks=lambda: [op(new_tensor("f32", [3072, 4096]), **example)],
+        has_inplace=name != "XIELU",
+        group=None if number is None else "UNARY",
+    )
+    return registry.add(op)
+
+
+def _builder(op: Op, in_place: bool = False) -> Builder:
+    def build(a: Tensor) -> Tensor:
+        return op(a, in_place=in_place)
+
+    build.__name__ = build.__qualname__ = op.name.lower() + "_inplace" * in_place
+    build.__doc__ = f"`{op.name.lower()}`, written into `a`." if in_place else op.summary
+    return build
+
+
+def _both(op: Op) -> tuple[Builder, Builder]:
+    return _builder(op), _builder(op, in_place=True)
+
+
+def logistic(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def through(x: Array, gate: Array) -> Array:
+    """`x * gate`, with the limit at -inf."""
+    return np.where(gate == 0, 0, x * gate)
+
+
+def _hardsigmoid(x: Array) -> Array:
+    return np.clip((x + 3) / 6, 0, 1)
+
+
+def _gelu(x: Array) -> Array:
+    return through(x, logistic(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def _gelu_erf(x: Array) -> Array:
+    erfc = np.fromiter(map(math.erfc, (x / -math.sqrt(2)).flat), np.float64, x.size)
+    return through(x, erfc.reshape(x.shape) / 2)
+
+
+def _gelu_quick(x: Array) -> Array:
+    return through(x, logistic(1.702 * x))
+
+
+def _round(x: Array) -> Array:
+    return np.asarray(np.trunc(x + np.copysign(0.5, x)))
+
+
+def _xielu(x: Array, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Array:
+    return np.asarray(
+        beta * x + np.where(x > 0, alpha_p * x * x, alpha_n * (np.expm1(np.minimum(x, eps)) - x))
+    )
+
+
+abs, abs_inplace = _both(_op("ABS", 0, "The absolute value.", np.abs, exact=True))
+sgn, sgn_inplace = _both(
+    _op("SGN", 1, "1 above zero, -1 below, else 0.", lambda x: 1.0 * (x > 0) - (x < 0), exact=True)
+)
+neg, neg_inplace = _both(_op("NEG", 2, "-x.", np.negative, exact=True))
+step, step_inplace = _both(_op("STEP", 3, "1 above zero, else 0.", lambda x: 1.0 * (x > 0), exact=True))
+tanh, tanh_inplace = _both(_op("TANH", 4, "The hyperbolic tangent.", np.tanh))
+elu, elu_inplace = _both(
+    _op("ELU", 5, "x above zero, else exp(x) - 1.", lambda x: np.where(x > 0, x, np.expm1(x)))
+)
+relu, relu_inplace = _both(
+    _op("RELU", 6, "max(x, 0). NaN stays NaN.", lambda x: np.maximum(x, 0), exact=True)
+)
+sigmoid, sigmoid_inplace = _both(_op("SIGMOID", 7, "1 / (1 + exp(-x)).", logistic))
+gelu, gelu_inplace = _both(_op("GELU", 8, "GELU in its tanh form.", _gelu))
+gelu_quick, gelu_quick_inplace = _both(_op("GELU_QUICK", 9, "x * sigmoid(1.702 * x).", _gelu_quick))
+silu, silu_inplace = _both(_op("SILU", 10, "x * sigmoid(x).", lambda x: through(x, logistic(x))))
+hardswish = _builder(_op("HARDSWISH", 11, "x * hardsigmoid(x).", lambda x: through(x, _hardsigmoid(x))))
+hardsigmoid = _builder(_op("HARDSIGMOID", 12, "(x + 3) / 6, limited to 0 and 1.", _hardsigmoid))
+exp, exp_inplace = _both(_op("EXP", 13, "e to the power x.", np.exp))
+expm1, expm1_inplace = _both(_op("EXPM1", 14, "exp(x) - 1, accurate near zero too.", np.expm1))
+softplus, softplus_inplace = _both(_op("SOFTPLUS", 15, "log(1 + exp(x)).", lambda x: np.logaddexp(0, x)))
+gelu_erf, gelu_erf_inplace = _both(_op("GELU_ERF", 16, "x * (1 + erf(x / sqrt(2))) / 2.", _gelu_erf))
+floor, floor_inplace = _both(_op("FLOOR", 18, "Round down.", np.floor, exact=True))
+ceil, ceil_inplace = _both(_op("CEIL", 19, "Round up.", np.ceil, exact=True))
+round, round_inplace = _both(_op("ROUND", 20, "Round to nearest; halves away from zero.", _round, exact=True))
+trunc, trunc_inplace = _both(_op("TRUNC", 21, "Round toward zero.", np.trunc, exact=True))
+sqr, sqr_inplace = _both(_op("SQR", None, "x * x.", np.square))
+sqrt, sqrt_inplace = _both(_op("SQRT", None, "The square root.", np.sqrt, positive=True))
+log, log_inplace = _both(_op("LOG", None, "The natural logarithm.", np.log, positive=True))
+sin, sin_inplace = _both(_op("SIN", None, "The sine of x radians.", np.sin))
+cos, cos_inplace = _both(_op("COS", None, "The cosine of x radians.", np.cos))
+
+
+def unary(a: Tensor, op: str) -> Tensor:
+    """The sub-op of UNARY that has this name, such as "gelu"."""
+    return member("UNARY", op)(a)
+
+
+def unary_inplace(a: Tensor, op: str) -> Tensor:
+    """`unary`, written into `a`."""
+    return member("UNARY", op)(a, in_place=True)
+
+
+LEAKY_RELU = _op(
+    "LEAKY_RELU",
+    None,
+    "x above zero, else negative_slope * x.",
+    lambda x, negative_slope: np.where(x < 0, negative_slope * x, x),
+    params=(Param("negative_slope", 0, "float", default=0),),
+    example={"negative_slope": 0.1},
+)
+
+
+def leaky_relu(a: Tensor, negative_slope: float, inplace: bool = False) -> Tensor:
+    """`x` above zero, else `negative_slope * x`."""
+    return LEAKY_RELU(a, negative_slope=negative_slope, in_place=inplace)
+
+
+_XIELU_PARAMS = tuple(
+    Param(name, word, "float", default=0)
+    for word, name in enumerate(("alpha_n", "alpha_p", "beta", "eps"), 1)
+)
+XIELU = _op(
+    "XIELU",
+    17,
+    "beta*x + (x > 0 ? alpha_p*x*x : alpha_n*(expm1(min(x, eps)) - x)).",
+    _xielu,
+    params=_XIELU_PARAMS,
+    example={"alpha_n": 0.8, "alpha_p": 0.7, "beta": 0.5, "eps": -1e-6},
+)
+
+
+def xielu(a: Tensor, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Tensor:
+    """xIELU from a model's raw weights: the node holds `beta + softplus(alpha_n)` and `softplus(alpha_p)`."""
+
+    def softplus_in_f32(x: float) -> float:  # rounded where ggml rounds, so that op_params are equal
+        return x if x > 20 else float(np.float32(math.log(np.float32(math.exp(x)) + np.float32(1))))
+
+    raw = XIELU(a, alpha_n=alpha_n, alpha_p=alpha_p, beta=beta, eps=eps).params
+    negative, positive = raw.beta + softplus_in_f32(raw.alpha_n), softplus_in_f32(raw.alpha_p)
+    return XIELU(a, alpha_n=negative, alpha_p=positive, beta=beta, eps=eps)
