@@ -37,7 +37,7 @@ def arguments():
 
 
 def worst_ulps(name, device):
-    """Beyond the finite numbers the result must be equal. Below 16 * TINY, what counts is that it is small."""
+    """Results that are not finite must be equal. Near and below TINY, they need only be that small."""
     x, op = arguments(), gg.registry[name]
     node = op(gg.tensor(x))
     got = run_on(device, node)
