@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = @echo "Installing into $(VENV), which takes a few minutes the first time." && \
+	$(BIN)/pip install --quiet --disable-pip-version-check -e
 
 # `make run` installs the backends that can work on this machine: torch only beside an NVIDIA GPU.
 RUN_EXTRAS = examples,opencl$(if $(HAS_SYCL),$(COMMA)sycl)$(if $(HAS_CUDA),$(COMMA)cuda)
@@ -29,11 +31,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.run: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --disable-pip-version-check -e '.[$(RUN_EXTRAS)]'
+	$(INSTALL) '.[$(RUN_EXTRAS)]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --disable-pip-version-check -e '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@ $(VENV)/.run
 
 -include ggml.mk

@@ -33,6 +33,8 @@ class Param:
         return (False, True) if self.kind == "bool" else tuple(self.choices)
 
     def checked(self, value: Any) -> Any:
+        if value is None:
+            raise GraphError(f"a value for {self.name} is needed")
         if self.kind == "enum":
             if not isinstance(value, str) or value not in self.choices:
                 raise GraphError(unknown(self.name, value, self.choices))

@@ -1,8 +1,12 @@
+import json
 import os
+import sys
+from typing import NamedTuple
 
 import pytest
 
 from ggmlops import discovery
+from ggmlops.cli import main
 
 pytest.register_assert_rewrite("support")
 
@@ -35,3 +39,27 @@ def libggml(monkeypatch):
 def _forget_registered_backends(monkeypatch):
     """What a test gives to `gg.register_backend` lasts for that test alone."""
     monkeypatch.setattr(discovery, "_added", dict(discovery._added))
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run `ggmlops` in this process: the words of `command`, then further arguments as they are."""
+
+    def run(command, *arguments):
+        monkeypatch.setattr(sys, "argv", ["ggmlops", *command.split(), *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Finished(ended.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,6 +1,7 @@
 """What tests in several files share."""
 
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -16,6 +17,13 @@ from ggmlops.discovery import open_device
 ROOT = Path(__file__).parent.parent
 BACKENDS = ("cpu-numba", "cuda-torch", "opencl", "sycl-dpctl")
 INTERPRETER = "cuda-torch:interpreter"
+PAD_CASE = {
+    "op": "PAD",
+    "type": "f32",
+    "ne": [6, 3, 1, 1],
+    "op_params": [1, 1],
+    "src": [{"type": "f32", "ne": [4, 3, 1, 1]}],
+}
 
 
 def missing(reason):
@@ -64,3 +72,8 @@ def python(*args, cwd=None, **environment):
     """Run a new Python process, and return it with its output as text."""
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
+
+
+def write_cases(path, *records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

@@ -91,7 +91,7 @@ def test_index_arithmetic_is_not_done_in_floats(device):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_offsets_beyond_32_bits(device, transposed):
-    """A row of a view lies past 2**32 bytes. `ggmlops check --large` copies whole tensors of that size."""
+    """A row of a view lies past 2**32 bytes."""
     opened, far = open_device(device), 2**30 + 64
     if opened.info.capabilities.largest_buffer < 5 * 2**30:
         pytest.skip("needs a buffer of more than 4 GiB")
@@ -106,6 +106,30 @@ def test_offsets_beyond_32_bits(device, transposed):
         [1, 4, 2, 5, 3, 6] if transposed else [1, 2, 3, 4, 5, 6]
     )
     opened.wait()
+
+
+def need_room(device):
+    if device == INTERPRETER or open_device(device).info.capabilities.memory < 12 * 2**30:
+        pytest.skip("needs a compiled device with 12 GiB")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_copy_of_more_than_2_gib(device, transposed):
+    need_room(device)
+    width, height = 32768, 16385
+    source = gg.add_inplace(gg.repeat(iota(width), [width, height]), iota(1, height) * 0.25)
+    copied = gg.cont(gg.transpose(source) if transposed else source)
+    ends = [gg.view_1d(copied, 2, offset) for offset in (0, 4 * (width * height - 2))]
+    assert [each.tolist() for each in gg.compute(ends, device=device, fallback="error")] == (
+        [[0, 0.25], [36862.75, 36863]] if transposed else [[0, 1], [36862, 36863]]
+    )
+
+
+def test_more_than_2_to_the_31_elements(device):
+    need_room(device)
+    rows = gg.repeat(gg.tensor([[1], [2], [3]], "i8"), [65536, 32769])
+    ends = [gg.view_1d(rows, 2, offset) for offset in (2**31 - 1, 65536 * 32769 - 2)]
+    assert [each.tolist() for each in gg.compute(ends, device=device, fallback="error")] == [[2, 3], [3, 3]]
 
 
 def test_an_outputs_memory_is_not_reused(device):

@@ -80,6 +80,8 @@ def check_case(
         return Outcome(case, "skipped", str(error), is_unreachable=True)
     except DeviceError as error:
         outcome = Outcome(case, "crashed", str(error))
+    except Exception as error:  # a backend under development can fail in any way, and the rest must still run
+        outcome = Outcome(case, "crashed", f"{type(error).__name__}: {error}")
     if outcome.is_fault:
         _start_afresh(device)
     return outcome

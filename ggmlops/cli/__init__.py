@@ -1,6 +1,8 @@
 """The `ggmlops` command. Exit status: 0 yes or passed, 1 no or failed, 2 bad usage or input."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -13,13 +15,28 @@ from .explain import explain
 from .options import with_libggml
 
 app = typer.Typer(
-    help="What runs where, is it right, and how fast?",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (devices, ops, supports, explain, check, bench):
     app.command()(with_libggml(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ggmlops {metadata.version('ggmlops')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it and exit.")
+    ] = False,
+) -> None:
+    """What runs where, is it right, and how fast?"""
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ def support_table(described: list[dict[str, Any]]) -> Table:
 
 
 def ops(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", show_default=False)] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="OP", show_default=False)] = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Each op on each backend. With one op, also its parameters and their op_params words."""

@@ -11,6 +11,7 @@ from typing import Any
 from ..descriptors import Op, require
 from ..errors import GraphError, unknown
 from ..graph import Tensor
+from ..layout import Layout
 from ..leaves import new_tensor
 from ..planning.plan import as_tensors
 
@@ -47,7 +48,20 @@ def node_from_options(op: Op, first: str, further: Sequence[str], params: Sequen
         name, equals, value = text.partition("=")
         require(equals, f"--param takes NAME=VALUE, got {text!r}")
         options[name] = _sizes(value) if name in ("ne", "nb") else _value(value)
-    return op(*src[: None if op.sources else 0], **options)
+    require(options.get("in_place", False) in (False, True), "--param in_place must be true or false")
+    try:
+        node = op(*src[: None if op.sources else 0], **options)
+    except GraphError as error:
+        if str(error).endswith(" is needed"):
+            raise GraphError(f"{error}; give it with --param") from None
+        raise
+    # An op that works these out for itself would ignore them, and the answer would be about another node.
+    asked = Layout.of(options.get("type", node.type), options.get("ne", node.ne))
+    require(
+        (asked.type, asked.ne) == (node.type, node.ne),
+        f"{op.name}: the result is {node.layout}, not {asked}; --type and --ne describe the first source",
+    )
+    return node
 
 
 def is_python_graph(graph: str) -> bool:

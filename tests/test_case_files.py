@@ -1,0 +1,85 @@
+"""Files of cases, as people and tools save them."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import ggmlops as gg
+from ggmlops.checking.cases import CaseFileError, from_record, read_cases, to_record
+from support import PAD_CASE, write_cases
+
+LINE = json.dumps(PAD_CASE | {"name": "größe"}, ensure_ascii=False)
+CLEAN = f"{LINE}\n{LINE}\n"
+SAVED = {
+    "plain.jsonl": CLEAN.encode(),
+    "crlf.jsonl": CLEAN.replace("\n", "\r\n").encode(),
+    "cr.jsonl": CLEAN.replace("\n", "\r").encode(),
+    "bom.jsonl": CLEAN.encode("utf-8-sig"),
+    "no-last-newline.jsonl": CLEAN.strip().encode(),
+    "blank-lines.jsonl": f"\n  {LINE}\t\n \n{LINE}\n\n".encode(),
+    "packed.jsonl.gz": gzip.compress(CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_each_way_to_save_gives_the_same_cases(tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name])
+    cases = read_cases(tmp_path / name)
+    assert [(case.name, to_record(case.node)) for case in cases] == [("größe", PAD_CASE)] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (LINE[:-1], "Expecting"),
+        ("[1]", "must be a JSON object"),
+        ('{"type": "f32", "ne": [1]}', '"op" must be'),
+        (json.dumps(PAD_CASE | {"ne": "6,3"}), '"ne" must be a list of integers, got "6,3"'),
+        (json.dumps(PAD_CASE | {"op_params": [0.5]}), '"op_params" must be a list of integers'),
+        (json.dumps(PAD_CASE | {"src": [3]}), '"src" must be an object or null'),
+        (json.dumps(PAD_CASE | {"src": [{"type": "f32", "ne": [1], "data": "?"}]}), "base64"),
+    ],
+)
+def test_a_malformed_line_is_an_error_with_its_number(tmp_path, line, words):
+    (tmp_path / "bad.jsonl").write_text(f"{LINE}\n\n{line}\n", encoding="utf-8")
+    with pytest.raises(CaseFileError, match=f"bad.jsonl:3: .*{words}"):
+        read_cases(tmp_path / "bad.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("cut.jsonl.gz", SAVED["packed.jsonl.gz"][:-9], "ended before"),
+        ("plain.jsonl.gz", CLEAN.encode(), "Not a gzipped file"),
+        ("utf-16.jsonl", CLEAN.encode("utf-16"), "utf-8"),
+    ],
+)
+def test_an_unreadable_file_is_an_error(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(CaseFileError, match=f"cannot read .*{name}: .*{words}"):
+        read_cases(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"op": "NO_SUCH_OP"}, "unknown op"),
+        ({"type": "f16"}, "the result is f32[6,3], not f16[6,3]"),
+        ({"ne": [7, 3]}, "not f32[7,3]"),
+        ({"op_params": [1, 1, 0, 0, 0, 0, 0, 0, 0, 1]}, "op_params[9] = 1 has no meaning"),
+        ({"src": []}, "a must be a Tensor"),
+    ],
+)
+def test_a_node_that_cannot_be_built_is_skipped_with_the_cause(cli, tmp_path, change, words):
+    file = write_cases(tmp_path / "cases.jsonl", PAD_CASE | change, PAD_CASE | {"ggml_cpu": True})
+    first, second = cli("check --format json --cases", file).json["runs"][0]["cases"]
+    assert (first["status"], second["status"]) == ("skipped", "passed")
+    assert words in first["detail"]
+
+
+def test_a_case_keeps_its_data():
+    node = gg.clamp(gg.transpose(gg.tensor([[1.0, np.inf], [-3.0, 0.5]])), -1, 2)
+    again = from_record(json.loads(json.dumps(to_record(node)))).node
+    assert gg.compute(again).reshape(2, 2).tolist() == [[1, -1], [2, 0.5]]
