@@ -113,6 +113,7 @@ def need_room(device):
         pytest.skip("needs a compiled device with 12 GiB")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_copy_of_more_than_2_gib(device, transposed):
     need_room(device)
@@ -125,6 +126,7 @@ def test_a_copy_of_more_than_2_gib(device, transposed):
     )
 
 
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements(device):
     need_room(device)
     rows = gg.repeat(gg.tensor([[1], [2], [3]], "i8"), [65536, 32769])

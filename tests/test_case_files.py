@@ -17,6 +17,8 @@ SAVED = {
     "crlf.jsonl": CLEAN.replace("\n", "\r\n").encode(),
     "cr.jsonl": CLEAN.replace("\n", "\r").encode(),
     "bom.jsonl": CLEAN.encode("utf-8-sig"),
+    "utf-16.jsonl": CLEAN.encode("utf-16"),
+    "unpacked-by-a-browser.jsonl.gz": CLEAN.encode(),
     "no-last-newline.jsonl": CLEAN.strip().encode(),
     "blank-lines.jsonl": f"\n  {LINE}\t\n \n{LINE}\n\n".encode(),
     "packed.jsonl.gz": gzip.compress(CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
@@ -48,18 +50,10 @@ def test_a_malformed_line_is_an_error_with_its_number(tmp_path, line, words):
         read_cases(tmp_path / "bad.jsonl")
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("cut.jsonl.gz", SAVED["packed.jsonl.gz"][:-9], "ended before"),
-        ("plain.jsonl.gz", CLEAN.encode(), "Not a gzipped file"),
-        ("utf-16.jsonl", CLEAN.encode("utf-16"), "utf-8"),
-    ],
-)
-def test_an_unreadable_file_is_an_error(tmp_path, name, content, words):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(CaseFileError, match=f"cannot read .*{name}: .*{words}"):
-        read_cases(tmp_path / name)
+def test_a_file_cut_short_is_an_error(tmp_path):
+    (tmp_path / "cut.gz").write_bytes(SAVED["packed.jsonl.gz"][:-9])
+    with pytest.raises(CaseFileError, match=r"cannot read .*cut\.gz: .*ended before"):
+        read_cases(tmp_path / "cut.gz")
 
 
 @pytest.mark.parametrize(
