@@ -13,6 +13,7 @@ from .graph import Tensor as Tensor
 from .leaves import new_tensor as new_tensor
 from .leaves import set_name as set_name
 from .leaves import tensor as tensor
+from .leaves import tensor_from_bytes as tensor_from_bytes
 from .ops import *
 from .planning.plan import Plan as Plan
 from .planning.plan import compute as compute

@@ -1,12 +1,14 @@
 """Users' arrays, turned into the bytes of a ggml type."""
 
+import math
 import sys
 from typing import Any
 
 import numpy as np
 
 from .errors import GraphError
-from .types import DTYPES, INTEGERS, Array, dtype_of, round_to
+from .quants import encode, overflows
+from .types import DTYPES, INTEGERS, TYPES, Array, dtype_of
 
 ALIGNMENT = 256  # of every buffer: a whole number of cache lines and of GPU memory transactions
 
@@ -58,15 +60,34 @@ def natural_type(array: Array) -> str:
 
 
 def to_bytes(array: Array, type: str, what: str) -> Array:
-    """The packed bytes of `array` as `type`. A value that an integer type cannot hold is refused."""
-    converted = round_to(array, type)
+    """The packed bytes of `array` as `type`. A value that an integer or a block cannot hold is refused."""
+    try:
+        converted = encode(array, type)
+    except GraphError as error:
+        raise GraphError(f"{what}: {error}") from None
+    if TYPES[type].block > 1 and (spoilt := overflows(converted, type)).any():
+        block = array.reshape(spoilt.size, -1)[spoilt.argmax()].astype(np.float64)
+        raise GraphError(f"{what}: {type} cannot hold the value {block[np.abs(block).argmax()]}")
     if type in INTEGERS and array.dtype != dtype_of(type) and (changed := converted != array).any():
         raise GraphError(f"{what}: {type} cannot hold the value {array[changed].flat[0]}")
     return np.require(converted, requirements=["C", "A"]).reshape(-1).view(np.uint8)
 
 
+def raw_bytes(data: Any, nbytes: int, what: str) -> Array:
+    """A buffer that is in ggml's format already, with no copy."""
+    try:
+        raw = np.frombuffer(data, np.uint8)
+    except (TypeError, ValueError, BufferError) as error:
+        raise GraphError(f"{what}: cannot read a {type(data).__name__} as bytes: {error}") from error
+    if raw.size != nbytes:
+        raise GraphError(f"{what}: needs {nbytes} bytes, got {raw.size}")
+    return raw
+
+
 def checked_bytes(data: Any, type: str, shape: tuple[int, ...], what: str) -> Array:
     """The bytes of a user's array for a tensor of a given type and NumPy shape."""
+    if isinstance(data, bytes):
+        return raw_bytes(data, math.prod(shape) // TYPES[type].block * TYPES[type].size, what)
     array = as_array(data, what)
     if (1,) * (4 - array.ndim) + array.shape != (1,) * (4 - len(shape)) + shape:
         hint = "; NumPy's shape is ne reversed" if array.shape == shape[::-1] else ""

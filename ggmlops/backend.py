@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from .descriptors import Op
 from .errors import DeviceError, size_text, unknown
 from .graph import Tensor
-from .types import Array
+from .types import QUANTISED, Array
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Device(ABC):
 
     def view(self, region: Region, tensor: Tensor) -> Any:
         """The tensor's values as this device's own kind of array, without a copy where it has one."""
-        return tensor.layout.array(self.read(*region, tensor.layout.nbytes)).reshape(tensor.shape)
+        return as_stored(tensor, self.read(*region, tensor.layout.nbytes))
 
     def adopt(self, region: Region, tensor: Tensor, data: Any) -> Callable[[], object] | None:
         """The copy that sets an input straight from `data`, if that is an array on this device that fits."""
@@ -162,6 +164,12 @@ class Device(ABC):
         replay()
         self.wait()
         return time.perf_counter() - start
+
+
+def as_stored(tensor: Tensor, memory: Array, offset: int = 0) -> Array:
+    """A view of a tensor in `memory`. Each quantised block is its bytes, on one more axis."""
+    items = tensor.layout.array(memory, offset).reshape(tensor.layout.blocks[: tensor.rank][::-1])
+    return items[..., None].view(np.uint8) if tensor.type in QUANTISED else items
 
 
 class Backend(ABC):

@@ -10,6 +10,7 @@ from .arrays import checked_bytes
 from .errors import GraphError
 from .layout import Four, Layout
 from .params import Params, encode
+from .quants import decode
 from .store import Store
 from .types import Array
 
@@ -87,14 +88,24 @@ class Tensor:
         return self.computes and self.view_src is not None
 
     def numpy(self) -> Array:
-        """The current value of a tensor with data, or of a view of one, as a new array."""
+        """The current value of a tensor with data, or of a view of one, as a new array.
+
+        A quantised type is decoded to f32.
+        """
+        return decode(self._items("numpy").copy(), self.type).reshape(self.shape)
+
+    def tobytes(self) -> bytes:
+        """The current value as ggml stores it, packed: quantised blocks are not decoded."""
+        return self._items("tobytes").tobytes()
+
+    def _items(self, what: str) -> Array:
         store = self.root.store
         if store is None or self.computes:
-            raise GraphError(f"numpy: {self!r} has no data; evaluate it with gg.compute")
-        return self.layout.array(store.read(), self.view_offs).copy().reshape(self.shape)
+            raise GraphError(f"{what}: {self!r} has no data; evaluate it with gg.compute")
+        return self.layout.array(store.read(), self.view_offs)
 
     def assign(self, array: Any) -> None:
-        """Replace the value of a tensor with data, for every plan that uses it."""
+        """Replace the value of a tensor with data, for every plan that uses it. `bytes` go in as they are."""
         if self.store is None:
             raise GraphError(f"assign: {self!r} has no data of its own; make it with gg.tensor")
         self.store.assign(checked_bytes(array, self.type, self.shape, f"assign to {self!r}"))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .errors import GraphError
+from .quants import decode
 from .types import TYPES, Array, dtype_of, type_info
 
 Four = tuple[int, int, int, int]
@@ -114,10 +115,14 @@ class Layout:
         return self.count == 0 or all(n == 1 or mine == theirs for n, mine, theirs in axes)
 
     def array(self, memory: Array, offset: int = 0) -> Array:
-        """A four-axis NumPy view of the elements in `memory`, an array of bytes."""
+        """A four-axis NumPy view of the elements or the quantised blocks in `memory`, an array of bytes."""
         if self.count == 0:
-            return np.empty(self.ne[::-1], dtype_of(self.type))
-        return np.ndarray(self.ne[::-1], dtype_of(self.type), memory, offset, self.nb[::-1])
+            return np.empty(self.blocks[::-1], dtype_of(self.type))
+        return np.ndarray(self.blocks[::-1], dtype_of(self.type), memory, offset, self.nb[::-1])
+
+    def values(self, memory: Array, offset: int = 0) -> Array:
+        """`array`, with quantised blocks decoded to f32."""
+        return decode(self.array(memory, offset), self.type)
 
     def __str__(self) -> str:
         shown = max([1, *(axis + 1 for axis, n in enumerate(self.ne) if n != 1)])

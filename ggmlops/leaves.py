@@ -1,14 +1,16 @@
 """Where graphs begin: inputs and tensors with data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from .arrays import as_array, natural_type, to_bytes
+from .arrays import as_array, natural_type, raw_bytes, to_bytes
 from .descriptors import Op, Result, require
 from .errors import GraphError
 from .graph import Tensor
 from .store import Store
+from .types import TYPES
 
 NONE = Op("NONE", "A leaf.", (), lambda draft: Result(draft.type or "", draft.wanted_ne()))
 
@@ -24,8 +26,9 @@ def new_tensor(type: str, ne: Sequence[int], name: str | None = None) -> Tensor:
 def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tensor:
     """A tensor with data, from NumPy, torch, any DLPack object or nested lists.
 
-    `type` converts. Without it f64 becomes f32, Python's integers become i32, and an unsigned or boolean
-    array becomes a signed type that holds it. The data is copied, unless it is read-only.
+    `type` converts or quantises. Without it f64 becomes f32, Python's integers become i32, and an
+    unsigned or boolean array becomes a signed type that holds it. The data is copied, unless it is
+    read-only.
     """
     array = as_array(data, "tensor")
     require(array.ndim <= 4, f"tensor: data may have at most 4 axes, got shape {array.shape}")
@@ -34,6 +37,17 @@ def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tenso
         type = "i32" if is_python_int else natural_type(array)
     store = Store(to_bytes(array, type, "tensor"))
     return replace(new_tensor(type, array.shape[::-1] or [1], name), rank=array.ndim, store=store)
+
+
+def tensor_from_bytes(data: Any, type: str, ne: Sequence[int], name: str | None = None) -> Tensor:
+    """A tensor with data, from a buffer in ggml's own format, such as blocks of any quantised type.
+
+    The data is copied, unless it is read-only.
+    """
+    leaf = new_tensor(type, ne, name)
+    raw = raw_bytes(data, leaf.layout.nbytes, f"tensor_from_bytes for {leaf.layout}")
+    is_aligned = raw.ctypes.data % math.gcd(TYPES[type].size, 8) == 0
+    return replace(leaf, store=Store(raw if is_aligned else raw.copy()))
 
 
 def set_name(tensor: Tensor, name: str | None) -> Tensor:

@@ -64,7 +64,10 @@ TYPES = {
 
 FLOATS = ("f32", "f16", "bf16")
 INTEGERS = ("i8", "i16", "i32", "i64")
-PLAIN = FLOATS + INTEGERS  # the types that hold values; the others only describe a layout
+PLAIN = FLOATS + INTEGERS
+# Types that are decoded to f32 wherever they are read. The three that are left only describe a layout.
+QUANTISED = tuple(name for name in TYPES if name not in (*PLAIN, "f64", "q8_1", "q8_K"))
+WRITTEN = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "f8_e4m3")  # those that are encoded too
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
@@ -84,9 +87,17 @@ def type_info(name: object) -> TypeInfo:
 
 
 def dtype_of(type: str) -> np.dtype[Any]:
-    if type_info(type).name not in DTYPES:
-        raise GraphError(f"values of type {type} cannot be read or written; use one of {', '.join(PLAIN)}")
+    """Of one item in memory: an element, or an opaque block of a quantised type."""
+    if type_info(type).name in QUANTISED:
+        return np.dtype((np.void, TYPES[type].size))
+    if type not in DTYPES:
+        raise GraphError(f"values of type {type} cannot be read or written; it only describes a layout")
     return DTYPES[type]
+
+
+def require_written(type: str) -> None:
+    if type in QUANTISED and type not in WRITTEN:
+        raise GraphError(f"cannot quantise to {type}, which is only read; {', '.join(WRITTEN)} are written")
 
 
 def round_to(values: Array, type: str) -> Array:

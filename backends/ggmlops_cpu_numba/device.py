@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ggmlops.arrays import host_memory
-from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
+from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay, as_stored
 from ggmlops.errors import DeviceError, size_text
 from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
@@ -52,7 +52,7 @@ class CpuDevice(Device):
         return buffer[offset : offset + nbytes].copy()
 
     def view(self, region: Region, tensor: Tensor) -> Array:
-        array = tensor.layout.array(*region).reshape(tensor.shape)
+        array = as_stored(tensor, *region)
         array.flags.writeable = False  # it may be an input or a weight
         return array
 

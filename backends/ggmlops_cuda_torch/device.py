@@ -17,7 +17,7 @@ from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
 from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
-from ggmlops.types import Array
+from ggmlops.types import QUANTISED, TYPES, Array
 
 from . import attention, maps, matmul
 from .compiler import DTYPES, in_turn
@@ -96,6 +96,9 @@ class CudaDevice(Device):
 
     def view(self, region: Region, tensor: Tensor) -> torch.Tensor:
         raw: torch.Tensor = region.buffer[region.offset : region.offset + tensor.layout.nbytes]
+        if tensor.type in QUANTISED:
+            blocks, steps = (each[: tensor.rank][::-1] for each in (tensor.layout.blocks, tensor.nb))
+            return raw.as_strided((*blocks, TYPES[tensor.type].size), (*steps, 1))
         strides = tensor.layout.strides[: tensor.rank][::-1]
         return raw.view(DTYPES[tensor.type]).as_strided(tensor.shape, strides)
 

@@ -7,14 +7,18 @@ import numpy as np
 from ..arrays import ALIGNMENT
 from ..backend import FAULT_BYTES, Call, Device, Region
 from ..graph import Tensor
-from ..types import FLOATS, Array, dtype_of, round_to
+from ..quants import decode, encode
+from ..quants.noise import random_blocks
+from ..types import FLOATS, QUANTISED, Array, dtype_of
 
 GUARD = 4 * ALIGNMENT  # bytes on each side of every buffer
 POISON = 0xFF  # NaN in every float type, so reading it spoils the result
 
 
 def noise(tensor: Tensor, random: np.random.Generator) -> Array:
-    shape, dtype = tensor.ne[::-1], dtype_of(tensor.type)
+    shape, dtype = tensor.layout.blocks[::-1], dtype_of(tensor.type)
+    if tensor.type in QUANTISED:
+        return random_blocks(tensor.type, shape, random)
     if tensor.type in FLOATS:
         values = random.random(shape, np.float32)
         values *= 2
@@ -40,10 +44,10 @@ class Fixture:
                 self.memory[source.root][GUARD:-GUARD] = source.root.store.read()
             else:
                 values = drawn[index] if index in drawn else noise(source, random)
-                self.values(source)[...] = round_to(np.asarray(values), source.type)
+                self.values(source)[...] = encode(np.asarray(values), source.type)
 
     def values(self, tensor: Tensor) -> Array:
-        """A tensor's elements before the node runs."""
+        """A tensor's elements, or its quantised blocks, before the node runs."""
         return tensor.layout.array(self.memory[tensor.root], GUARD + tensor.view_offs)
 
     @property
@@ -75,7 +79,7 @@ class Fixture:
         device.wait()
         after = device.read(call.dst.buffer, 0, self.memory[node.root].size)
         written = node.layout.array(after, call.dst.offset)
-        result = written.copy()
+        result = decode(written.copy(), node.type)
         written[...] = self.values(node)
         if not np.array_equal(after, self.memory[node.root]):
             return result, f"wrote outside the result, {_first_change(after, self.memory[node.root])}"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import Tensor
+from ..quants import decode
 from ..types import Array, round_to
 
 
@@ -54,4 +55,6 @@ def excused(node: Tensor, sources: Sequence[Array | None], got: Array, want: Arr
         return got, ""
     assert sources[0] is not None
     with np.errstate(invalid="ignore"):
-        return np.where(difference.excuses(node, sources[0], got, want), want, got), difference.words
+        return np.where(
+            difference.excuses(node, decode(sources[0], node.src[0].type), got, want), want, got
+        ), difference.words

@@ -7,25 +7,38 @@ import numpy as np
 
 from ..arrays import checked_bytes
 from ..graph import Tensor, in_order
-from ..types import FLOATS, Array, dtype_of, round_to
+from ..quants import decode, encode
+from ..types import INTEGERS, Array, dtype_of
 
 _CHUNK = 2**22  # elements compared at a time, to bound the f64 copies
 
 
 def expected(node: Tensor, sources: Sequence[Array | None]) -> Array:
-    """A node's result from four-axis arrays: computed in f64, and rounded once."""
+    """A node's result from four-axis arrays: computed in f64, and rounded once.
+
+    Quantised sources are given as blocks, and a quantised result comes back decoded.
+    """
+    return decode(_stored_result(node, sources), node.type)
+
+
+def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
+    if not node.op.tolerance:  # an exact op moves blocks of its own type as they are
+        return stored if source.type == node.type else decode(stored, source.type)
+    return stored if source.type in INTEGERS else decode(stored, source.type).astype(np.float64)
+
+
+def _stored_result(node: Tensor, sources: Sequence[Array | None]) -> Array:
     assert node.op.reference is not None
     if node.layout.count == 0:
-        return np.empty(node.ne[::-1], dtype_of(node.type))
-    if node.op.tolerance:
-        sources = [
-            array.astype(np.float64) if array is not None and source.type in FLOATS else array
-            for source, array in zip(node.src, sources, strict=True)
-        ]
+        return np.empty(node.layout.blocks[::-1], dtype_of(node.type))
+    given = zip(node.src, sources, strict=True)
+    sources = [None if array is None else _operand(node, source, array) for source, array in given]
     with np.errstate(all="ignore"):
-        result = np.asarray(node.op.reference(node, *sources))
-    assert result.shape == node.ne[::-1], f"{node.op.name}'s reference gave the shape {result.shape}"
-    return round_to(result, node.type)
+        result = encode(np.asarray(node.op.reference(node, *sources)), node.type)
+    assert result.shape == node.layout.blocks[::-1], (
+        f"{node.op.name}'s reference gave the shape {result.shape}"
+    )
+    return result
 
 
 def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Any] | None = None) -> list[Array]:
@@ -43,8 +56,10 @@ def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Any] | None = No
         elif node.root is node:
             memory[node] = np.zeros(node.layout.nbytes, np.uint8)
         if node.computes:
-            values(node)[...] = expected(node, [source and values(source) for source in node.src]).copy()
-    return [values(output).copy().reshape(output.shape) for output in outputs]
+            values(node)[...] = _stored_result(
+                node, [source and values(source) for source in node.src]
+            ).copy()
+    return [decode(values(output).copy(), output.type).reshape(output.shape) for output in outputs]
 
 
 def differences(got: Array, want: Array) -> Array:

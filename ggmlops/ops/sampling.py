@@ -22,7 +22,8 @@ BEYOND_32_BITS = (32768, 16385)  # as f32, its last bytes lie past 2**31
 
 def windowed(type: str, ne: Sequence[int]) -> Tensor:
     """A view into a larger tensor: gaps on every axis, and an odd offset."""
-    larger = Layout.of(type, [n + 3 - axis % 2 for axis, n in enumerate(four(ne))])
+    margins = (3 * TYPES[type].block, 2, 3, 2)
+    larger = Layout.of(type, [n + margin for n, margin in zip(four(ne), margins, strict=True)])
     return strided(Layout.of(type, ne, larger.nb), offset=TYPES[type].size)
 
 

@@ -106,7 +106,10 @@ class Plan:
         self._executable.wait()
 
     def output(self, tensor: Tensor) -> Any:
-        """An output where it lies: NumPy on the CPU, torch on CUDA. Valid until the next launch."""
+        """An output where it lies: NumPy on the CPU, torch on CUDA. Valid until the next launch.
+
+        A quantised output is not decoded: each block is its bytes, on one more axis.
+        """
         outputs = self._schedule.outputs
         require(isinstance(tensor, Tensor) and tensor in outputs, f"{tensor!r} is not an output of this plan")
         require(self._launched, "the plan has not been launched yet")
@@ -139,7 +142,7 @@ class Plan:
     def _read(self, output: Tensor) -> Any:
         block, layout = self._schedule.outputs[output], output.layout
         raw = self._executable.device(block).read(*self._executable.region(block, output), layout.nbytes)
-        return np.ascontiguousarray(layout.array(raw)).reshape(output.shape)
+        return np.ascontiguousarray(layout.values(raw)).reshape(output.shape)
 
 
 def _inputs_by_name(nodes: Sequence[Tensor]) -> dict[str, Tensor]:
