@@ -146,6 +146,7 @@ class KernelBackend(Backend):
         key = (
             node.op,
             node.op_params,
+            node.in_place,
             *(each and (each.layout, each.view_offs % 16) for each in (node, *node.src)),
         )
         if (tasks := self._lowered.get(key)) is None:

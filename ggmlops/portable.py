@@ -5,6 +5,7 @@ A backend starts from this table, and then narrows, replaces or refuses single o
 
 from .gates import KernelTable
 from .kernels.activations import GLU_OPS, UNARY_OPS
+from .ops.rotary import ROPE_MODES
 from .types import FLOATS, PLAIN
 
 kernels = KernelTable()
@@ -12,6 +13,9 @@ kernels = KernelTable()
 # Elementwise
 kernels.add("ADD SUB MUL DIV SCALE CLAMP", FLOATS)
 kernels.add("ADD_REL_POS", FLOATS, inplace=(False, True))
+
+# Rotations
+kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), mode=[*ROPE_MODES], no_trunc=(False, True))
 
 # Copies and index remaps
 kernels.add("CPY CONT DUP REPEAT PAD_REFLECT_1D", PLAIN)

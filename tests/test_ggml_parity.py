@@ -8,7 +8,7 @@ CONVERSIONS for an argument that C takes in another form, or to `further_calls`.
 import inspect
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -26,6 +26,8 @@ SETTERS = {
     "sinks": ("ggml_{op}_add_sinks",),
     "prec_acc": ("ggml_prec_set_acc",),
     "prec_src": ("ggml_prec_set_src", 1),
+    "offset": ("ggml_rope_set_offset",),
+    "truncate": ("ggml_rope_set_truncate",),
     "hint": ("ggml_mul_mat_set_hint",),
     "n_kv_max": ("ggml_flash_attn_ext_set_n_kv_max",),
 }
@@ -42,6 +44,11 @@ def further_calls():
         yield f"reshape_{rank}d", packed, *ne
         yield f"cont_{rank}d", packed, *ne
         yield f"view_{rank}d", packed, *[3, 2, 2, 2][:rank], *[40, 240, 960][: rank - 1], 8
+    yarn = 4096, 5e5, 0.25, 1, 1.5, 32, 1
+    for form in ("", "_inplace", "_back"):
+        factors, positions = gg.new_tensor("f32", [3]), partial(gg.new_tensor, "i32")
+        yield f"rope_ext{form}", packed, positions([4]), factors, 6, "neox", *yarn, 2, False
+        yield f"rope_multi{form}", packed, positions([16]), None, 6, [1, 1, 1, 2], "imrope", *yarn, 2, False
     for a in layouts("f16"):
         yield "transpose", a
         yield "permute", a, 2, 0, 3, 1

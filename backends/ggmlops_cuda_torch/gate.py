@@ -4,6 +4,7 @@ from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
+from ggmlops.ops.rotary import ROPE_MODES
 from ggmlops.types import FLOATS
 
 from . import tasks
@@ -17,6 +18,7 @@ def _wide_head(node: Tensor) -> str | None:
 kernels = KernelTable(portable.kernels)
 kernels.add("REPEAT_BACK", ["f32"])  # as in llama.cpp #16734
 kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
+kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
 kernels.add("MUL_MAT", FLOATS, tasks.mul_mat, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add(
     "FLASH_ATTN_EXT",

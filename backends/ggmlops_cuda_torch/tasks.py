@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import products
+from ggmlops.kernels import products, rotary
 from ggmlops.kernels.elementwise import copy
 from ggmlops.kernels.products import Attention, MatMul
-from ggmlops.kernels.tasks import Operand, Strided, Task
+from ggmlops.kernels.tasks import Map, Operand, Strided, Task
 
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 _ROWS_WORTH_A_COPY = 256
+_ELEMENTS_WORTH_A_TABLE = 2**19
 
 
 def mul_mat(node: Tensor) -> list[Task]:
@@ -22,6 +23,11 @@ def mul_mat(node: Tensor) -> list[Task]:
         return [task]
     narrow = Strided.scratch(task.precision, task.b.sizes)
     return [copy(narrow, task.b), replace(task, b=narrow)]
+
+
+def rope(node: Tensor) -> list[Map]:
+    """On a small tensor a second launch costs more than each head working out its own angles."""
+    return rotary.rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
 
 
 class AttentionTile(NamedTuple):

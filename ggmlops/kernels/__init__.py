@@ -5,7 +5,18 @@ the small language of `expr`, which each backend prints into its own template. S
 arguments of the kernel, so only types and layouts cause a compile.
 """
 
-from . import convolution, elementwise, gather, normalisation, products, reduction, remap, resizing, sliding
+from . import (
+    convolution,
+    elementwise,
+    gather,
+    normalisation,
+    products,
+    reduction,
+    remap,
+    resizing,
+    rotary,
+    sliding,
+)
 from .tasks import LOWERINGS
 
 __all__ = [
@@ -18,5 +29,6 @@ __all__ = [
     "reduction",
     "remap",
     "resizing",
+    "rotary",
     "sliding",
 ]

@@ -11,6 +11,7 @@ from .padding import *
 from .patches import *
 from .products import *
 from .resizing import *
+from .rotary import *
 from .tiling import *
 from .unary import *
 from .views import *
