@@ -13,6 +13,8 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.discovery import open_device
+from ggmlops_libggml import library
+from ggmlops_libggml.process import Worker
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = ("cpu-numba", "cuda-torch", "opencl", "sycl-dpctl")
@@ -50,6 +52,14 @@ def need_device(backend):
     """The name of the backend's first device. For cuda-torch with no GPU, that is the interpreter."""
     found = _open(backend)
     return found if isinstance(found, str) else missing(str(found))
+
+
+def builders_worker():
+    """A process with the named ggml in it, which takes the requests of ggml_builders.py too."""
+    setup = (
+        f"sys.path.append({str(ROOT / 'tests')!a}); from ggml_builders import Builders; server = Builders()"
+    )
+    return Worker(library.named().folder, "ggml", setup)
 
 
 def backend_of(device):

@@ -9,15 +9,15 @@ import inspect
 import sys
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 
 import pytest
 
 import ggmlops as gg
 from ggmlops.ops.sampling import layouts
 from ggmlops.types import TYPES
-from ggmlops_libggml import library, process
+from ggmlops_libggml import library
 from ggmlops_libggml.nodes import Specs
+from support import builders_worker
 
 BUILDERS = {name: each for name, each in vars(gg.ops).items() if inspect.isfunction(each)}
 
@@ -141,8 +141,7 @@ class Ggml:
 
     def build(self, specs, calls):
         if not (self._worker and self._worker.is_alive):
-            program = f"sys.path.append({str(Path(__file__).parent)!a}); from ggml_builders import Builders; "
-            self._worker = process.Worker(self.library.folder, "ggml", program + "server = Builders()")
+            self._worker = builders_worker()
         try:
             return self._worker.ask("build", specs, calls)
         except gg.DeviceError as error:

@@ -16,7 +16,7 @@ from ..checking.check import CheckRun, Outcome, check_case
 from ..checking.ops_format import omissions
 from ..checking.shrink import Shrinker
 from ..discovery import DEFAULT_DEVICE, open_device
-from ..upstream import RealGgml
+from ..upstream import RealGgml, numbering
 from .options import Against, CasesFile, Devices, FormatOption, Ops, select_cases
 from .output import Format, Table, progress, show
 
@@ -134,7 +134,7 @@ def _reports(run: CheckRun) -> Iterator[str]:
         yield f"  case: {json.dumps(to_record(node))}"
         if isinstance(run.device.backend, RealGgml) and (line := small.ggml_line):
             lacks = f" (without {' and '.join(omissions(node))})" if omissions(node) else ""
-            yield f"  test-backend-ops --test-file{lacks}: {line}"
+            yield f"  test-backend-ops --test-file, for ggml {numbering().version}{lacks}: {line}"
 
 
 def _faults(runs: list[CheckRun]) -> Table:
