@@ -64,7 +64,8 @@ class Op:
     draw: Callable[[Tensor, np.random.Generator], Mapping[int, Array]] | None = field(
         default=None, repr=False
     )
-    # Why ggml's own builder cannot make this node, or None if it can.
+    # Why ggml's own builder cannot make this node, or None if it can. A node that it builds and then
+    # computes wrongly, or aborts on, is not marked: finding those is the audit's job.
     beyond_ggml: Callable[[Tensor], str | None] = field(default=lambda node: None, repr=False)
     # Nodes at the sizes of real models, for `bench`.
     benchmarks: Callable[[], Iterable[Tensor]] = field(default=tuple, repr=False)

@@ -31,9 +31,12 @@ SETTERS = {
     "hint": ("ggml_mul_mat_set_hint",),
     "n_kv_max": ("ggml_flash_attn_ext_set_n_kv_max",),
 }
-# (builder, argument): (value, our node) -> what C takes, or DROPPED if another argument carries it
-DROPPED = object()
-CONVERSIONS = {}
+# (builder, argument): our node -> what C takes. A keyword-only argument that another carries has None.
+CONVERSIONS = {
+    ("interpolate", "mode"): lambda node: node.op_params[0],
+    ("interpolate", "align_corners"): None,
+    ("interpolate", "antialias"): None,
+}
 
 
 def further_calls():
@@ -49,6 +52,9 @@ def further_calls():
         factors, positions = gg.new_tensor("f32", [3]), partial(gg.new_tensor, "i32")
         yield f"rope_ext{form}", packed, positions([4]), factors, 6, "neox", *yarn, 2, False
         yield f"rope_multi{form}", packed, positions([16]), None, 6, [1, 1, 1, 2], "imrope", *yarn, 2, False
+    for name, kernel in (("conv_1d", [3, 6, 5]), ("conv_1d_dw", [3, 1, 6])):
+        for suffix in ("", "_ph"):
+            yield name + suffix, gg.new_tensor("f16", kernel), gg.new_tensor("f32", [20, 6]), 2
     for a in layouts("f16"):
         yield "transpose", a
         yield "permute", a, 2, 0, 3, 1
@@ -105,7 +111,7 @@ def calls_by_op():
 def to_c(name, key, value, node, specs):
     annotation = str(parameters(name)[key].annotation)
     if (name, key) in CONVERSIONS:
-        return CONVERSIONS[name, key](value, node)
+        return CONVERSIONS[name, key](node)
     if "Tensor" in annotation and value is not None:
         return "tensor", specs.add(value if isinstance(value, gg.Tensor) else gg.new_tensor(node.type, value))
     if isinstance(value, str):
@@ -122,8 +128,9 @@ def c_calls(name, arguments, node, specs):
     calls = [(f"ggml_{name}", [])]
     for key, parameter in parameters(name).items():
         given = arguments.get(key, parameter.default)
-        if (value := to_c(name, key, given, node, specs)) is DROPPED:
+        if CONVERSIONS.get((name, key), True) is None:
             continue
+        value = to_c(name, key, given, node, specs)
         if parameter.kind != parameter.KEYWORD_ONLY:
             calls[0][1].append(value)
         elif given != parameter.default:
@@ -177,16 +184,20 @@ def test_builders_make_ggmls_nodes(ggml, op):
         specs = Specs()
         calls = c_calls(name, arguments, node, specs)
         theirs, ours = ggml.build(specs.tensors, calls), as_built(node, ggml.library.numbering)
+        is_composite = any(parent.root.computes or parent.computes for parent in node.parents)
+        if is_composite and not isinstance(theirs, str):  # ours may take other steps to the same result
+            theirs, ours = theirs[2], ours[2]
         if beyond:
             seen_beyond.add((name, beyond))  # each abort costs a new process
             if theirs == ours:
                 faults.append(f"{name}({arguments}): ggml builds it, although beyond_ggml says {beyond!r}")
-        elif isinstance(theirs, str) and not node.layout.count:
-            continue  # some divide by an empty axis, but no device is ever handed an empty result
+        elif theirs == ours:
+            compared += not is_composite
+        elif not node.layout.count:
+            continue  # ggml may divide by an empty axis, but no device is ever handed an empty result
         elif isinstance(theirs, str):
             faults.append(f"{name}({arguments}): {theirs}; the descriptor's beyond_ggml must say so")
-        elif theirs != ours:
+        else:
             faults.append(f"{name}({arguments}):\n  ggml {theirs}\n  ours {ours}")
-        compared += not beyond
     assert not faults, f"{len(faults)} calls differ:\n" + "\n".join(faults[:8])
     assert compared, f"no call of a builder of {op} was compared; see this file's docstring"

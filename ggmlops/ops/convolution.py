@@ -143,13 +143,6 @@ def _dense_samples() -> Iterator[Tensor]:
     yield _dense("f32", [7, 7, 5, 2], [201, 190, 5, 2], 1, 1, 3, 3)  # patches for more than one band
 
 
-def _kernel_beyond_ggml(node: Tensor) -> str | None:
-    a, b = node.src
-    if a.type == "bf16" or b.type != "f32":
-        return f"ggml's {node.op.name} takes an f32 or f16 kernel and f32 images, not {a.type} and {b.type}"
-    return None
-
-
 CONV_2D = registry.add(
     Op(
         "CONV_2D",
@@ -164,7 +157,6 @@ CONV_2D = registry.add(
             *(Param(f"d{axis}", 4 + axis, default=1, minimum=1) for axis in (0, 1)),
         ),
         tolerance=5e-4,
-        beyond_ggml=_kernel_beyond_ggml,
         benchmarks=lambda: [
             _dense("f32", [16, 16, 3, 768], [1024, 1024, 3], 16, 16),
             *(_dense(type, [3, 3, 256, 256], [64, 64, 256], 1, 1, 1, 1) for type in ("f32", "f16")),
@@ -223,7 +215,6 @@ CONV_TRANSPOSE_2D = registry.add(
         _transposed_samples,
         params=(Param("stride", 0, default=1, minimum=1),),
         tolerance=5e-4,
-        beyond_ggml=_kernel_beyond_ggml,
         benchmarks=lambda: [_transposed("f32", [2, 2, 64, 256], [64, 64, 256], 2)],
     )
 )

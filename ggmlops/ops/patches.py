@@ -76,12 +76,6 @@ def _samples() -> Iterator[Tensor]:
         yield im2col(new_tensor("f32", [taps_across, 5]), b, 2, 0, 3, 0, 2, 0, False, "f16")
 
 
-def _beyond_ggml(node: Tensor) -> str | None:
-    pair = node.src[1].type, node.type
-    is_known = pair in (("f32", "f32"), ("f32", "f16"), ("f16", "f16"))
-    return None if is_known else f"ggml's IM2COL does not turn {pair[0]} into {pair[1]}"
-
-
 IM2COL = registry.add(
     Op(
         "IM2COL",
@@ -97,7 +91,6 @@ IM2COL = registry.add(
             Param("is_2D", 6, "bool", default=True),
         ),
         tolerance=0,
-        beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [
             _patches((16, 16), new_tensor("f32", [1024, 1024, 3]), 16, 16, 0, 0, 1, 1, type="f16"),
             _patches((3, 3), new_tensor("f32", [64, 64, 256]), 1, 1, 1, 1, 1, 1, type="f16"),

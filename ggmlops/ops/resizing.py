@@ -70,8 +70,6 @@ def _samples() -> Iterator[Tensor]:
 
 
 def _beyond_ggml(node: Tensor) -> str | None:
-    if node.params.antialias and node.params.align_corners:
-        return "ggml's UPSCALE drops the antialiasing filter's last tap with align_corners"
     return None if node.type == "f32" else f"ggml's UPSCALE takes f32, not {node.type}"
 
 
