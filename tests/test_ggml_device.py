@@ -169,7 +169,9 @@ def test_rpc_runs_a_plan_and_its_verdict_says_what_its_yes_is_worth(server):
     verdict = gg.supports_op(name, padded("f16"))
     assert verdict
     assert "says yes to everything" in verdict.reason
-    assert gg.compute(padded() * 2, device=name, fallback="error").tolist() == [[0, 2, 0], [4, 6, 0]]
+    plan = gg.plan(padded() * 2, device=name, fallback="error")
+    assert plan.run().tolist() == [[0, 2, 0], [4, 6, 0]]
+    assert verdict.reason in str(plan)
 
 
 @pytest.mark.parametrize("cause", ["killed", "aborts"])

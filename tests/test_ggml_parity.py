@@ -52,6 +52,9 @@ def further_calls():
         factors, positions = gg.new_tensor("f32", [3]), partial(gg.new_tensor, "i32")
         yield f"rope_ext{form}", packed, positions([4]), factors, 6, "neox", *yarn, 2, False
         yield f"rope_multi{form}", packed, positions([16]), None, 6, [1, 1, 1, 2], "imrope", *yarn, 2, False
+    yield from ((name, packed, "gelu") for name in ("unary", "unary_inplace"))
+    yield "glu", packed, "geglu", True
+    yield "glu_split", packed, packed, "swiglu"
     for name, kernel in (("conv_1d", [3, 6, 5]), ("conv_1d_dw", [3, 1, 6])):
         for suffix in ("", "_ph"):
             yield name + suffix, gg.new_tensor("f16", kernel), gg.new_tensor("f32", [20, 6]), 2
@@ -97,7 +100,7 @@ def calls_by_op():
     calls = [(name, dict(zip(parameters(name), values, strict=False))) for name, *values in further_calls()]
     for op in gg.registry.values():
         samples, made = calls_made_by(op)
-        named = [name for name in BUILDERS if f"{name}_".startswith(f"{op.name.lower()}_")]
+        named = [name for name in BUILDERS if f"{name}_".upper().startswith(f"{op.name}_")]
         calls += made + [(name, call_by_names(name, node)) for name in named for node in samples]
     found = {}
     for name, arguments in calls:

@@ -21,19 +21,22 @@ class Placement:
     targets: Sequence[Target]
     devices: dict[Tensor, Target]  # in running order
     refusals: dict[Tensor, list[Verdict]]  # from each device that was asked before the one that accepted
+    caveats: dict[Tensor, str]  # from the device that accepted
 
     @property
     def fallbacks(self) -> list[Fallback]:
         return [Fallback(node, verdicts[0]) for node, verdicts in self.refusals.items()]
 
     def reason(self, node: Tensor) -> str:
-        return "; ".join(verdict.reason for verdict in self.refusals.get(node, ()))
+        reasons = [verdict.reason for verdict in self.refusals.get(node, ())]
+        return "; ".join(filter(None, [*reasons, self.caveats.get(node)]))
 
 
 def place(nodes: Sequence[Tensor], targets: Sequence[Target]) -> Placement:
     """Give each node to the first device that accepts it. A leaf goes to its first reader."""
     devices: dict[Tensor, Target] = {}
     refusals: dict[Tensor, list[Verdict]] = {}
+    caveats: dict[Tensor, str] = {}
     for node in nodes:
         if not node.computes:
             continue
@@ -43,11 +46,11 @@ def place(nodes: Sequence[Tensor], targets: Sequence[Target]) -> Placement:
             refusals.setdefault(node, []).append(verdict)
         else:
             raise DeviceError(f"no device can run {node!r}: on {target.name}, {verdict.reason}")
-        devices[node] = target
+        devices[node], caveats[node] = target, verdict.reason
         for source in node.parents:
             devices.setdefault(source.root, target)
     for node in nodes:
         if node.op.is_view:
             devices[node] = devices[node.src[0]]
         devices.setdefault(node, targets[0])
-    return Placement(targets, {node: devices[node] for node in nodes}, refusals)
+    return Placement(targets, {node: devices[node] for node in nodes}, refusals, caveats)
