@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ggmlops as gg
+from ggmlops.checking.reference import expected
 from support import iota, run_on
 
 INF, NAN = math.inf, math.nan
@@ -139,3 +140,12 @@ def test_no_index_fits_an_empty_table(device):
 def test_invalid_nodes_name_the_cause(build, message):
     with pytest.raises(gg.GraphError, match=message):
         build(iota(4, 3))
+
+
+def test_only_a_near_tie_has_two_right_roundings():
+    # The first product is 1e-13 below the tie 34.875, and in f32 it is the tie itself.
+    node = gg.geglu_erf_split(gg.tensor([7.75, 7.75], "bf16"), gg.tensor([4.5, 4], "bf16"))
+    sources = [source.numpy().reshape(1, 1, 1, 2) for source in node.src]
+    for got, want in (([35, 31], [35, 31]), ([34.75, 31], [34.75, 31]), ([35.25, 30.875], [34.75, 31])):
+        rounded = expected(node, sources, np.array(got, sources[0].dtype).reshape(1, 1, 1, 2))
+        assert rounded.ravel().tolist() == want

@@ -97,7 +97,7 @@ def _compare(case: Case, fixture: Fixture, device: Device, against: Device | Non
     if damage:
         return Outcome(case, "failed", damage)
     if against is None:
-        return _by_reference(case, fixture, device, got, expected(fixture.node, fixture.sources))
+        return _by_reference(case, fixture, device, got, expected(fixture.node, fixture.sources, got))
     if isinstance(against.backend, RealGgml):
         return _against_ggml(case, fixture, device, got, against)
     return _by_reference(case, fixture, device, got, fixture.run(against)[0])
@@ -124,7 +124,7 @@ def _against_ggml(case: Case, fixture: Fixture, device: Device, got: Array, ggml
     if theirs is not None and not fault and not (outcome := judge(case, got, theirs)).is_fault:
         return outcome
     _start_afresh(ggml)
-    want = expected(fixture.node, fixture.sources)
+    want = expected(fixture.node, fixture.sources, got)
     if (ours := _by_reference(case, fixture, device, got, want)).status != "passed":
         return ours
     if theirs is not None and not fault:

@@ -10,15 +10,18 @@ from ..graph import Tensor, in_order
 from ..quants import decode, encode
 from ..types import INTEGERS, Array, dtype_of
 
+_NEAR_TIE = 2**-21
 _CHUNK = 2**22  # elements compared at a time, to bound the f64 copies
 
 
-def expected(node: Tensor, sources: Sequence[Array | None]) -> Array:
+def expected(node: Tensor, sources: Sequence[Array | None], got: Array | None = None) -> Array:
     """A node's result from four-axis arrays: computed in f64, and rounded once.
 
-    Quantised sources are given as blocks, and a quantised result comes back decoded.
+    Quantised sources are given as blocks, and a quantised result comes back decoded. Kernels compute in f32,
+    which cannot tell on which side of a tie in f16 or bf16 a value lies if it is within a few f32 steps of
+    it. There, the neighbour that `got` has is right too.
     """
-    return decode(_stored_result(node, sources), node.type)
+    return decode(_stored_result(node, sources, got), node.type)
 
 
 def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
@@ -27,17 +30,22 @@ def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
     return stored if source.type in INTEGERS else decode(stored, source.type).astype(np.float64)
 
 
-def _stored_result(node: Tensor, sources: Sequence[Array | None]) -> Array:
+def _stored_result(node: Tensor, sources: Sequence[Array | None], got: Array | None = None) -> Array:
     assert node.op.reference is not None
     if node.layout.count == 0:
         return np.empty(node.layout.blocks[::-1], dtype_of(node.type))
     given = zip(node.src, sources, strict=True)
     sources = [None if array is None else _operand(node, source, array) for source, array in given]
     with np.errstate(all="ignore"):
-        result = encode(np.asarray(node.op.reference(node, *sources)), node.type)
+        exact = np.asarray(node.op.reference(node, *sources))
+        result = encode(exact, node.type)
     assert result.shape == node.layout.blocks[::-1], (
         f"{node.op.name}'s reference gave the shape {result.shape}"
     )
+    if got is not None and node.op.tolerance and node.type in ("f16", "bf16"):
+        other = differences(got, result)
+        low, high = (encode(exact[other] * (1 + side * _NEAR_TIE), node.type) for side in (-1, 1))
+        result[other] = np.where((got[other] == low) | (got[other] == high), got[other], result[other])
     return result
 
 
