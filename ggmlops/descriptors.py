@@ -74,6 +74,8 @@ class Op:
     has_inplace: bool = False  # whether the result may overwrite the first source
     is_view: bool = False  # the result is the first source's memory, from the parameter `offset` on
     group: str | None = None  # ggml's op, UNARY or GLU, if this is a sub-op; word 0 then names it
+    # The node's value from its sources in other ops, or None, for a device that refuses it. Never in place.
+    rewrite: Callable[[Tensor], Tensor | None] = field(default=lambda node: None, repr=False)
     # For an op whose data holds indices: the words for one that a kernel reports as out of range.
     fault: Callable[[Tensor, int], str] | None = field(default=None, repr=False)
 

@@ -145,9 +145,10 @@ def _apply(symbol: str, left: Tensor | float, right: Tensor | float) -> Tensor:
     return apply_operator(symbol, left, right)
 
 
-def in_order(results: Iterable[Tensor]) -> list[Tensor]:
-    """Every node that the results need, in the order of running: depth first, sources left to right."""
-    done: dict[Tensor, None] = {}
+def in_order(results: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Tensor]:
+    """The nodes from `given` to the results, in the order of running: depth first, sources left to right."""
+    done = dict.fromkeys(given)
+    skipped = len(done)
     stack = [(result, False) for result in reversed(list(results))]
     while stack:
         node, ready = stack.pop()
@@ -156,4 +157,4 @@ def in_order(results: Iterable[Tensor]) -> list[Tensor]:
         elif node not in done:
             stack.append((node, True))
             stack.extend((parent, False) for parent in reversed(node.parents))
-    return list(done)
+    return list(done)[skipped:]

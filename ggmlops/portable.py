@@ -12,18 +12,21 @@ kernels = KernelTable()
 
 # Elementwise
 kernels.add("ADD SUB MUL DIV SCALE CLAMP", FLOATS)
+kernels.add(UNARY_OPS, FLOATS)
+kernels.add(GLU_OPS, FLOATS, swapped=(False, True))
 kernels.add("ADD_REL_POS", FLOATS, inplace=(False, True))
 
 # Rotations
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), mode=[*ROPE_MODES], no_trunc=(False, True))
 
 # Copies and index remaps
-kernels.add("CPY CONT DUP REPEAT PAD_REFLECT_1D", PLAIN)
+kernels.add("CPY CONT DUP REPEAT PAD_REFLECT_1D CONCAT GET_ROWS", PLAIN)
 kernels.add("PAD", PLAIN, circular=(False, True))
 kernels.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
 
 # Reductions
 kernels.add("REPEAT_BACK", PLAIN)
+kernels.add("NORM RMS_NORM SOFT_MAX", FLOATS)
 
 # Sliding windows
 kernels.add("CONV_2D_DW", FLOATS)
@@ -35,6 +38,3 @@ kernels.add(
     align_corners=(False, True),
     antialias=(False, True),
 )
-kernels.add(f"{UNARY_OPS} NORM RMS_NORM SOFT_MAX", FLOATS)
-kernels.add(GLU_OPS, FLOATS, swapped=(False, True))
-kernels.add("CONCAT GET_ROWS", PLAIN)

@@ -14,34 +14,35 @@ from ..planning.placement import place
 from ..planning.plan import schedule
 from ..planning.report import COLUMNS, rows, summary, totals
 from .nodes import graph_from_python, is_python_graph
-from .options import Devices, FormatOption
+from .options import Devices, FormatOption, RewriteOption
 from .output import Format, Table, show
 
 
 def explain(
     graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or a file of cases.")],
     device: Devices = None,
+    rewrite: RewriteOption = False,
     format: FormatOption = Format.table,
 ) -> None:
     """Where would each node run? Devices go by priority. Exit status 1 means that some node falls back."""
     chosen = targets(device or DEFAULT_DEVICE)
     explain_some = _explain_graph if is_python_graph(graph) else _explain_cases
-    raise typer.Exit(0 if explain_some(graph, chosen, format) else 1)
+    raise typer.Exit(0 if explain_some(graph, chosen, rewrite, format) else 1)
 
 
-def _explain_graph(graph: str, devices: Sequence[Target], format: Format) -> bool:
-    planned = schedule(graph_from_python(graph), devices)
+def _explain_graph(graph: str, devices: Sequence[Target], rewrite: bool, format: Format) -> bool:
+    planned = schedule(graph_from_python(graph), devices, rewrite=rewrite)
     data = summary(planned)
     show(format, {"device": devices[0].name, **data}, Table(COLUMNS, rows(data)), *totals(data))
     return not planned.placement.refusals
 
 
-def _explain_cases(file: str, devices: Sequence[Target], format: Format) -> bool:
+def _explain_cases(file: str, devices: Sequence[Target], rewrite: bool, format: Format) -> bool:
     nodes = []
     for case in read_cases(Path(file)):
         device, reason = None, case.problem
         if case.node:
-            placement = place(in_order([case.node]), devices)
+            placement = place(in_order([case.node]), devices, rewrite)
             device, reason = placement.devices[case.node].name, placement.reason(case.node)
         nodes.append({"op": case.op, "name": case.name, "device": device, "reason": reason})
     first = sum(node["device"] == devices[0].name for node in nodes)

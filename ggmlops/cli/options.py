@@ -18,6 +18,9 @@ FormatOption = Annotated[Format, typer.Option("--format", help="How to print the
 Devices = Annotated[
     list[str] | None, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]", help="Repeat it for several.")
 ]
+RewriteOption = Annotated[
+    bool, typer.Option("--rewrite", help="Where a device refuses an op, use an equivalent that it accepts.")
+]
 Against = Annotated[str | None, typer.Option(metavar="DEVICE", help="A second device to compare with.")]
 Ops = Annotated[
     list[str] | None, typer.Option("--op", metavar="OP", help="Only this op. Repeat it for several.")

@@ -44,9 +44,8 @@ def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
         yield from (
             op(a, eps=1e-5, in_place=True) for a in (windowed("f32", ORDINARY), new_tensor("f32", [5000, 3]))
         )
-        yield op(
-            tensor(1000.1 + np.arange(3)[:, None] * np.sin(np.arange(260)) / 100), eps=1e-6
-        )  # far from zero
+        far_from_zero = 1000.1 + np.arange(3)[:, None] * np.sin(np.arange(260)) / 100
+        yield op(tensor(far_from_zero), eps=1e-6)
 
     op = Op(
         name,

@@ -1,6 +1,7 @@
 """Padding with zeros, by wrapping round, and by reflection."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import PLAIN, Array
+from .indexing import concat
 from .sampling import sources
+from .tiling import repeat
+from .views import part
 
 __all__ = ["pad", "pad_circular", "pad_ext", "pad_ext_circular", "pad_reflect_1d"]
 
@@ -45,6 +49,30 @@ def _reference_pad(node: Tensor, a: Array) -> Array:
     return a
 
 
+def _wrapped(a: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """`length` positions from `start` on: the end of one period, whole periods, and the start of one more."""
+    n = a.ne[axis]
+    head = min(-start % n, length)
+    periods, tail = divmod(length - head, n)
+    pieces = [part(a, axis, start % n, head)] if head else []
+    if periods:
+        pieces.append(a if periods == 1 else repeat(a, [*a.ne[:axis], periods * n, *a.ne[axis + 1 :]]))
+    pieces += [part(a, axis, 0, tail)] if tail else []
+    return reduce(partial(concat, dim=axis), pieces)
+
+
+def _rewrite_pad(node: Tensor) -> Tensor | None:
+    (a,) = node.src
+    if not node.params.circular:
+        return None
+    if node.layout.count == 0:
+        return PAD(a, **{**node.params, "circular": False})
+    result: Tensor = a
+    for axis, (left, _) in enumerate(_pads(node.params)):
+        result = _wrapped(result, axis, -left, node.ne[axis])
+    return result
+
+
 def _pad_samples() -> Iterator[Tensor]:
     for build in (pad_ext, pad_ext_circular):
         for a in sources(PLAIN):
@@ -72,6 +100,7 @@ PAD = registry.add(
         ),
         types=PLAIN,
         tolerance=0,
+        rewrite=_rewrite_pad,
     )
 )
 

@@ -123,7 +123,7 @@ def through(x: Array, gate: Array) -> Array:
 
 
 def _hardsigmoid(x: Array) -> Array:
-    return np.clip((x + 3) / 6, 0, 1)
+    return np.asarray(np.clip((x + 3) / 6, 0, 1))
 
 
 def _gelu(x: Array) -> Array:
@@ -137,6 +137,10 @@ def _gelu_erf(x: Array) -> Array:
 
 def _gelu_quick(x: Array) -> Array:
     return through(x, logistic(1.702 * x))
+
+
+def _elu(x: Array) -> Array:
+    return np.where(x > 0, x, np.expm1(x))
 
 
 def _round(x: Array) -> Array:
@@ -156,9 +160,7 @@ sgn, sgn_inplace = _both(
 neg, neg_inplace = _both(_op("NEG", 2, "-x.", np.negative, exact=True))
 step, step_inplace = _both(_op("STEP", 3, "1 above zero, else 0.", lambda x: 1.0 * (x > 0), exact=True))
 tanh, tanh_inplace = _both(_op("TANH", 4, "The hyperbolic tangent.", np.tanh))
-elu, elu_inplace = _both(
-    _op("ELU", 5, "x above zero, else exp(x) - 1.", lambda x: np.where(x > 0, x, np.expm1(x)))
-)
+elu, elu_inplace = _both(_op("ELU", 5, "x above zero, else exp(x) - 1.", _elu))
 relu, relu_inplace = _both(
     _op("RELU", 6, "max(x, 0). NaN stays NaN.", lambda x: np.maximum(x, 0), exact=True)
 )

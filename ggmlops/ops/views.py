@@ -123,6 +123,13 @@ def view_4d(
     return _view(a, [ne0, ne1, ne2, ne3], [nb1, nb2, nb3], offset)
 
 
+def part(a: Tensor, axis: int, start: int, size: int) -> Tensor:
+    """A view of `size` positions of one axis, from `start` on."""
+    if size == a.ne[axis]:
+        return a
+    return VIEW(a, ne=[*a.ne[:axis], size, *a.ne[axis + 1 :]], nb=a.nb, offset=start * a.nb[axis])
+
+
 def strided(layout: Layout, offset: int = 0) -> Tensor:
     """A stand-in for any tensor of this layout: an input, or a view of one that is just large enough."""
     if offset == 0 and layout == Layout.of(layout.type, layout.ne):

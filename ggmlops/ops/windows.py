@@ -7,14 +7,19 @@ import numpy as np
 from ..descriptors import Draft, Op, Result, registry, require, unless_packed
 from ..graph import Tensor
 from ..layout import four
-from ..leaves import new_tensor
+from ..leaves import new_tensor, tensor
 from ..params import Param
 from ..types import FLOATS, Array
+from .copies import cast, cont, cont_4d
+from .indexing import get_rows
+from .padding import pad
 from .sampling import layouts, sources
+from .views import part, permute, reshape
 
 __all__ = ["add_rel_pos", "add_rel_pos_inplace", "get_rel_pos", "win_part", "win_unpart", "win_unpart_ext"]
 
 _SAM_BATCHES = (("f32", 1), ("f16", 32))
+_MOST_INDICES = 2**24  # in the table that GET_REL_POS's rewrite builds, even just to explain a refusal
 
 
 def windows_across(n: int, w: int) -> int:
@@ -41,6 +46,17 @@ def _reference_win_part(node: Tensor, a: Array) -> Array:
     return padded.reshape(batch, ny, w, nx, w, channels).swapaxes(2, 3).reshape(-1, w, w, channels)
 
 
+def _packed(a: Tensor) -> Tensor:
+    return a if a.layout.is_contiguous else cont(a)
+
+
+def _rewrite_win_part(node: Tensor) -> Tensor:
+    (a,), (nx, ny, w) = node.src, node.params.values()
+    channels, width, height, batch = a.ne
+    padded = pad(a, 0, nx * w - width, ny * w - height) if width % w or height % w else _packed(a)
+    return cont_4d(permute(reshape(padded, [channels * w, nx, w, ny * batch]), 0, 2, 1, 3), *node.ne)
+
+
 def _win_part_samples() -> Iterator[Tensor]:
     yield from (win_part(a, 3) for a in sources(FLOATS))
     yield from (win_part(a, 2) for a in layouts("f32", (6, 5, 4, 1)))
@@ -57,6 +73,7 @@ WIN_PART = registry.add(
         _win_part_samples,
         params=(Param("nx", 0, default=0), Param("ny", 1, default=0), Param("w", 2, minimum=1)),
         tolerance=0,
+        rewrite=_rewrite_win_part,
         beyond_ggml=lambda node: _window_beyond_ggml(node.src[0]),
         benchmarks=lambda: [win_part(new_tensor(t, [768, 64, 64, b]), 14) for t, b in _SAM_BATCHES],
     )
@@ -86,6 +103,14 @@ def _reference_win_unpart(node: Tensor, a: Array) -> Array:
     return whole[:, :height, :width]
 
 
+def _rewrite_win_unpart(node: Tensor) -> Tensor:
+    (channels, width, height, batch), w = node.ne, node.params.w
+    nx, ny = windows_across(width, w), windows_across(height, w)
+    by_window = reshape(_packed(node.src[0]), [channels * w, w, nx, ny * batch])
+    whole = cont_4d(permute(by_window, 0, 2, 1, 3), channels, nx * w, ny * w, batch)
+    return part(part(whole, 1, 0, width), 2, 0, height)
+
+
 def _win_unpart_samples() -> Iterator[Tensor]:
     for image in sources(FLOATS):
         yield win_unpart_ext(new_tensor(image.type, win_part(image, 3).ne), *image.ne[1:], 3)
@@ -103,6 +128,7 @@ WIN_UNPART = registry.add(
         _win_unpart_samples,
         params=(Param("w", 0, minimum=1),),
         tolerance=0,
+        rewrite=_rewrite_win_unpart,
         beyond_ggml=_window_beyond_ggml,
         benchmarks=lambda: [
             win_unpart_ext(new_tensor(t, [768, 14, 14, 25 * b]), 64, 64, b, 14) for t, b in _SAM_BATCHES
@@ -137,6 +163,14 @@ def rel_pos_rows(qh: int, kh: int) -> Array:
     return np.asarray((queries - keys) + np.float32((kh - 1) * sk)).astype(np.int32)
 
 
+def _rewrite_get_rel_pos(node: Tensor) -> Tensor | None:
+    _, kh, qh, _ = node.ne
+    if qh * kh > _MOST_INDICES:
+        return None
+    rows = reshape(get_rows(node.src[0], tensor(rel_pos_rows(qh, kh).ravel())), node.ne)
+    return rows if rows.type == node.type else cast(rows, node.type)
+
+
 def _get_rel_pos_samples() -> Iterator[Tensor]:
     for type in FLOATS:
         yield from (get_rel_pos(a, 7, 7) for a in layouts(type, (12, 13, 1, 1)))
@@ -155,6 +189,7 @@ GET_REL_POS = registry.add(
         lambda node, a: a[0, 0][rel_pos_rows(node.ne[2], node.ne[1])][None],
         _get_rel_pos_samples,
         tolerance=0,
+        rewrite=_rewrite_get_rel_pos,
         beyond_ggml=lambda node: None if node.ne[1] == node.ne[2] else "ggml's GET_REL_POS needs qh == kh",
         benchmarks=lambda: [get_rel_pos(new_tensor("f16", [64, 127]), 64, 64)],
     )

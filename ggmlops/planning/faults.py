@@ -18,9 +18,8 @@ class FaultRecords:
 
     def take(self) -> GraphError | None:
         """The error for the first node that faulted since the last call, if one did."""
-        records = (
-            self._device.read(self._buffer, 0, self._nbytes).view(np.int32).reshape(len(self._nodes), -1)
-        )
+        words = self._device.read(self._buffer, 0, self._nbytes).view(np.int32)
+        records = words.reshape(len(self._nodes), -1)
         for which in np.flatnonzero(records[:, 0]):
             self._clear()
             node = self._nodes[which]

@@ -32,10 +32,13 @@ def as_tensors(given: Any, what: str) -> list[Tensor]:
 
 
 def schedule(
-    outputs: Sequence[Tensor], devices: Sequence[Target], effects: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor],
+    devices: Sequence[Target],
+    effects: Sequence[Tensor] = (),
+    rewrite: bool = False,
 ) -> Schedule:
     """Everything about a plan that can be known without a driver."""
-    return Schedule(place(in_order([*effects, *outputs]), devices), outputs)
+    return Schedule(place(in_order([*effects, *outputs]), devices, rewrite), outputs)
 
 
 class Plan:
@@ -47,15 +50,17 @@ class Plan:
         device: DeviceChoice = DEFAULT_DEVICE,
         fallback: FallbackPolicy = "warn",
         effects: Tensor | Sequence[Tensor] = (),
+        rewrite: bool = False,
     ) -> None:
         policies = ("warn", "allow", "error")
         require(fallback in policies, unknown("fallback", fallback, policies))
+        require(isinstance(rewrite, bool), f"rewrite must be True or False, got {rewrite!r}")
         self._is_single = isinstance(outputs, Tensor)
         self._outputs = as_tensors(outputs, "outputs")
         for output in self._outputs:
             dtype_of(output.type)
         devices = {device.target: device for device in map(open_device, targets(device))}
-        self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"))
+        self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"), rewrite)
         self._named = _inputs_by_name(list(self._schedule.placement.devices))
         if self.fallbacks and fallback == "error":
             raise UnsupportedOpError(fallback_message(self._schedule))
@@ -70,6 +75,11 @@ class Plan:
     def fallbacks(self) -> list[Fallback]:
         """The nodes that the first device refused, each with its verdict."""
         return self._schedule.placement.fallbacks
+
+    @property
+    def rewritten(self) -> list[Tensor]:
+        """The nodes that run as an equivalent in other ops."""
+        return list(self._schedule.placement.rewrites)
 
     def device_of(self, tensor: Tensor) -> str:
         """The name of the backend that runs the node."""
@@ -160,13 +170,15 @@ def plan(
     device: DeviceChoice = DEFAULT_DEVICE,
     fallback: FallbackPolicy = "warn",
     effects: Tensor | Sequence[Tensor] = (),
+    rewrite: bool = False,
 ) -> Plan:
     """Place, allocate and compile a graph.
 
     `device` is a name, "auto" or a list by priority; the CPU is always last. `fallback` says what happens
-    when the first device refuses a node. `effects` are nodes that run first and return nothing.
+    when the first device refuses a node. `effects` are nodes that run first and return nothing. With
+    `rewrite`, a device that refuses a node runs an equivalent in other ops, if it accepts all of one.
     """
-    return Plan(outputs, device, fallback, effects)
+    return Plan(outputs, device, fallback, effects, rewrite)
 
 
 def compute(outputs: Tensor | Sequence[Tensor], inputs: Inputs | None = None, **plan_options: Any) -> Any:

@@ -23,6 +23,7 @@ def summary(schedule: Schedule) -> dict[str, Any]:
             "ne": list(node.ne),
             "nb": list(node.nb),
             "src": [numbers[source] for source in node.parents],
+            "rewritten_as": numbers[placement.rewrites[node].result] if node in placement.rewrites else None,
             "device": device.name,
             "reason": placement.reason(node),
         }
@@ -51,6 +52,7 @@ def rows(data: dict[str, Any]) -> list[tuple[str, ...]]:
     for node in data["nodes"]:
         label = f"{node['op']}({', '.join(map(str, node['src']))})" if node["src"] else node["op"]
         label += f" {node['name']!r}" if node["name"] else ""
+        label += "" if node["rewritten_as"] is None else f" = {node['rewritten_as']}"
         result = Layout(node["type"], tuple(node["ne"]), tuple(node["nb"]))
         table.append((str(node["index"]), label, str(result), node["device"], node["reason"]))
     return table
@@ -82,7 +84,7 @@ def fallback_message(schedule: Schedule) -> str:
         f"{node.op.name} to {placement.devices[node].name}: {placement.reason(node)}"
         for node in placement.refusals
     )
-    total = sum(node.computes for node in placement.devices)
+    total = sum(node.computes and node not in placement.rewrites for node in placement.devices)
     head = (
         f"{placement.targets[0].name} refuses {len(placement.refusals)} of {total} nodes; "
         f"falling back copies {size_text(schedule.copied_bytes)} between devices in each run"

@@ -45,7 +45,9 @@ class Schedule:
         self._changed: set[Tensor] = set()
 
         for node, device in placement.devices.items():
-            if node.computes:
+            if rewrite := placement.rewrites.get(node):
+                self.current[node] = self.current.pop(rewrite.result.root)
+            elif node.computes:
                 self._run(node, device)
         self.outputs = {output: self._keep(output) for output in outputs}
         self.arenas = {device: lay_out(self._transient(device)) for device in placement.targets}
