@@ -28,6 +28,9 @@ kernels.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
 kernels.add("REPEAT_BACK", PLAIN)
 kernels.add("NORM RMS_NORM SOFT_MAX", FLOATS)
 
+# Sorts
+kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "desc"))
+
 # Sliding windows
 kernels.add("CONV_2D_DW", FLOATS)
 kernels.add("IM2COL", FLOATS, is_2D=(False, True))

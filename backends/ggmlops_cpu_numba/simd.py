@@ -256,3 +256,9 @@ def lane_max(_: Any, x: Any) -> Any:
         return builder.select(compare(">", a, b), a, b)
 
     return _across(x, larger)
+
+
+@builtin
+def lane_bits(_: Any, mask: Any) -> Any:
+    """A bit for each lane, the first lowest."""
+    return types.int64(mask), lambda c, builder, s, xs: builder.zext(builder.bitcast(xs[0], I16), I64)

@@ -16,6 +16,7 @@ from . import (
     resizing,
     rotary,
     sliding,
+    sorting,
 )
 from .tasks import LOWERINGS
 
@@ -31,4 +32,5 @@ __all__ = [
     "resizing",
     "rotary",
     "sliding",
+    "sorting",
 ]

@@ -12,6 +12,7 @@ from .patches import *
 from .products import *
 from .resizing import *
 from .rotary import *
+from .sorting import *
 from .tiling import *
 from .unary import *
 from .views import *
