@@ -10,7 +10,7 @@ from ..types import TYPES
 from .elementwise import copy, elementwise
 from .expr import COLUMN, INDEX, Expr, arg
 from .products import product
-from .sliding import in_memory_order, interior, over_window, tap
+from .sliding import in_memory_order, interior, leaving_axes, over_window, tap
 from .tasks import Map, Strided, Task, all_of, lowers, views
 
 # The axes of patches. A kernel has the first three, and then its filters.
@@ -80,10 +80,10 @@ def _gather(patches: Strided, image: Strided, steps: Sequence[int], top: int = 0
     across = tap(index[X], index[KX], s0, p0, d0)
     down = tap(index[Y], index[KY], s1, p1 - top * s1, d1)
     position = [across, down, index[CHANNEL], index[IMAGE]]
-    inside = image.contains(position, [axis for axis, pad in enumerate((p0, p1)) if pad])
+    inside = image.contains(position, leaving_axes(image, patches.sizes, steps))
     if image.operand.type == patches.operand.type:
         image, patches = image.bits, patches.bits
-    lean = interior(image.sizes[0], patches.sizes[KX], s0, p0, d0) if p0 and index[X] is COLUMN else range(0)
+    lean = interior(image.sizes[0], patches.sizes[KX], s0, p0, d0) if index[X] is COLUMN else range(0)
     is_checked = inside is not None and COLUMN in inside.free
     return Map(
         sizes, patches.store(index, image.load(position, inside)), interior=lean if is_checked else None

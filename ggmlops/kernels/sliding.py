@@ -25,6 +25,12 @@ def interior(n: int, taps: int, stride: int, pad: int, dilation: int) -> range:
     return range(-(-pad // stride), (n - 1 + pad - (taps - 1) * dilation) // stride + 1)
 
 
+def leaving_axes(image: Strided, taps: Sequence[int], steps: Sequence[int]) -> list[int]:
+    """The axes on which some window reaches outside the image."""
+    pads, dilations = steps[2:4], steps[4:6]
+    return [axis for axis in (0, 1) if pads[axis] or (taps[axis] - 1) * dilations[axis] >= image.sizes[axis]]
+
+
 def over_window(taps: Sequence[int], initial: Value, step: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
     """Fold `step(total, x, y)` over a window of two axes."""
     across, down = (n if max(taps) <= _UNROLLED_TAPS else arg(n) for n in taps)
@@ -35,7 +41,7 @@ def over_window(taps: Sequence[int], initial: Value, step: Callable[[Expr, Expr,
 def conv_2d_dw(node: Tensor) -> list[Map]:
     (dst, kernel, image), (s0, s1, p0, p1, d0, d1) = views(node), node.params.values()
     sizes, (x, y, channel, batch) = in_memory_order(dst)
-    padded = [axis for axis, pad in enumerate((p0, p1)) if pad]
+    padded = leaving_axes(image, kernel.sizes, list(node.params.values()))
 
     def step(total: Expr, kx: Expr, ky: Expr) -> Expr:
         index = [tap(x, kx, s0, p0, d0), tap(y, ky, s1, p1, d1), channel, batch]

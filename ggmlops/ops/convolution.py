@@ -22,8 +22,10 @@ def output_size(axis: int, n: int, taps: int, stride: int, pad: int, dilation: i
     require(taps >= 1, f"the kernel is empty on axis {axis}")
     if n == 0 and reach > 2 * pad:
         return 0
-    require(reach <= n + 2 * pad, f"the kernel spans {reach} on axis {axis}, the padded input {n + 2 * pad}")
-    return (n + 2 * pad - reach) // stride + 1
+    # ggml's division rounds toward zero, so one window may overhang by less than a stride. It sees zeros.
+    room = n + 2 * pad - reach
+    require(room > -stride, f"the kernel spans {reach} on axis {axis}, the padded input {n + 2 * pad}")
+    return max(room, 0) // stride + 1
 
 
 def under_each_tap(
@@ -31,7 +33,7 @@ def under_each_tap(
 ) -> Iterator[tuple[int, int, Array]]:
     """For the references: each tap's y and x, and the pixels that it sees as the window slides."""
     s0, s1, p0, p1, d0, d1 = steps
-    padded = np.pad(images, [(0, 0), (0, 0), (p1, p1), (p0, p0)])
+    padded = np.pad(images, [(0, 0), (0, 0), (p1, p1 + d1 * taps[1]), (p0, p0 + d0 * taps[0])])
     for y, x in np.ndindex(taps[1], taps[0]):
         yield y, x, padded[:, :, y * d1 :: s1, x * d0 :: s0][:, :, : positions[1], : positions[0]]
 
@@ -65,6 +67,7 @@ def _depthwise_samples() -> Iterator[Tensor]:
     yield from (conv_2d_dw_direct(a, b) for a, b in product(kernels, images))
     for b, steps in product(images, ((2, 3, 1, 2, 1, 1), (1, 2, 4, 0, 3, 2))):
         yield conv_2d_dw_direct(kernels[0], b, *steps)
+    yield conv_2d_dw_direct(kernels[0], new_tensor("f32", [2, 2, 19]), 2, 3)  # the window overhangs
 
 
 CONV_2D_DW = registry.add(
@@ -139,6 +142,7 @@ def _dense_samples() -> Iterator[Tensor]:
     yield _dense("f32", [1, 1, 9, 5], [21, 12, 9], 2, 1, 0, 1)
     yield _dense("f16", [16, 16, 3, 10], [48, 32, 3], 16, 16)
     yield _dense("f32", [9, 2, 3, 4], [30, 5, 3, 2], 4, 1, 3, 1)
+    yield _dense("f32", [3, 3, 2, 4], [2, 2, 2], 2, 3)  # the window overhangs
     yield _dense("f32", [3, 3, 0, 2], [5, 4, 0])
     yield _dense("f32", [7, 7, 5, 2], [201, 190, 5, 2], 1, 1, 3, 3)  # patches for more than one band
 
