@@ -105,6 +105,9 @@ class Call:
     src: Sequence[Region | None]
     scratch: Region | None = None
     fault: Region | None = None  # the record, if the op has a `fault`
+    task: Any = (
+        None  # for a backend that `fuses`: one launch, in place of the node's own. `src` has its slots
+    )
 
 
 @dataclass(frozen=True)

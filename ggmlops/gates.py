@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from .backend import YES, Backend, Coverage, Device, DeviceInfo, Verdict
+from .backend import YES, Backend, Call, Coverage, Device, DeviceInfo, Verdict
 from .descriptors import Op, registry
 from .errors import DeviceError, UnsupportedOpError
 from .graph import Tensor
@@ -116,7 +116,8 @@ class KernelTable:
 class KernelBackend(Backend):
     """A backend from a kernel table and a driver module, which is imported only when a device is needed.
 
-    The module has `discover()` and `connect(backend, info)`.
+    The module has `discover()` and `connect(backend, info)`. `fuses` names the kinds of task that may take
+    over their readers' work; a backend that names any must launch what `launches` gives.
     """
 
     def __init__(
@@ -127,10 +128,11 @@ class KernelBackend(Backend):
         cure: str,
         aliases: tuple[str, ...] = (),
         priority: int = 0,
+        fuses: tuple[type[Task], ...] = (),
     ) -> None:
         super().__init__()
         self.name, self.kernels, self.aliases, self.priority = name, kernels, aliases, priority
-        self._driver, self._cure = driver, cure
+        self.fuses, self._driver, self._cure = fuses, driver, cure
         self._lowered: dict[object, Sequence[Task]] = {}
 
     def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:
@@ -156,6 +158,9 @@ class KernelBackend(Backend):
                 self._lowered.clear()
             tasks = self._lowered[key] = kernel.lower(node) if node.layout.count else ()
         return tasks
+
+    def launches(self, call: Call) -> Sequence[Task]:
+        return [call.task] if call.task else self.tasks(call.node)
 
     def scratch_bytes(self, node: Tensor) -> int:
         used = [each for task in self.tasks(node) for each in task.operands if each.slot == SCRATCH]

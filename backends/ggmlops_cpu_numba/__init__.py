@@ -1,10 +1,11 @@
 """cpu-numba: compiled, threaded, vectorised kernels for every valid node."""
 
 from ggmlops.gates import KernelBackend
+from ggmlops.kernels.tasks import Map
 
 from .gate import kernels
 
 backend = KernelBackend(
-    "cpu-numba", kernels, "ggmlops_cpu_numba.device", "pip install numba", aliases=("cpu",)
+    "cpu-numba", kernels, "ggmlops_cpu_numba.device", "pip install numba", aliases=("cpu",), fuses=(Map,)
 )
 supports_op = backend.supports_op

@@ -38,7 +38,7 @@ class CpuDevice(Device):
 
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
-        self._tasks = backend.tasks
+        self._tasks = backend.launches
         self._pool = Pool(thread_count())
 
     def allocate(self, nbytes: int) -> Array:
@@ -64,7 +64,7 @@ class CpuDevice(Device):
             if isinstance(step, Copy):
                 launches.append(self._pool.copy(address_of(step.dst), address_of(step.src), step.nbytes))
             else:
-                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step.node)]
+                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step)]
         return self._pool.bind(launches, keep_alive=steps)
 
     def wait(self) -> None:

@@ -37,7 +37,7 @@ class _Printer(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
         "fma": "fma({0}, {1}, {2})",
-        **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", *PRIMITIVES)},
+        **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", "to_bits", *PRIMITIVES)},
     }
 
     def __init__(self, task: Map) -> None:

@@ -233,6 +233,11 @@ def from_bits(_: Any, x: Any) -> Any:
     return lanewise([x], ["int"], "float", lambda b, x: b.bitcast(b.trunc(x, like(x, I32)), like(x, F32)))
 
 
+@builtin
+def to_bits(_: Any, x: Any) -> Any:
+    return lanewise([x], ["float"], "int", lambda b, x: b.sext(b.bitcast(x, like(x, I32)), like(x, I64)))
+
+
 def _across(x: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         vector = values[0]

@@ -1,6 +1,8 @@
 """cuda-torch: torch's memory and streams, Triton kernels, and a CUDA graph for each replay."""
 
 from ggmlops.gates import KernelBackend
+from ggmlops.kernels.products import MatMul
+from ggmlops.kernels.tasks import Map
 
 from .gate import kernels
 
@@ -11,5 +13,6 @@ backend = KernelBackend(
     "install ggmlops with its [cuda] extra",
     aliases=("cuda",),
     priority=30,
+    fuses=(Map, MatMul),
 )
 supports_op = backend.supports_op

@@ -78,7 +78,7 @@ class CudaDevice(Device):
 
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
-        self._tasks, self._is_gpu = backend.tasks, info.kind == "gpu"
+        self._tasks, self._is_gpu = backend.launches, info.kind == "gpu"
         self._device = torch.device(f"cuda:{info.which}" if self._is_gpu else "cpu")
 
     def allocate(self, nbytes: int) -> torch.Tensor:
@@ -114,7 +114,7 @@ class CudaDevice(Device):
             if isinstance(step, Copy):
                 launches.append(_copy(step))
             else:
-                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step.node)]
+                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step)]
         if not (self._is_gpu and launches):
             return in_turn(launches)
         with self._failures():

@@ -10,6 +10,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.products import PRODUCT
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
 
@@ -52,6 +53,7 @@ class _Printer(Printer):
         "to_float": "{0}.to(tl.float32)",
         "to_int": "{0}.to(tl.int32).to(INT)",
         "from_bits": "{0}.to(tl.int32).to(tl.float32, bitcast=True)",
+        "to_bits": "{0}.to(tl.int32, bitcast=True).to(INT)",
         **{name: f"tl.{name}({{0}})" for name in PRIMITIVES},
         "fabs": "tl.abs({0})",
         "sqrt": "tl.sqrt_rn({0})",
@@ -59,18 +61,22 @@ class _Printer(Printer):
 
     def __init__(self, task: Map, tile: Tile) -> None:
         super().__init__(task)
-        self._tile, (width, height, *outer) = tile, task.sizes
+        self._tile, width = tile, task.sizes[0]
         # Wide loads need Triton to see that rows start on whole vectors.
         self._alignment = math.gcd(width, 8) if width % 4 == 0 else 1
         self._width = self._hinted(width)
         self._loops = task.reduces_rows and width > tile.columns
+        self._row_axes = {ROW}
+
+    def kernel(self) -> tuple[str, int]:
+        """The source of a whole kernel, and its number of programs."""
+        task, tile, (width, height, *outer) = self.task, self._tile, self.task.sizes
         # A tile keeps to one plane, whose indices are then scalars, unless planes are too low to fill it.
         spans_planes = bool(outer) and _fill(height, tile.rows) < 0.75 and not task.transposed
         self._row_axes = set(INDEX[1:]) if spans_planes else {ROW}
         pieces = 1 if task.reduces_rows else -(-width // tile.columns)
         rows = task.rows if spans_planes else height
         bands = -(-rows // tile.rows)
-        self.programs = pieces * bands * (task.rows // rows)
 
         self.line("rest = tl.program_id(0).to(INT)")
         self._take("piece", pieces)
@@ -86,11 +92,21 @@ class _Printer(Printer):
         if not self._loops:
             self._columns_from(f"piece * {tile.columns}")
         self.row()
+        return self._source([]), pieces * bands * (task.rows // rows)
 
-    def source(self) -> str:
+    def finish(self) -> str:
+        """The source of a function that a product calls with each tile of its sums."""
+        given = {PRODUCT: "total", COLUMN: "i0", ROW: "row", INDEX[2]: "i2", INDEX[3]: "i3"}
+        for expr, name in given.items():
+            self.bind(expr, name)
+        self.row()
+        return self._source([*given.values(), "in_columns", "in_rows"])
+
+    def _source(self, leading: list[str]) -> str:
         pointers, numbers = (range(len(each)) for each in (self.task.operands, self.numbers))
-        head = f"def kernel({', '.join([*(f'p{k}' for k in pointers), *(f'n{k}' for k in numbers)])}):"
-        text = "\n".join([head, *(f"    a{k} = n{k}.to(INT)" for k in numbers), *self.lines, ""])
+        names = [*leading, *(f"p{k}" for k in pointers), *(f"n{k}" for k in numbers)]
+        casts = [f"    a{k} = tl.cast(n{k}, INT)" for k in numbers]
+        text = "\n".join([f"def kernel({', '.join(names)}):", *casts, *self.lines, ""])
         return text.replace("INT", "tl.int64" if self.task.needs_64_bits else "tl.int32")
 
     def _take(self, name: str, count: int, is_last: bool = False) -> None:
@@ -176,7 +192,15 @@ def _kernel(source: str, numbers: int) -> Any:
 @lru_cache(maxsize=4096)
 def _program(task: Map, tile: Tile) -> tuple[Any, list[int], int]:
     printer = _Printer(task, tile)
-    return _kernel(printer.source(), len(printer.numbers)), printer.numbers, printer.programs
+    source, programs = printer.kernel()
+    return _kernel(source, len(printer.numbers)), printer.numbers, programs
+
+
+@lru_cache(maxsize=4096)
+def finish_function(task: Map, tile: Tile) -> tuple[Any, list[int]]:
+    """A product's last step, and the numbers that it takes after its pointers."""
+    printer = _Printer(task, tile)
+    return _kernel(printer.finish(), 0), printer.numbers
 
 
 def launch(task: Map, call: Call) -> KernelLaunch:

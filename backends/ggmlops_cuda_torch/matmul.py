@@ -9,6 +9,7 @@ import triton.language as tl
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
+from . import maps
 from .access import converted
 from .compiler import KernelLaunch, dot_options, index_type, jit, typed
 
@@ -43,8 +44,9 @@ def choose_tile(task: MatMul) -> Tile:
 
 @jit
 def _product(
-    dst: tl.tensor, a: tl.tensor, b: tl.tensor,
-    sizes: tl.tuple, batch: tl.tuple, dst_steps: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
+    a: tl.tensor, b: tl.tensor,
+    sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
+    finish_args: tl.tuple, FINISH: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -76,16 +78,18 @@ def _product(
         b += tl.cast(b_steps[0], INT) * TILE_K
     if TILE_N == 1:
         total = tl.sum(total, 0)[None, :]
-    dst += head * dst_steps[2] + image * dst_steps[3] + ms * dst_steps[0] + ns * dst_steps[1]
-    tl.store(dst, converted(total, dst.dtype.element_ty), (ms < m) & (ns < n))
+    FINISH(total, ms, ns, head, image, ms < m, ns < n, *finish_args)
 
 
 def launch(task: MatMul, call: Call) -> KernelLaunch:
-    tile, tensors = choose_tile(task), (task.dst, task.a, task.b)
+    tile, tensors = choose_tile(task), (task.a, task.b)
     (m, n, heads, images), (k, _, a_heads, a_images) = task.dst.sizes, task.a.sizes
     memory: list[torch.Tensor] = [typed(each.operand, call) for each in tensors]
     numbers = (m, n, k), (heads, heads // a_heads, images // a_images), *(each.strides for each in tensors)
+    finish, finish_numbers = maps.finish_function(task.finishing, maps.Tile(tile.n, tile.m))
+    finish_args = *(typed(operand, call) for operand in task.finishing.operands), *finish_numbers
     options = {
+        "FINISH": finish,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
@@ -96,4 +100,4 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "num_stages": tile.stages,
     }
     programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * heads * images
-    return KernelLaunch(_product, (programs,), [*memory, *numbers], options)
+    return KernelLaunch(_product, (programs,), [*memory, *numbers, finish_args], options)

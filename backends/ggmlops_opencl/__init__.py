@@ -1,10 +1,16 @@
 """opencl: OpenCL C through pyopencl."""
 
 from ggmlops.gates import KernelBackend
+from ggmlops.kernels.tasks import Map
 
 from .gate import kernels
 
 backend = KernelBackend(
-    "opencl", kernels, "ggmlops_opencl.device", "install ggmlops with its [opencl] extra", priority=10
+    "opencl",
+    kernels,
+    "ggmlops_opencl.device",
+    "install ggmlops with its [opencl] extra",
+    priority=10,
+    fuses=(Map,),
 )
 supports_op = backend.supports_op

@@ -50,7 +50,7 @@ def discover() -> Iterator[DeviceInfo]:
 class OpenClDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
-        self._tasks, self._device = backend.tasks, _devices()[int(info.which)]
+        self._tasks, self._device = backend.launches, _devices()[int(info.which)]
         self._tuning = tuning_for(_is_cpu(self._device), self._device.platform.name)
         name_unknown_cpu(self._device)
         self._programs: dict[str, Any] = {}
@@ -81,7 +81,7 @@ class OpenClDevice(Device):
                 if isinstance(step, Copy):
                     launches.append(self._copy(step))
                 else:
-                    programs = [program_for(task, self._tuning) for task in self._tasks(step.node)]
+                    programs = [program_for(task, self._tuning) for task in self._tasks(step)]
                     launches += [self._launch(program, step) for program in programs]
 
         def replay(_pointed_to: object = steps) -> None:

@@ -1,6 +1,7 @@
 """sycl-dpctl: SYCL queues and USM through dpctl."""
 
 from ggmlops.gates import KernelBackend
+from ggmlops.kernels.tasks import Map
 
 from .gate import kernels
 
@@ -11,5 +12,6 @@ backend = KernelBackend(
     "install ggmlops with its [sycl] extra",
     aliases=("sycl",),
     priority=20,
+    fuses=(Map,),
 )
 supports_op = backend.supports_op

@@ -64,7 +64,7 @@ def _part(buffer: Any, offset: int, nbytes: int) -> Any:
 class SyclDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
-        self._tasks, device = backend.tasks, sycl_devices()[int(info.which)]
+        self._tasks, device = backend.launches, sycl_devices()[int(info.which)]
         self._tuning = tuning_for(device.is_cpu, device.sycl_platform.name)
         self._in_flight: dict[int, object] = {}  # USM is freed at once, even under a running kernel
         with self._failures():
@@ -96,7 +96,7 @@ class SyclDevice(Device):
                     ends = (_part(*region, step.nbytes) for region in (step.dst, step.src))
                     launches.append(partial(self._queue.memcpy_async, *ends, step.nbytes))
                 else:
-                    programs = [program_for(task, self._tuning) for task in self._tasks(step.node)]
+                    programs = [program_for(task, self._tuning) for task in self._tasks(step)]
                     launches += [self._launch(program, step) for program in programs]
 
         def replay() -> None:

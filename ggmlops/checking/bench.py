@@ -118,6 +118,6 @@ def replay_overhead(device: Device, nodes: int = 1000, rounds: int = 51) -> floa
     x = result = new_tensor("f32", [8], name="x")
     for index in range(nodes):
         result = result + x if index % 2 else result * 0.5
-    ready = plan(result, device.name, fallback="error")
+    ready = plan(result, device.name, fallback="error", fuse=False)
     ready.run(x=np.ones(8))
     return statistics.median(device.time(ready.launch) for _ in range(rounds)) / nodes

@@ -6,7 +6,7 @@ values that are not negative. Nothing is contracted: a fused multiply-add is wri
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +22,14 @@ class Expr:
     def __init__(self, op: str, kind: Kind, *args: Expr, detail: Any = None) -> None:
         self.op, self.kind, self.args, self.detail = op, kind, args, detail
         self.free: frozenset[Expr] = frozenset().union(*(arg.free for arg in args))
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        """The same operation on other arguments. What a loop binds or adds in `free`, it still does."""
+        if list(self.args) == list(args):
+            return self
+        made, before = Expr(self.op, self.kind, *args, detail=self.detail), Expr("", self.kind, *self.args)
+        made.free = made.free - (before.free - self.free) | (self.free - before.free)
+        return made
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on its values; use where()")
@@ -168,6 +176,10 @@ def to_int(value: Expr) -> Expr:
 
 def from_bits(value: Expr) -> Expr:
     return Expr("from_bits", "float", value)
+
+
+def to_bits(value: Expr) -> Expr:
+    return Expr("to_bits", "int", value)
 
 
 def near_edges(general: Expr, within: Value) -> Expr:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..graph import Tensor
 from .elementwise import elementwise
-from .tasks import Operand, Strided, Task, lowers, views
+from .expr import INDEX, variable
+from .tasks import Map, Operand, Strided, Task, lowers, views
+
+PRODUCT = variable("float", *INDEX[:4])
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,16 @@ class MatMul:
     a: Strided
     b: Strided
     precision: str = "f32"  # both operands may be rounded to this type
+    # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
+    finish: Map | None = None
+
+    @cached_property
+    def finishing(self) -> Map:
+        return self.finish or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
 
     @property
     def operands(self) -> list[Operand]:
-        return [self.dst.operand, self.a.operand, self.b.operand]
+        return [*self.finishing.operands, self.a.operand, self.b.operand]
 
 
 def product(dst: Strided, a: Strided, b: Strided, precision: str = "f32") -> Task:

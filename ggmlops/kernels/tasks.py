@@ -210,10 +210,13 @@ class Map:
                 pending += expr.args
         accesses = [expr for expr in seen if expr.op in ("load", "store")]
         self.operands: list[Operand] = list(dict.fromkeys(expr.detail.operand for expr in accesses))
+        self.loads = [expr for expr in accesses if expr.op == "load"]
         self.transposed = [expr for expr in accesses if expr.detail.pitch is not None]
         self.reduces_rows = any(expr.op == "over_row" for expr in seen)
+        self.has_loops = self.reduces_rows or any(expr.op == "fold" for expr in seen)
         self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
         self.rows = math.prod(self.sizes[1:])
-        largest = max(self.rows * self.sizes[0], *(operand.size for operand in self.operands))
+        self.elements = self.rows * self.sizes[0]
+        largest = max(self.elements, *(operand.size for operand in self.operands))
         # The margin is for the lanes that a tile holds beyond the edge.
         self.needs_64_bits = largest > 2**31 - 2**20 or any(each.type == "i64" for each in self.operands)

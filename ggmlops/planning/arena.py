@@ -19,14 +19,11 @@ class Block:
 
     device: Target
     nbytes: int
-    first: int
-    last: int
     stored: Tensor | None = None  # a tensor with data brings its own memory
     pinned: bool = False  # keeps its bytes between runs
+    first: int = 0
+    last: int = 0
     offset: int = 0
-
-    def use(self, step: int) -> None:
-        self.last = max(self.last, step)
 
     def pin(self) -> "Block":
         self.pinned = True

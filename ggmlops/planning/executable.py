@@ -7,10 +7,12 @@ from typing import Any
 from ..backend import Call, Copy, Device, Region, Replay, Target
 from ..errors import DeviceError, size_text
 from ..graph import Tensor
+from ..kernels.tasks import DST, SCRATCH
 from ..store import Store
 from .arena import Block
 from .faults import FaultRecords
-from .schedule import Move, Run, Schedule
+from .schedule import Schedule
+from .steps import Move, Place, Step
 
 
 class Executable:
@@ -42,7 +44,7 @@ class Executable:
 
     def region(self, block: Block, tensor: Tensor | None = None) -> Region:
         """Where the block starts, or where `tensor`, a view of it, does."""
-        offset = tensor.view_offs if tensor and tensor.layout.count else 0
+        offset = Place.of(block, tensor).offset if tensor else 0
         if block.stored:
             return Region(self._data[block.stored, block.device], offset)
         return Region(self._arenas[block.device], block.offset + offset)
@@ -110,17 +112,14 @@ class Executable:
                 replays += [self._transfer(step) for step in split.steps if isinstance(step, Move)]
         return replays
 
-    def _resolve(self, step: Run | Move) -> Call | Copy:
+    def _resolve(self, step: Step) -> Call | Copy:
         if isinstance(step, Move):
             return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
-        sources = zip(step.src, step.node.src, strict=True)
-        src = [self.region(block, source) if block else None for block, source in sources]
+        regions = {slot: self.region(block).moved(offset) for slot, (block, offset) in step.places.items()}
+        src = [regions.get(slot) for slot in range(max(len(step.nodes[-1].src), max(regions) + 1))]
+        fault = self._faults[step.device].regions[step.faulting] if step.faulting else None
         return Call(
-            step.node,
-            self.region(step.dst, step.node),
-            src,
-            self.region(step.scratch) if step.scratch else None,
-            self._faults[step.dst.device].regions[step.node] if step.node.op.fault else None,
+            step.nodes[-1], regions.get(DST, Region(None)), src, regions.get(SCRATCH), fault, step.task
         )
 
     def _transfer(self, move: Move) -> Replay:

@@ -36,9 +36,10 @@ def schedule(
     devices: Sequence[Target],
     effects: Sequence[Tensor] = (),
     rewrite: bool = False,
+    fuse: bool = True,
 ) -> Schedule:
     """Everything about a plan that can be known without a driver."""
-    return Schedule(place(in_order([*effects, *outputs]), devices, rewrite), outputs)
+    return Schedule(place(in_order([*effects, *outputs]), devices, rewrite), outputs, fuse)
 
 
 class Plan:
@@ -51,16 +52,18 @@ class Plan:
         fallback: FallbackPolicy = "warn",
         effects: Tensor | Sequence[Tensor] = (),
         rewrite: bool = False,
+        fuse: bool = True,
     ) -> None:
         policies = ("warn", "allow", "error")
         require(fallback in policies, unknown("fallback", fallback, policies))
-        require(isinstance(rewrite, bool), f"rewrite must be True or False, got {rewrite!r}")
+        for name, flag in (("rewrite", rewrite), ("fuse", fuse)):
+            require(isinstance(flag, bool), f"{name} must be True or False, got {flag!r}")
         self._is_single = isinstance(outputs, Tensor)
         self._outputs = as_tensors(outputs, "outputs")
         for output in self._outputs:
             dtype_of(output.type)
         devices = {device.target: device for device in map(open_device, targets(device))}
-        self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"), rewrite)
+        self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"), rewrite, fuse)
         self._named = _inputs_by_name(list(self._schedule.placement.devices))
         if self.fallbacks and fallback == "error":
             raise UnsupportedOpError(fallback_message(self._schedule))
@@ -171,14 +174,16 @@ def plan(
     fallback: FallbackPolicy = "warn",
     effects: Tensor | Sequence[Tensor] = (),
     rewrite: bool = False,
+    fuse: bool = True,
 ) -> Plan:
     """Place, allocate and compile a graph.
 
     `device` is a name, "auto" or a list by priority; the CPU is always last. `fallback` says what happens
     when the first device refuses a node. `effects` are nodes that run first and return nothing. With
     `rewrite`, a device that refuses a node runs an equivalent in other ops, if it accepts all of one.
+    Without `fuse`, each node keeps its own launches.
     """
-    return Plan(outputs, device, fallback, effects, rewrite)
+    return Plan(outputs, device, fallback, effects, rewrite, fuse)
 
 
 def compute(outputs: Tensor | Sequence[Tensor], inputs: Inputs | None = None, **plan_options: Any) -> Any:

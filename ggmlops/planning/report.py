@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import size_text
 from ..layout import Layout
 from .schedule import Schedule
+from .steps import Run
 
 COLUMNS = ("#", "node", "result", "device", "reason")
 
@@ -14,6 +15,8 @@ def summary(schedule: Schedule) -> dict[str, Any]:
     """Placement, splits and memory as plain data."""
     placement = schedule.placement
     numbers = {node: number for number, node in enumerate(placement.devices)}
+    runs = [step for step in schedule.steps if isinstance(step, Run)]
+    hosts = {node: numbers[run.nodes[-1]] for run in runs for node in run.nodes[:-1]}
     nodes = [
         {
             "index": numbers[node],
@@ -26,6 +29,7 @@ def summary(schedule: Schedule) -> dict[str, Any]:
             "rewritten_as": numbers[placement.rewrites[node].result] if node in placement.rewrites else None,
             "device": device.name,
             "reason": placement.reason(node),
+            "fused_into": hosts.get(node),
         }
         for node, device in placement.devices.items()
     ]
@@ -53,6 +57,7 @@ def rows(data: dict[str, Any]) -> list[tuple[str, ...]]:
         label = f"{node['op']}({', '.join(map(str, node['src']))})" if node["src"] else node["op"]
         label += f" {node['name']!r}" if node["name"] else ""
         label += "" if node["rewritten_as"] is None else f" = {node['rewritten_as']}"
+        label += "" if node["fused_into"] is None else f", fused into {node['fused_into']}"
         result = Layout(node["type"], tuple(node["ne"]), tuple(node["nb"]))
         table.append((str(node["index"]), label, str(result), node["device"], node["reason"]))
     return table

@@ -3,24 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 from ..backend import Target
 from ..graph import Tensor
+from ..kernels.tasks import DST, SCRATCH
 from .arena import Block, lay_out
+from .fusion import fused
 from .placement import Placement
-
-
-class Run(NamedTuple):
-    node: Tensor
-    dst: Block
-    src: Sequence[Block | None]
-    scratch: Block | None
-
-
-class Move(NamedTuple):
-    dst: Block
-    src: Block
+from .steps import Move, Place, Run, Step
 
 
 @dataclass(frozen=True)
@@ -28,15 +18,15 @@ class Split:
     """Consecutive steps on one device, or with no device, copies between devices."""
 
     device: Target | None
-    steps: Sequence[Run | Move]
+    steps: Sequence[Step]
 
 
 class Schedule:
     """Follows which devices hold each tensor's memory up to date, and copies it to those that do not."""
 
-    def __init__(self, placement: Placement, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, placement: Placement, outputs: Sequence[Tensor], fuse: bool = True) -> None:
         self.placement = placement
-        self.steps: list[Run | Move] = []
+        self.steps: list[Step] = []
         self.inputs: dict[Tensor, Block] = {}  # only those whose value is read
         self.uploads: list[Block] = []  # of tensors with data: these copies must be current at the start
         self.written = {node.root for node in placement.devices if node.in_place}
@@ -50,20 +40,22 @@ class Schedule:
             elif node.computes:
                 self._run(node, device)
         self.outputs = {output: self._keep(output) for output in outputs}
-        self.arenas = {device: lay_out(self._transient(device)) for device in placement.targets}
+        if fuse:
+            self.steps = fused(self.steps, set(self.outputs.values()))
+        transient = self._by_lifetime()
+        self.arenas = {
+            device: lay_out([block for block in transient if block.device == device])
+            for device in placement.targets
+        }
 
     @property
     def splits(self) -> list[Split]:
-        def device(step: Run | Move) -> Target | None:
-            crosses = isinstance(step, Move) and step.src.device != step.dst.device
-            return None if crosses else step.dst.device
-
-        return [Split(key, list(steps)) for key, steps in groupby(self.steps, device)]
+        return [Split(device, list(steps)) for device, steps in groupby(self.steps, lambda step: step.device)]
 
     @property
     def copied_bytes(self) -> int:
         """Between devices, in each run."""
-        return sum(step.dst.nbytes for split in self.splits if not split.device for step in split.steps)
+        return sum(step.dst.nbytes for step in self.steps if isinstance(step, Move) and not step.device)
 
     def stored(self, device: Target) -> list[Tensor]:
         """The tensors with data that the device holds."""
@@ -71,21 +63,26 @@ class Schedule:
 
     def may_fault(self, device: Target) -> list[Tensor]:
         """The device's nodes that read indices from their data."""
-        runs = [step for step in self.steps if isinstance(step, Run) and step.dst.device == device]
-        return [run.node for run in runs if run.node.op.fault]
+        runs = [step for step in self.steps if isinstance(step, Run) and step.device == device]
+        return list({run.faulting: None for run in runs if run.faulting})
 
-    def _transient(self, device: Target) -> list[Block]:
-        return [block for block in self._blocks if block.device == device and not block.stored]
+    def _by_lifetime(self) -> list[Block]:
+        """The blocks that need room in an arena, each with its first and last step."""
+        used: dict[Block, None] = {}
+        for now, blocks in enumerate([*(step.blocks for step in self.steps), self.outputs.values()]):
+            for block in blocks:
+                block.first, block.last = block.first if block in used else now, now
+                used[block] = None
+        return [block for block in self._blocks if not block.stored and (block in used or block.pinned)]
 
     def _new(self, device: Target, nbytes: int, stored: Tensor | None = None) -> Block:
-        self._blocks.append(Block(device, nbytes, len(self.steps), len(self.steps), stored))
+        self._blocks.append(Block(device, nbytes, stored))
         return self._blocks[-1]
 
     def _memory_for(self, root: Tensor, device: Target) -> Block:
         return self._new(device, root.layout.nbytes, root if root.store else None)
 
     def _move(self, src: Block, dst: Block) -> Block:
-        src.use(len(self.steps))
         if src.nbytes:
             self.steps.append(Move(dst, src))
         return dst
@@ -125,12 +122,11 @@ class Schedule:
             dst = self._memory_for(root, device)
         if node.op.writes is not None:
             src[node.op.writes] = dst
-        scratch_bytes = device.backend.scratch_bytes(node)
-        scratch = self._new(device, scratch_bytes) if scratch_bytes else None
-        for block in (dst, *src):
-            if block:
-                block.use(len(self.steps))
-        self.steps.append(Run(node, dst, src, scratch))
+        places = {slot: Place.of(block, node.src[slot]) for slot, block in enumerate(src) if block}
+        places[DST] = Place.of(dst, node)
+        if scratch_bytes := device.backend.scratch_bytes(node):
+            places[SCRATCH] = Place(self._new(device, scratch_bytes))
+        self.steps.append(Run(device, (node,), places, (DST, SCRATCH)))
         self.current[root] = {device: dst}
         self._changed.add(root)
 
@@ -140,7 +136,6 @@ class Schedule:
         if block.pinned:  # an output may be fed back, so setting an input must not change it
             block = self._move(block, self._memory_for(output.root, block.device))
             self.current[output.root][block.device] = block
-        block.use(len(self.steps) + len(self.placement.devices))
         return block
 
 
