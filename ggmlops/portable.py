@@ -5,8 +5,9 @@ A backend starts from this table, and then narrows, replaces or refuses single o
 
 from .gates import KernelTable
 from .kernels.activations import GLU_OPS, UNARY_OPS
+from .ops.rearranging import TRIANGLES
 from .ops.rotary import ROPE_MODES
-from .types import FLOATS, PLAIN
+from .types import FLOATS, INTEGERS, PLAIN
 
 kernels = KernelTable()
 
@@ -15,6 +16,9 @@ kernels.add("ADD SUB MUL DIV SCALE CLAMP", FLOATS)
 kernels.add(UNARY_OPS, FLOATS)
 kernels.add(GLU_OPS, FLOATS, swapped=(False, True))
 kernels.add("ADD_REL_POS", FLOATS, inplace=(False, True))
+kernels.add("FILL ARANGE TIMESTEP_EMBEDDING", FLOATS)
+kernels.add("ADD_ID", (*FLOATS, "i32"))
+kernels.add("ACC", FLOATS, inplace=(False, True))
 
 # Rotations
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), mode=[*ROPE_MODES], no_trunc=(False, True))
@@ -23,8 +27,13 @@ kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), mode=[*ROPE_MODES], no_trunc=(Fa
 kernels.add("CPY CONT DUP REPEAT PAD_REFLECT_1D CONCAT GET_ROWS", PLAIN)
 kernels.add("PAD", PLAIN, circular=(False, True))
 kernels.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
+kernels.add("DIAG ROLL", PLAIN)
+kernels.add("TRI", PLAIN, triangle=[*TRIANGLES])
+kernels.add("SET", PLAIN, inplace=(False, True))
 
 # Reductions
+kernels.add("SUM SUM_ROWS MEAN L2_NORM GROUP_NORM", FLOATS)
+kernels.add("COUNT_EQUAL", INTEGERS)
 kernels.add("REPEAT_BACK", PLAIN)
 kernels.add("NORM RMS_NORM SOFT_MAX", FLOATS)
 

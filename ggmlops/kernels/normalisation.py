@@ -3,11 +3,28 @@
 import math
 from collections.abc import Sequence
 
+from ..arrays import aligned
 from ..graph import Tensor
 from .elementwise import simplify
-from .expr import COLUMN, INDEX, Expr, arg, fma, maximum, over_row, real, to_float, where
+from .expr import (
+    COLUMN,
+    INDEX,
+    ROW,
+    Expr,
+    arg,
+    fma,
+    maximum,
+    minimum,
+    over_row,
+    real,
+    stride,
+    to_float,
+    where,
+)
 from .functions import LARGEST, exp, sqrt
 from .tasks import Map, Strided, lowers, views
+
+_PIECE = 4096  # elements that a device keeps at hand for a second pass
 
 
 def by_rows(tensors: Sequence[Strided]) -> list[Strided]:
@@ -18,13 +35,71 @@ def by_rows(tensors: Sequence[Strided]) -> list[Strided]:
 
 @lowers("NORM RMS_NORM")
 def norm(node: Tensor) -> list[Map]:
-    dst, src = by_rows(views(node))
-    x, count = src.load(INDEX), real(node.ne[0])
-    if node.op.name == "NORM":
+    return [_norm_rows(views(node), node.params.eps, centred=node.op.name == "NORM")]
+
+
+def _norm_rows(tensors: Sequence[Strided], eps: float, centred: bool) -> Map:
+    dst, src = by_rows(tensors)
+    x, count = src.load(INDEX), real(dst.sizes[0])
+    if centred:
         x = x - src.load([0, *INDEX[1:]])  # or a mean far from zero would round the spread away
         x = x - over_row("sum", x) / count
-    scale = 1 / sqrt(over_row("sum", x * x) / count + real(node.params.eps))
-    return [Map(dst.sizes, dst.store(INDEX, x * scale))]
+    scale = 1 / sqrt(over_row("sum", x * x) / count + real(eps))
+    return Map(dst.sizes, dst.store(INDEX, x * scale))
+
+
+@lowers("L2_NORM")
+def l2_norm(node: Tensor) -> list[Map]:
+    dst, src = by_rows(views(node))
+    x = src.load(INDEX)
+    length = maximum(real(node.params.eps), sqrt(over_row("sum", x * x)))
+    return [Map(dst.sizes, dst.store(INDEX, x * (1 / length)))]
+
+
+@lowers("GROUP_NORM")
+def group_norm(node: Tensor) -> list[Map]:
+    channels, tasks = -(-node.ne[2] // node.params.n_groups), []
+    whole, rest = divmod(node.ne[2], channels)
+    for start, size, groups in [(0, channels, whole)] + [(whole * channels, rest, 1)] * bool(rest):
+        src, dst = (each.part(2, start, size) for each in reversed(views(node)))
+        within = simplify([each.with_axes(each.axes[:3]) for each in (src, dst)])
+        src, dst = (
+            each.with_axes([*group.axes, (groups, size * each.strides[2]), each.axes[3]])
+            for each, group in zip((src, dst), within, strict=True)
+        )
+        if len(src.sizes) == 3 and src.sizes[0] <= _PIECE:
+            tasks.append(_norm_rows([dst, src], node.params.eps, centred=True))
+        else:
+            tasks += _norm_in_pieces(dst, src, node.params.eps)
+    return tasks
+
+
+def _norm_in_pieces(dst: Strided, src: Strided, eps: float) -> list[Map]:
+    """The last two axes number the groups. Each piece's own mean and spread are found, and then merged."""
+    (length, step), *others = src.axes
+    width, groups = min(length, _PIECE), src.sizes[-2:]
+    pieces = src.with_axes([(width, step), (-(-length // width), width * step), *others])
+    moments = Strided.scratch("f32", [*pieces.sizes[1:], 3])
+    index = INDEX[: len(pieces.sizes)]
+    count = minimum(stride(length) - ROW * stride(width), stride(width))
+    exists = count > COLUMN
+    # Values count from the group's first, or a mean far from zero would round the spread away.
+    x = pieces.load(index, exists) - pieces.load([*[0] * (len(index) - 2), *index[-2:]])
+    mean = over_row("sum", where(exists, x, 0)) / to_float(count)
+    found = to_float(count), mean, over_row("sum", where(exists, (x - mean) * (x - mean), 0))
+    measure = Map(pieces.sizes, *(moments.store([*index[1:], k], each) for k, each in enumerate(found)))
+
+    by_group = Strided.scratch("f32", [math.prod(pieces.sizes[1:-2]), *groups, 3])
+    merged = Strided.scratch("f32", [*groups, 3], aligned(4 * moments.operand.size))
+    counts, means, squares = (by_group.load([*INDEX[:3], k]) for k in range(3))
+    size = real(math.prod(src.sizes[:-2]))
+    mean = over_row("sum", counts * means) / size
+    variance = over_row("sum", fma(counts, (means - mean) * (means - mean), squares)) / size
+    found = src.load([*[0] * (len(src.sizes) - 2), *INDEX[1:3]]), mean, 1 / sqrt(variance + real(eps))
+    merge = Map(by_group.sizes[:3], *(merged.store([*INDEX[1:3], k], each) for k, each in enumerate(found)))
+
+    first, mean, scale = (merged.load([*INDEX[: len(src.sizes)][-2:], k]) for k in range(3))
+    return [measure, merge, Map(dst.sizes, dst.store(INDEX, (src.load(INDEX) - first - mean) * scale))]
 
 
 def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:

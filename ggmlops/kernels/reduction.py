@@ -1,10 +1,13 @@
 """The reduction family: sums along rows, and down columns."""
 
+import math
+from collections.abc import Callable, Sequence
+
 from ..arrays import aligned
 from ..graph import Tensor
 from ..types import FLOATS, TYPES
 from .elementwise import copy, elementwise, in_tiles, simplify
-from .expr import COLUMN, INDEX, Expr, arg, fold, over_row, stride
+from .expr import COLUMN, INDEX, Expr, arg, fold, over_row, real, stride, where
 from .tasks import Map, Strided, lowers, views
 
 # Terms in one partial sum. A long sum goes in stages, which spreads it over the device and keeps it accurate.
@@ -12,45 +15,70 @@ _ALONG_ROW = 16384
 _DOWN_COLUMN = 32
 
 
-def total(dst: Strided, src: Strided) -> list[Map]:
-    """Sum `src` over the axes on which `dst`, of the same sizes, has stride 0."""
-    tasks, offset = [], 0
-    partial_type = "f32" if src.operand.type in FLOATS else "i64"
+def total(
+    dst: Strided,
+    *sources: Strided,
+    term: Callable[..., Expr] | None = None,
+    divisor: int = 1,
+    offset: int = 0,
+) -> list[Map]:
+    """Sum `term` of the sources, or the one source, over the axes on which `dst` has stride 0.
+
+    All have the same sizes. The sum is divided by `divisor`. Scratch memory is used from `offset` on.
+    """
+
+    def finish(value: Expr) -> Expr:
+        return value if divisor == 1 else value / real(divisor)
+
+    tasks: list[Map] = []
+    partial_type = "f32" if sources[0].operand.type in FLOATS else "i64"
     while True:
-        src, dst = simplify([src, dst])
-        summed = [axis for axis, step in enumerate(dst.strides) if step == 0]
+        *tensors, dst = simplify([*sources, dst])
+        sizes, summed = dst.sizes, [axis for axis, step in enumerate(dst.strides) if step == 0]
         if not summed:
-            return [copy(dst, src)]
-        along_row = summed[0] == 0 and src.sizes[0] >= 16
-        axis = 0 if along_row else max(summed, key=lambda axis: src.sizes[axis])
-        terms = min(src.sizes[axis], _ALONG_ROW if along_row else _DOWN_COLUMN)
-        parts = -(-src.sizes[axis] // terms)
-        others = [other for other in range(len(src.sizes)) if other != axis]
-        dst = dst.with_axes([*(dst.axes[other] for other in others), (parts, 0)])
+            return [elementwise(dst, tensors, term) if term else copy(dst, tensors[0])]
+        along_row = summed[0] == 0 and sizes[0] >= 16
+        axis = 0 if along_row else max(summed, key=lambda axis: sizes[axis])
+        terms = min(sizes[axis], _ALONG_ROW if along_row else _DOWN_COLUMN)
+        parts = -(-sizes[axis] // terms)
+        dst = dst.with_axes([*dst.axes[:axis], *dst.axes[axis + 1 :], (parts, 0)])
         is_last = parts == 1 and len(summed) == 1
         sums = dst if is_last else Strided.scratch(partial_type, dst.sizes, offset)
-        by_part = [*(src.axes[other] for other in others), (parts, terms * src.strides[axis])]
-        split = src.with_axes([(terms, src.strides[axis]), *by_part])
-        tasks.append(_stage(sums, split, src.sizes[axis], along_row))
+        split = [_in_parts(each, axis, terms) for each in tensors]
+        index, value = _partial_sums(split, sizes[axis], along_row, term)
+        box = split[0].sizes if along_row else sums.sizes
+        tasks.append(Map(box, sums.store(index, finish(value) if is_last else value)))
         if is_last:
             return tasks
-        src, offset = sums, offset + aligned(sums.operand.size * TYPES[partial_type].size)
+        sources, term = (sums,), None
+        offset += aligned(sums.operand.size * TYPES[partial_type].size)
 
 
-def _stage(sums: Strided, src: Strided, length: int, along_row: bool) -> Map:
-    """Sum the first axis of `src`. Its last axis numbers the parts of a sum of `length` terms."""
-    terms = src.sizes[0]
-    index = INDEX[along_row:][: len(sums.sizes)]
+def _in_parts(tensor: Strided, axis: int, terms: int) -> Strided:
+    """The terms of one part as the first axis, and the parts as the last."""
+    n, step = tensor.axes[axis]
+    others = [*tensor.axes[:axis], *tensor.axes[axis + 1 :]]
+    return tensor.with_axes([(terms, step), *others, (-(-n // terms), terms * step)])
 
-    def term(k: Expr) -> Expr:
+
+def _partial_sums(
+    sources: Sequence[Strided], length: int, along_row: bool, term: Callable[..., Expr] | None
+) -> tuple[Sequence[Expr], Expr]:
+    """The index and the value of each part of a sum of `length` terms."""
+    terms, *others = sources[0].sizes
+    index = INDEX[along_row:][: len(others)]
+
+    def value(k: Expr) -> Expr:
         exists = index[-1] * stride(terms) + k < stride(length) if length % terms else None
-        return src.load([k, *index], exists)
+        loaded = [each.load([k, *index], exists) for each in sources]
+        if term is None:
+            return loaded[0]
+        return term(*loaded) if exists is None else where(exists, term(*loaded), 0)
 
     if along_row:
-        return Map(src.sizes, sums.store(index, over_row("sum", term(COLUMN))))
-    zero = 0.0 if src.operand.type in FLOATS else 0
-    value = fold(arg(terms), zero, lambda so_far, k: so_far + term(k))
-    return Map(sums.sizes, sums.store(index, value))
+        return index, over_row("sum", value(COLUMN))
+    zero = 0.0 if sources[0].operand.type in FLOATS else 0
+    return index, fold(arg(terms), zero, lambda so_far, k: so_far + value(k))
 
 
 @lowers("REPEAT_BACK")
@@ -59,3 +87,20 @@ def repeat_back(node: Tensor) -> list[Map]:
     if 0 in src.sizes:
         return [elementwise(dst.bits, [], lambda: 0)]
     return total(in_tiles(dst, dst.sizes, src.sizes), in_tiles(src, dst.sizes, src.sizes))
+
+
+def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:
+    """With stride 0 on the axes where `dst` has one element and `sizes` has more."""
+    return dst.with_axes(
+        [(n, step if n == own else 0) for n, (own, step) in zip(sizes, dst.axes, strict=True)]
+    )
+
+
+@lowers("SUM SUM_ROWS MEAN COUNT_EQUAL")
+def sums(node: Tensor) -> list[Map]:
+    (dst, *sources), name = views(node), node.op.name
+    sizes = sources[0].sizes
+    if 0 in sizes:
+        return [elementwise(dst, [], lambda: math.nan if name == "MEAN" else 0)]
+    term = (lambda a, b: where(a.equals(b), 1, 0)) if name == "COUNT_EQUAL" else None
+    return total(stretched(dst, sizes), *sources, term=term, divisor=sizes[0] if name == "MEAN" else 1)

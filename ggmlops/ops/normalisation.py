@@ -1,4 +1,4 @@
-"""The ops that normalise each row: NORM, RMS_NORM and SOFT_MAX."""
+"""The ops that normalise rows or groups: NORM, RMS_NORM, L2_NORM, GROUP_NORM and SOFT_MAX."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,11 +12,15 @@ from ..params import Param
 from ..types import FLOATS, Array
 from .attention import alibi_slopes
 from .products import divides
-from .sampling import ORDINARY, layouts, sources, windowed
+from .sampling import ORDINARY, few_sources, layouts, sources, windowed
 from .tiling import tiled
 from .unary import spread
 
 __all__ = [
+    "group_norm",
+    "group_norm_inplace",
+    "l2_norm",
+    "l2_norm_inplace",
     "norm",
     "norm_inplace",
     "rms_norm",
@@ -85,6 +89,81 @@ def rms_norm(a: Tensor, eps: float) -> Tensor:
 def rms_norm_inplace(a: Tensor, eps: float) -> Tensor:
     """`rms_norm`, written into `a`."""
     return RMS_NORM(a, eps=eps, in_place=True)
+
+
+def _l2_norm_samples() -> Iterator[Tensor]:
+    yield from (l2_norm(a, 1e-6) for a in few_sources())
+    yield from (l2_norm(new_tensor("f32", [64, 5]), eps) for eps in (0, 10))
+    yield l2_norm_inplace(new_tensor("f32", [5000, 3]), 1e-6)
+
+
+L2_NORM = registry.add(
+    Op(
+        "L2_NORM",
+        "Each row divided by its length, or by eps if that is larger.",
+        ("a",),
+        _infer_norm,
+        lambda node, a: a / np.maximum(np.linalg.norm(a, axis=3, keepdims=True), node.params.eps),
+        _l2_norm_samples,
+        params=(Param("eps", 0, "float", default=0),),
+        benchmarks=lambda: [l2_norm(new_tensor("f32", [128, 16, 4096]), 1e-6)],
+        has_inplace=True,
+    )
+)
+
+
+def l2_norm(a: Tensor, eps: float) -> Tensor:
+    """`x / max(sqrt(sum(x * x)), eps)` along each row."""
+    return L2_NORM(a, eps=eps)
+
+
+def l2_norm_inplace(a: Tensor, eps: float) -> Tensor:
+    """`l2_norm`, written into `a`."""
+    return L2_NORM(a, eps=eps, in_place=True)
+
+
+def _reference_group_norm(node: Tensor, a: Array) -> Array:
+    size, axes = -(-node.ne[2] // node.params.n_groups), (1, 2, 3)
+    groups = np.split(a, range(size, node.ne[2], size), axis=1)
+    normalised = [
+        (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + node.params.eps)
+        for x in groups
+    ]
+    return np.concatenate(normalised, axis=1)
+
+
+def _group_norm_samples() -> Iterator[Tensor]:
+    yield from (group_norm(a, 2, 1e-6) for a in few_sources())
+    yield from (group_norm(new_tensor("f32", [9, 4, 10, 2]), n_groups, 0.1) for n_groups in (1, 3, 6, 32))
+    yield group_norm_inplace(new_tensor("f32", [50, 45, 3]), 2, 0)
+    yield group_norm(tensor(1000.1 + np.sin(np.arange(9000) / 2000).reshape(2, 1, -1) / 100), 2, 0)
+
+
+GROUP_NORM = registry.add(
+    Op(
+        "GROUP_NORM",
+        "Each group of channels, in each image, with mean 0 and variance 1.",
+        ("a",),
+        _infer_norm,
+        _reference_group_norm,
+        _group_norm_samples,
+        params=(Param("n_groups", 0, default=1, minimum=1), Param("eps", 1, "float", default=0)),
+        benchmarks=lambda: [
+            group_norm(new_tensor("f32", ne), 32, 1e-6) for ne in ([64, 64, 320], [256, 256, 256])
+        ],
+        has_inplace=True,
+    )
+)
+
+
+def group_norm(a: Tensor, n_groups: int, eps: float) -> Tensor:
+    """`norm` over each run of `ceil(C / n_groups)` channels of `[W,H,C,B]`. The last run may be shorter."""
+    return GROUP_NORM(a, n_groups=n_groups, eps=eps)
+
+
+def group_norm_inplace(a: Tensor, n_groups: int, eps: float) -> Tensor:
+    """`group_norm`, written into `a`."""
+    return GROUP_NORM(a, n_groups=n_groups, eps=eps, in_place=True)
 
 
 def _infer_soft_max(draft: Draft) -> Result:
