@@ -26,6 +26,14 @@ def _beyond_i32(node: Tensor, a: Array, got: Array, want: Array) -> Array:
     return np.asarray(~is_inside.reshape(got.shape) & (node.type == "i32" != node.src[0].type))
 
 
+def _not_finite(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+    return np.asarray(~np.isfinite(a.astype(np.float64)) if a.shape == got.shape else False)
+
+
+def _masked_row(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+    return np.asarray((got != got) & (want == 0).all(axis=3, keepdims=True))
+
+
 def select_alike(a: Array, got: Array, want: Array, *, in_order: bool = True) -> Array:
     """For each index in `got`, whether its row is distinct indices into `a` that select what `want`'s do."""
     rows = a.reshape(-1, a.shape[-1])
@@ -37,8 +45,15 @@ def select_alike(a: Array, got: Array, want: Array, *, in_order: bool = True) ->
 
 
 _TIES = Difference("ggml breaks ties in any order", lambda node, *arrays: select_alike(*arrays))
+_LIMITS = Difference("ggml's activations may lose a NaN, or give one at an infinity", _not_finite)
+_ACTIVATIONS = (
+    "RELU LEAKY_RELU HARDSIGMOID HARDSWISH SILU GELU GELU_ERF GELU_QUICK "
+    "REGLU GEGLU GEGLU_ERF GEGLU_QUICK SWIGLU SWIGLU_OAI SWIGLU_CLAMP"
+)
 
 DIFFERENCES = {
+    **dict.fromkeys(_ACTIVATIONS.split(), _LIMITS),
+    "SOFT_MAX": Difference("ggml gives NaN for a wholly masked row", _masked_row),
     "CLAMP": Difference("ggml may give either bound for NaN, or if min > max", _clamped_otherwise),
     "CPY": Difference("ggml's cast to i32 neither saturates nor turns NaN into 0", _beyond_i32),
     "ARGMAX": _TIES,
