@@ -4,12 +4,17 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from ggmlops.kernels.products import Attention, MatMul
 from ggmlops.kernels.tasks import Map, Task
 
-from . import maps
+from . import maps, products
 from .program import Program, Tuning
 
-_PROGRAMS: dict[type, Callable[[Any, Tuning], Program]] = {Map: maps.program}
+_PROGRAMS: dict[type, Callable[[Any, Tuning], Program]] = {
+    Map: maps.program,
+    MatMul: products.product,
+    Attention: products.attention,
+}
 
 
 @lru_cache(maxsize=4096)

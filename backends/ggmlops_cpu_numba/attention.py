@@ -27,7 +27,6 @@ from .matrices import (
     row_stager,
     stage,
     stager,
-    turned,
 )
 from .memory import Address, load, stack, store
 from .products import piece_size, split, wanted_items
@@ -244,11 +243,11 @@ def launch(task: Attention, call: Call) -> Launch:
     widest = max(size, value_size)
     is_tiled = queries > _FEW_QUERIES and widest <= _PITCH
     if is_tiled:
-        k = turned(k)
+        k = k.turned
         readers, inner = [stager(q), stager(k), stager(v)], multiplier()
         longest = min(_LONGEST, _PANELS // piece_size(widest, 1, WIDTH) // WIDTH * WIDTH)
     else:
-        v = turned(v)
+        v = v.turned
         readers, inner = (
             [row_stager(q), applier(k), applier(v, skips_zeros=True)],
             stager(Strided.scratch("f32", (1, 1))),

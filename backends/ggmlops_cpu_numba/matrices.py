@@ -49,11 +49,6 @@ def moved(matrix: Matrix, column: int, row: int) -> Matrix:
     return Matrix(matrix.reader, address, matrix.step, matrix.pitch)
 
 
-def turned(tensor: Strided) -> Strided:
-    columns, rows, *batch = tensor.axes
-    return tensor.with_axes([rows, columns, *batch])
-
-
 @builtin
 def address(_: Any, p: Any) -> Any:
     return types.int64(p), lambda context, builder, sig, values: builder.ptrtoint(values[0], I64)

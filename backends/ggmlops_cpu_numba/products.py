@@ -21,7 +21,6 @@ from .matrices import (
     row_stager,
     stage,
     stager,
-    turned,
 )
 from .memory import stack
 from .simd import LANES
@@ -109,7 +108,7 @@ def launch(task: MatMul, call: Call) -> Launch:
     dst, a, b = task.dst, task.a, task.b
     m, n = dst.sizes[:2]
     if m < n if min(m, n) <= _FEW_ROWS else dst.strides[1] == 1:  # vectors run along m
-        dst, a, b = turned(dst), b, a
+        dst, a, b = dst.turned, b, a
     k, (m, n, *batch) = a.sizes[0], dst.sizes
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / matrices)
@@ -120,7 +119,7 @@ def launch(task: MatMul, call: Call) -> Launch:
         span, band = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES), n
         work = k * m * n // 4
     else:
-        a = turned(a)
+        a = a.turned
         function, readers, inner = native(_by_tiles), (stager(a), stager(b)), multiplier()
         levels = min(math.ceil(pieces / math.ceil(m / _BLOCK_WIDTH)), n // _LEAST_HEIGHT) or 1
         span = piece_size(m, max(math.ceil(m / _BLOCK_WIDTH), pieces // levels), WIDTH)

@@ -135,6 +135,12 @@ class Strided:
     def axes(self) -> list[tuple[int, int]]:
         return list(zip(self.sizes, self.strides, strict=True))
 
+    @property
+    def turned(self) -> Strided:
+        """With the first two axes swapped."""
+        columns, rows, *outer = self.axes
+        return self.with_axes([rows, columns, *outer])
+
     @cached_property
     def _steps(self) -> list[int | Expr]:
         # Which axes are packed or repeated belongs to the layout that a kernel is compiled for.

@@ -1,0 +1,30 @@
+// MatMul where `b` has few rows and all rows are packed: a team of items reads each row of `a` in place.
+
+#define TEAM (GROUP == 1 ? 1 : 32)
+#define load8_f32(p) vload8(0, p)
+#define load8_f16(p) vload_half8(0, p)
+#define load8_bf16(p) as_float8(convert_uint8(vload8(0, p)) << 16)
+
+KERNEL void run(PARAMETERS) {
+    SHARED float partial[GROUP];
+    long output = get_group_id(0) * (GROUP / TEAM) + ITEM / TEAM;
+    long rest = min(output, outputs - 1);  // a spare team must still meet the others
+    long row = digit(&rest, n), column = digit(&rest, m), i2 = digit(&rest, count);
+    MATRIX(dst, i2, rest);
+    MATRIX(a, i2, rest);
+    MATRIX(b, i2, rest);
+    a += column * a_stride1;
+    b += row * b_stride1;
+
+    float8 sums = 0;
+    for (long at = ITEM % TEAM * 8; at + 8 <= k; at += TEAM * 8)
+        sums += JOIN(load8_, a_type)(a + at) * JOIN(load8_, b_type)(b + at);
+    float total = dot(sums.lo + sums.hi, (float4)1);
+    for (long at = (k & -8) + ITEM % TEAM; at < k; at += TEAM) total += a_load(a, at) * b_load(b, at);
+    partial[ITEM] = total;
+    MEET();
+    if (ITEM % TEAM == 0 && output < outputs) {
+        for (int other = 1; other < TEAM; other++) total += partial[ITEM + other];
+        dst[column * dst_stride0 + row * dst_stride1] = total;
+    }
+}
