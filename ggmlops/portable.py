@@ -5,6 +5,7 @@ A backend starts from this table, and then narrows, replaces or refuses single o
 
 from .gates import KernelTable
 from .kernels.activations import GLU_OPS, UNARY_OPS
+from .ops.products import ACCUMULATORS, HINTS, OPERANDS
 from .ops.rearranging import TRIANGLES
 from .ops.rotary import ROPE_MODES
 from .types import FLOATS, INTEGERS, PLAIN
@@ -39,6 +40,11 @@ kernels.add("NORM RMS_NORM SOFT_MAX", FLOATS)
 
 # Sorts
 kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "desc"))
+
+# Products: these lower to MatMul and Attention, the two tasks that each backend writes by hand
+kernels.add("MUL_MAT", FLOATS, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
+kernels.add("FLASH_ATTN_EXT", FLOATS, prec_acc=[*ACCUMULATORS])
+kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
 
 # Sliding windows
 kernels.add("CONV_2D_DW", FLOATS)

@@ -17,7 +17,6 @@ def _wide_head(node: Tensor) -> str | None:
 
 kernels = KernelTable(portable.kernels)
 kernels.add("REPEAT_BACK", ["f32"])  # as in llama.cpp #16734
-kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
 kernels.add("MUL_MAT", FLOATS, tasks.mul_mat, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add(

@@ -54,6 +54,25 @@ def _copy(node: Tensor, out: torch.Tensor, a: torch.Tensor, *_: torch.Tensor) ->
     return out.view(a.shape).copy_(a)
 
 
+def _mul_mat(node: Tensor, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.shape[:2] == (1, 1):
+        return F.linear(b, a[0, 0])
+    groups = b.unflatten(1, (a.shape[1], -1)).unflatten(0, (a.shape[0], -1))
+    return groups @ a[:, None, :, None].mT
+
+
+def _attention(node: Tensor, out: torch.Tensor, q: Any, k: Any, v: Any, mask: Any = None) -> torch.Tensor:
+    mask = None if mask is None else mask[:, :, : q.shape[2]]
+    is_grouped = k.shape[1] != q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=node.params.scale, enable_gqa=is_grouped)
+
+
+def _has_match(node: Tensor) -> bool:
+    if node.op.name == "FLASH_ATTN_EXT":
+        return not (node.params.max_bias or node.params.logit_softcap or any(node.src[4:]))
+    return node.op.name in _OPS
+
+
 # Each takes the node, a result to write into where torch can, and the sources.
 _OPS: dict[str, Callable[..., Any]] = {
     "ADD": lambda node, out, a, b: torch.add(a, b, out=out),
@@ -76,7 +95,11 @@ _OPS: dict[str, Callable[..., Any]] = {
     "GET_REL_POS": lambda node, out, a, rows: a[0, 0][rows],
     "ADD_REL_POS": _add_rel_pos,
     "CONV_2D_DW": _depthwise,
+    "MUL_MAT": _mul_mat,
+    "FLASH_ATTN_EXT": _attention,
 }
+# torch's products take one type. The others are converted to this source's, before the timing.
+_TYPE_GIVER = {"MUL_MAT": 0, "FLASH_ATTN_EXT": 1}
 
 
 def _noise(tensor: Tensor, device: torch.device) -> torch.Tensor:
@@ -91,10 +114,12 @@ def _noise(tensor: Tensor, device: torch.device) -> torch.Tensor:
 
 def prepare(node: Tensor, kind: str, repeats: int) -> Callable[[], float] | None:
     """A function that gives the seconds for `repeats` runs, or None if torch has no match for the node."""
-    if node.op.name not in _OPS or (kind == "gpu" and not torch.cuda.is_available()):
+    if not _has_match(node) or (kind == "gpu" and not torch.cuda.is_available()):
         return None
     device = torch.device("cuda" if kind == "gpu" else "cpu")
     tensors = [_noise(tensor, device) for tensor in (node, *node.parents)]
+    if node.op.name in _TYPE_GIVER:
+        tensors = [each.to(DTYPES[node.src[_TYPE_GIVER[node.op.name]].type]) for each in tensors]
     if node.op.name == "GET_REL_POS":
         tensors.append(torch.from_numpy(rel_pos_rows(node.ne[2], node.ne[1])).long().to(device))
     run = partial(_OPS[node.op.name], node, *tensors)
