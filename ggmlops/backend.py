@@ -105,9 +105,9 @@ class Call:
     src: Sequence[Region | None]
     scratch: Region | None = None
     fault: Region | None = None  # the record, if the op has a `fault`
-    task: Any = (
-        None  # for a backend that `fuses`: one launch, in place of the node's own. `src` has its slots
-    )
+    # For a backend that `fuses`: one launch, in place of the node's own. `src` has its slots.
+    task: Any = None
+    device: Device | None = None  # for a kernel that needs `Device.constant`
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ class Device(ABC):
     def __init__(self, backend: Backend, info: DeviceInfo) -> None:
         self.backend, self.info, self.name = backend, info, info.name
         self.target = Target(backend, info.name.partition(":")[2] or None, info.capabilities)
+        self._constants: dict[bytes, Region] = {}
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
@@ -151,6 +152,14 @@ class Device(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Return when all queued work has finished."""
+
+    def constant(self, data: bytes) -> Region:
+        """Bytes that kernels only read, such as a codebook. They are uploaded once, and stay."""
+        if data not in self._constants:
+            region = Region(self.allocate(len(data)))
+            self.write(*region, np.frombuffer(data, np.uint8))
+            self._constants.setdefault(data, region)  # another thread's may be in use already
+        return self._constants[data]
 
     def view(self, region: Region, tensor: Tensor) -> Any:
         """The tensor's values as this device's own kind of array, without a copy where it has one."""

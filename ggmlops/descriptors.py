@@ -12,7 +12,7 @@ from .errors import GraphError, unknown
 from .graph import Tensor
 from .layout import Layout, sizes
 from .params import Param, Params
-from .types import FLOATS, Array
+from .types import FLOATS, Array, require_written
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class Op:
                 got = "nothing" if source is None else f"a {type(source).__name__}"
                 raise GraphError(f"{name.rstrip('?')} must be a Tensor, got {got}; see gg.tensor")
             if source is not None and not self.is_view:
+                if index == self.writes and source.type not in self.types:
+                    require_written(source.type)  # the more telling cause
                 require_type(name.rstrip("?"), source.type, self.types)
 
     def _build(self, draft: Draft, in_place: bool) -> Tensor:

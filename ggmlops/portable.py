@@ -8,12 +8,13 @@ from .kernels.activations import GLU_OPS, UNARY_OPS
 from .ops.products import ACCUMULATORS, HINTS, OPERANDS
 from .ops.rearranging import TRIANGLES
 from .ops.rotary import ROPE_MODES
-from .types import FLOATS, INTEGERS, PLAIN
+from .types import FLOATS, INTEGERS, PLAIN, QUANTISED, WRITTEN
 
 kernels = KernelTable()
 
 # Elementwise
-kernels.add("ADD SUB MUL DIV SCALE CLAMP", FLOATS)
+kernels.add("ADD", FLOATS + WRITTEN)
+kernels.add("SUB MUL DIV SCALE CLAMP", FLOATS)
 kernels.add(UNARY_OPS, FLOATS)
 kernels.add(GLU_OPS, FLOATS, swapped=(False, True))
 kernels.add("ADD_REL_POS", FLOATS, inplace=(False, True))
@@ -25,7 +26,9 @@ kernels.add("ACC", FLOATS, inplace=(False, True))
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), mode=[*ROPE_MODES], no_trunc=(False, True))
 
 # Copies and index remaps
-kernels.add("CPY CONT DUP REPEAT PAD_REFLECT_1D CONCAT GET_ROWS", PLAIN)
+kernels.add("REPEAT PAD_REFLECT_1D", PLAIN)
+kernels.add("CPY CONT DUP CONCAT GET_ROWS", PLAIN + QUANTISED)
+kernels.add("SET_ROWS", PLAIN + WRITTEN)
 kernels.add("PAD", PLAIN, circular=(False, True))
 kernels.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
 kernels.add("DIAG ROLL", PLAIN)

@@ -3,12 +3,12 @@
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
-from ggmlops.types import FLOATS, PLAIN
+from ggmlops.types import INTEGERS, PLAIN, QUANTISED
 
 
 def _integer_conversion(node: Tensor) -> str | None:
     source = node.src[0].type
-    return f"{source} to {node.type}" if (source in FLOATS) != (node.type in FLOATS) else None
+    return f"{source} to {node.type}" if (source in INTEGERS) != (node.type in INTEGERS) else None
 
 
 def shared_kernels() -> KernelTable:
@@ -16,5 +16,7 @@ def shared_kernels() -> KernelTable:
     kernels.add("PAD", PLAIN)  # not circular, as in llama.cpp #16985
     kernels.refuse("WIN_PART WIN_UNPART GET_REL_POS")  # as in llama.cpp #17383
     # As in llama.cpp #15783.
-    kernels.add("CPY", PLAIN, limits=[Limit("no conversion between i32 and floats", _integer_conversion)])
+    kernels.add(
+        "CPY", PLAIN + QUANTISED, limits=[Limit("no conversion between i32 and floats", _integer_conversion)]
+    )
     return kernels

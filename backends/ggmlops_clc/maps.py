@@ -24,6 +24,7 @@ class _Printer(Printer):
         "fma": "fma({0}, {1}, {2})",
         "to_float": "(float){0}",
         "to_int": "(int){0}",
+        "quotient": "quotient({0}, {1})",
         "to_bits": "as_int({0})",
         "from_bits": "as_float((int){0})",
         **{name: name + "({0})" for name in PRIMITIVES},

@@ -14,6 +14,16 @@ inline ushort round_to_bf16(float x) {
     return x == x ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : 0x7FC0;
 }
 
+// OpenCL's division may miss by 2.5 ulp. Remainders by fma are exact, and show which float is the nearest.
+inline float quotient(float a, float b) {
+    float near = a / b;
+    if (!isnormal(near)) return near;
+    near += fma(-near, b, a) / b;
+    float left = fma(-near, b, a);
+    float next = as_float(as_int(near) + ((left < 0) == (a < 0) ? 1 : -1));
+    return fabs(fma(-next, b, a)) < fabs(left) ? next : near;
+}
+
 #define load_f32(p, i) ((p)[i])
 #define load_f16(p, i) vload_half(0, (p) + (i))
 #define load_bf16(p, i) as_float((uint)(p)[i] << 16)

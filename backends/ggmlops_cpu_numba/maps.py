@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggmlops.backend import Call
+from ggmlops.kernels.blocks import Table
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
@@ -37,6 +38,7 @@ class _Printer(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
         "fma": "fma({0}, {1}, {2})",
+        "quotient": "{0} / {1}",
         **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", "to_bits", *PRIMITIVES)},
     }
 
@@ -107,6 +109,8 @@ class _Printer(Printer):
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
         source, mask = self.pointer(expr.detail.operand), self._mask(expr, when)
+        if isinstance(table := expr.detail.operand, Table) and (table.type, table.size) == ("f32", LANES):
+            return f"pick({source}, {address})"
         if expr in self._staged:
             source, address = self._staged[expr], f"i0 + ((i1 - top) * {_PITCH} - first)"
         return f"load({source}, {address}, {mask})"
@@ -119,6 +123,10 @@ class _Printer(Printer):
 
     def columns(self, body: Callable[[], None]) -> None:
         """Whole vectors in the interior go through a lean loop, and the rest through a masked one."""
+        if self.task.sizes[0] == LANES and self.task.interior is None:  # one vector, as of a block's lanes
+            self.line("column = 0")
+            self._vectors("if True:", None, body)
+            return
         self.line("column = first")
         if self._streamed is not None:
             with self.scope():  # start early enough that whole vectors land on whole cache lines

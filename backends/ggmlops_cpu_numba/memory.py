@@ -171,6 +171,29 @@ def load(_: Any, p: Any, index: Any, mask: Any) -> Any:
     return numba_type(p.kind, lanes)(p, index, mask), codegen
 
 
+@builtin
+def pick(_: Any, p: Any, index: Any) -> Any:
+    """A load from a table of sixteen f32. Where that fits a register, it is one shuffle."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        at = coerce(context, builder, values[1], index, "int", has_lanes(index))
+        if not has_lanes(index):
+            return builder.load(builder.gep(values[0], [at]))
+        whole, at = (
+            builder.load(_vector_at(builder, values[0], I64(0)), align=4),
+            builder.trunc(at, wide(I32)),
+        )
+        if has("avx512f"):
+            return llvm_call(builder, "llvm.x86.avx512.permvar.sf.512", whole.type, whole, at)
+        picked = whole
+        for lane in map(I32, range(LANES)):
+            value = builder.load(builder.gep(values[0], [builder.extract_element(at, lane)]))
+            picked = builder.insert_element(picked, value, lane)
+        return picked
+
+    return numba_type("float", has_lanes(index))(p, index), codegen
+
+
 def _store_run(builder: Any, p: Pointer, place: Any, raw: Any, mask: Any, bypass: bool) -> None:
     def masked() -> Any:
         name = f"llvm.masked.store.{suffix(raw.type)}.p0"

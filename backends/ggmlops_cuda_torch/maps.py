@@ -34,7 +34,7 @@ def choose_tile(task: Map) -> Tile:
     """One of a few shapes, so that few kernels are compiled: the widest that wastes little."""
     width = task.sizes[0]
     if task.reduces_rows:
-        columns = next((n for n in (64, 256, 1024) if width <= n), 4096)
+        columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
         return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
     if task.transposed:
         return Tile(64, 64)
@@ -52,8 +52,9 @@ class _Printer(Printer):
         "fma": "tl.fma({0}, {1}, {2})",
         "to_float": "{0}.to(tl.float32)",
         "to_int": "{0}.to(tl.int32).to(INT)",
-        "from_bits": "{0}.to(tl.int32).to(tl.float32, bitcast=True)",
+        "quotient": "tl.div_rn({0}, {1})",
         "to_bits": "{0}.to(tl.int32, bitcast=True).to(INT)",
+        "from_bits": "{0}.to(tl.int32).to(tl.float32, bitcast=True)",
         **{name: f"tl.{name}({{0}})" for name in PRIMITIVES},
         "fabs": "tl.abs({0})",
         "sqrt": "tl.sqrt_rn({0})",

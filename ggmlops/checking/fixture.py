@@ -68,7 +68,7 @@ class Fixture:
         scratch_bytes = device.backend.scratch_bytes(self.node)
         scratch = put(np.full(scratch_bytes + 2 * GUARD, POISON, np.uint8)) if scratch_bytes else None
         fault = put(np.zeros(GUARD + FAULT_BYTES, np.uint8)) if self.node.op.fault else None
-        return Call(self.node, dst, src, scratch, fault)
+        return Call(self.node, dst, src, scratch, fault, device=device)
 
     def run(self, device: Device) -> tuple[Array, str | None]:
         """The device's result, and what it wrote that it should not have."""

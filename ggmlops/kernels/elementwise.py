@@ -6,6 +6,7 @@ from ..graph import Tensor
 from .activations import GLU, GLU_OPS, UNARY
 from .expr import INDEX, Value, fma, real
 from .functions import clamp
+from .quantised import decode, encode
 from .tasks import Map, Strided, lowers, views
 
 # Each takes the node, then a value from each source.
@@ -26,6 +27,7 @@ def simplify(tensors: Sequence[Strided]) -> list[Strided]:
     If another tensor is packed along a different axis, that axis comes second, so that a backend can
     work in tiles that suit both.
     """
+    assert all(tensor.block == 1 for tensor in tensors), "blocks need `copy`, or the tasks of `quantised`"
     sizes = tensors[0].sizes
     axes: list[tuple[int, list[int]]] = []
     for axis in sorted(range(len(sizes)), key=lambda axis: tensors[0].strides[axis]):
@@ -61,8 +63,15 @@ def in_tiles(tensor: Strided, tile: Sequence[int], whole: Sequence[int]) -> Stri
 
 @lowers(" ".join(FORMULAS))
 def formula(node: Tensor) -> list[Map]:
-    dst, *sources = (in_tiles(tensor, node.src[-1].ne, node.ne) for tensor in views(node))
-    return [elementwise(dst, sources, lambda *values: FORMULAS[node.op.name](node, *values))]
+    def task(*tensors: Strided) -> Map:
+        dst, *sources = (in_tiles(tensor, node.src[-1].ne, node.ne) for tensor in tensors)
+        return elementwise(dst, sources, lambda *values: FORMULAS[node.op.name](node, *values))
+
+    dst, first, *others = views(node)
+    if dst.block == 1:
+        return [task(dst, first, *others)]
+    values = Strided.scratch("f32", dst.sizes)  # a block's new scale depends on all of its results
+    return [decode(values, first), task(values, values, *others), encode(dst, values)]
 
 
 @lowers(GLU_OPS)
@@ -75,8 +84,13 @@ def gated(node: Tensor) -> list[Map]:
 
 
 def copy(dst: Strided, src: Strided) -> Map:
+    """Moves, converts, decodes or quantises, between tensors of equal sizes."""
     if dst.operand.type == src.operand.type:
         dst, src = dst.bits, src.bits
+    if dst.block > 1:
+        return encode(dst, src)
+    if src.block > 1:
+        return decode(dst, src)
     return elementwise(dst, [src], lambda value: value)
 
 
@@ -95,6 +109,13 @@ def concat(node: Tensor) -> list[Map]:
 @lowers("CPY CONT DUP")
 def copy_in_order(node: Tensor) -> list[Map]:
     dst, src, *_ = views(node)
+    if dst.operand.type == src.operand.type:
+        dst, src = dst.bits, src.bits
+    if dst.block > 1 or src.block > 1:
+        if dst.sizes == src.sizes and 1 in (dst.block, src.block):
+            return [copy(dst, src)]
+        values = [Strided.scratch("f32", tensor.sizes) for tensor in (src, dst)]
+        return [copy(values[0], src), copy(dst, values[1])]
     if shared := _common_axes(dst, src):
         return [copy(*shared)]
     # No set of axes describes both, as with rows of 6 into rows of 10: go through a packed copy.

@@ -71,7 +71,7 @@ class Expr:
         return apply("shl", self, other)
 
     def __rshift__(self, other: Value) -> Expr:
-        return apply("shr", self, other)
+        return self if _is(other, 0) else apply("shr", self, other)
 
     def __lt__(self, other: Value) -> Expr:
         return apply("lt", self, other, kind="bool")
@@ -179,7 +179,13 @@ def from_bits(value: Expr) -> Expr:
 
 
 def to_bits(value: Expr) -> Expr:
+    """A float's 32 bits, as a signed integer."""
     return Expr("to_bits", "int", value)
+
+
+def quotient(a: Value, b: Value) -> Expr:
+    """`a / b`, correctly rounded. On a GPU the operator is faster, and may miss by a few ulp."""
+    return apply("quotient", a, b)
 
 
 def near_edges(general: Expr, within: Value) -> Expr:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ..backend import Call, Region
 from ..graph import Tensor
-from ..types import FLOATS, TYPES
+from ..types import FLOATS, QUANTISED, TYPES
 from .expr import (
     COLUMN,
     INDEX,
@@ -30,6 +30,7 @@ from .expr import (
 )
 
 DST, SCRATCH, FAULT = -1, -2, -3  # slots; a source's slot is its position
+CONSTANT = -(2**20)  # of an operand that brings its own memory; far off, since fusion shifts slots
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True)
 class Strided:
-    """An operand with axes. Strides count elements."""
+    """An operand with axes. Strides count elements, or the blocks of a quantised type."""
 
     operand: Operand
     sizes: tuple[int, ...]
@@ -92,9 +93,7 @@ class Strided:
     def of(cls, slot: int, tensor: Tensor) -> Strided:
         size = tensor.layout.nbytes // TYPES[tensor.type].size
         layout = tensor.layout
-        return cls(
-            Operand(slot, tensor.type, size), layout.blocks, layout.strides, tensor.view_offs % 16 == 0
-        )
+        return cls(Operand(slot, tensor.type, size), layout.ne, layout.strides, tensor.view_offs % 16 == 0)
 
     @classmethod
     def scratch(cls, type: str, sizes: Sequence[int], offset: int = 0) -> Strided:
@@ -102,8 +101,22 @@ class Strided:
         return cls(Operand(SCRATCH, type, math.prod(sizes), offset), tuple(sizes), strides)
 
     @property
+    def block(self) -> int:
+        """Elements in a block. Blocks run along the first axis, which must therefore stay the first."""
+        return TYPES[self.operand.type].block
+
+    @property
     def bits(self) -> Strided:
-        """As integers of the same width: a move keeps every bit, and one kernel serves several types."""
+        """As integers of the same width: a move keeps every bit, and one kernel serves several types.
+
+        A block becomes several integers, on a new first axis.
+        """
+        if self.block > 1:
+            size = TYPES[self.operand.type].size
+            width = math.gcd(size, 4)
+            count, sizes = size // width, (self.sizes[0] // self.block, *self.sizes[1:])
+            operand = replace(self.operand, type=f"i{8 * width}", size=self.operand.size * count)
+            return Strided(operand, (count, *sizes), (1, *(count * n for n in self.strides)), self.is_aligned)
         return replace(self, operand=replace(self.operand, type=f"i{8 * TYPES[self.operand.type].size}"))
 
     @property
@@ -125,7 +138,7 @@ class Strided:
 
     def part(self, axis: int, start: int, size: int) -> Strided:
         """`size` positions of one axis, from `start` on."""
-        skipped, whole = start * self.strides[axis], self.operand
+        skipped, whole = (start if axis else start // self.block) * self.strides[axis], self.operand
         nbytes = skipped * TYPES[whole.type].size
         operand = replace(whole, size=whole.size - skipped, offset=whole.offset + nbytes)
         sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
@@ -160,6 +173,10 @@ class Strided:
 
     def load(self, index: Sequence[Value], when: Expr | None = None) -> Expr:
         """The element, as a float or an integer; 0, with no access to memory, unless `when` holds."""
+        if self.operand.type in QUANTISED:
+            from .decoders import element  # which is written with this class
+
+            return element(self, [lift(position) for position in index], when)
         is_transposed = when is None and self._is_transposed(index)
         access = Access(self.operand, lift(self._steps[0]) if is_transposed else None)
         kind: Kind = "float" if self.operand.type in FLOATS else "int"
@@ -172,7 +189,12 @@ class Strided:
         return index[0] is COLUMN and index[1] is ROW and all(free <= set(INDEX[2:]) for free in outer)
 
     def store(self, index: Sequence[Value], value: Value, when: Expr | None = None) -> Expr:
-        """Write the value, converted with one rounding."""
+        """Write the value, converted with one rounding. Blocks are written whole: see `quantised.encoded`."""
+        assert self.block == 1
+        if self.operand.type in QUANTISED:
+            from .encoders import f8_e4m3  # which is written with this class
+
+            return self.bits.store(index, f8_e4m3(_convert(lift(value), "f32")), when)
         converted = _convert(lift(value), self.operand.type)
         args = (self.address(index), converted, *([] if when is None else [when]))
         return Expr("store", converted.kind, *args, detail=Access(self.operand))

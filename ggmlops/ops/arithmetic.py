@@ -6,12 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require, unless_packed
+from ..descriptors import Draft, Op, Result, registry, require, require_type, unless_packed
 from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..params import Param
-from ..types import FLOATS, Array
-from .sampling import ORDINARY, extremes, layouts, permuted, sources
+from ..types import FLOATS, WRITTEN, Array
+from .sampling import ORDINARY, extremes, layouts, permuted, sources, windowed
 from .tiling import repeat, tiled, tiles
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
 
 def _infer_binary(draft: Draft) -> Result:
     a, b = draft.src
+    require_type("b", b.type, (*FLOATS, "f8_e4m3"))
     require(tiles(b.ne, a.ne), f"b's ne={list(b.ne)} must divide a's ne={list(a.ne)} on every axis")
     return Result(a.type, a.ne[: max(a.rank, b.rank)])
 
@@ -43,7 +44,9 @@ def _draw_divisor(node: Tensor, random: np.random.Generator) -> dict[int, Array]
     return {1: random.uniform(0.5, 2, shape) * random.choice([-1, 1], shape)}
 
 
-def _binary(name: str, symbol: str, function: Callable[[Array, Array], Array]) -> Op:
+def _binary(
+    name: str, symbol: str, function: Callable[[Array, Array], Array], quantised: tuple[str, ...] = ()
+) -> Op:
     def samples() -> Iterator[Tensor]:
         yield from (op(a, new_tensor(a.type, a.ne)) for a in sources(FLOATS))
         a = new_tensor("f32", ORDINARY)
@@ -53,6 +56,8 @@ def _binary(name: str, symbol: str, function: Callable[[Array, Array], Array]) -
         yield op(permuted("f32", [70, 90]), permuted("f16", [70, 90]))
         for first, second in product(FLOATS, repeat=2):
             yield op(new_tensor(first, [35, 4]), new_tensor(second, [35]))
+        for type in ("q4_1", "f8_e4m3") if quantised else ():
+            yield op(windowed(type, [64, 3]), new_tensor("f32", [32]), in_place=True)
 
     op = Op(
         name,
@@ -61,6 +66,7 @@ def _binary(name: str, symbol: str, function: Callable[[Array, Array], Array]) -
         _infer_binary,
         lambda node, a, b: function(a, tiled(b, a.shape)),
         samples,
+        types=FLOATS + quantised,
         draw=_draw_divisor if symbol == "/" else None,
         benchmarks=lambda: [op(new_tensor("f32", [3072, 4096, 2]), new_tensor("f32", [3072]))],
         has_inplace=True,
@@ -68,14 +74,14 @@ def _binary(name: str, symbol: str, function: Callable[[Array, Array], Array]) -
     return registry.add(op)
 
 
-ADD = _binary("ADD", "+", np.add)
+ADD = _binary("ADD", "+", np.add, WRITTEN)
 SUB = _binary("SUB", "-", np.subtract)
 MUL = _binary("MUL", "*", np.multiply)
 DIV = _binary("DIV", "/", np.divide)
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
-    """`a + b`, with `b` tiled to the shape of `a`."""
+    """`a + b`, with `b` tiled to the shape of `a`. The sum is quantised if `a` is."""
     return ADD(a, b)
 
 

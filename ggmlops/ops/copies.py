@@ -8,7 +8,7 @@ import numpy as np
 from ..descriptors import Draft, Op, Result, registry, require
 from ..graph import Tensor
 from ..leaves import new_tensor, tensor
-from ..types import FLOATS, PLAIN, Array
+from ..types import FLOATS, PLAIN, QUANTISED, WRITTEN, Array, require_written
 from .sampling import BEYOND_32_BITS, extremes, layouts, permuted, sources, windowed
 from .views import require_same_count, transpose
 
@@ -18,7 +18,7 @@ CONVERTIBLE = (*FLOATS, "i32")
 
 
 def _reference(node: Tensor, a: Array, *_: Array) -> Array:
-    return a.reshape(node.ne[::-1])
+    return a.reshape(*node.ne[:0:-1], -1)  # a row is of elements, or of blocks that are only moved
 
 
 def _infer_cpy(draft: Draft) -> Result:
@@ -26,10 +26,13 @@ def _infer_cpy(draft: Draft) -> Result:
     assert a is not None
     result = Result.like(a, draft.type) if b is None else Result.like(b)
     require_same_count(a, result.ne)
-    require(
-        a.type == result.type or (a.type in CONVERTIBLE and result.type in CONVERTIBLE),
-        f"cannot convert {a.type} to {result.type}; conversions are between {', '.join(CONVERTIBLE)}",
-    )
+    if a.type != result.type:
+        require(
+            any({a.type, result.type} <= set(family) for family in (CONVERTIBLE, FLOATS + QUANTISED)),
+            f"cannot convert {a.type} to {result.type}; conversions are between {', '.join(CONVERTIBLE)}, "
+            "and between float and quantised types",
+        )
+        require_written(result.type)
     return result
 
 
@@ -45,6 +48,12 @@ def _cpy_samples() -> Iterator[Tensor]:
     yield cpy(new_tensor("f32", [600]), windowed("f32", [10, 5, 4, 3]))
     yield cpy(windowed("f32", [6, 35]), windowed("f32", [10, 21]))  # rows that share no factors
     yield cpy(permuted("f16", [6, 35]), permuted("f32", [14, 15]))
+    yield from (cast(new_tensor(type, [256, 3]), "f32") for type in ("q4_0", "q4_K", "iq2_xs", "f8_e4m3"))
+    yield from (cast(new_tensor("f32", [64, 3]), type) for type in WRITTEN)
+    yield cast(extremes(), "f8_e4m3")
+    yield cpy(permuted("f16", [64, 9]), windowed("q8_0", [64, 9]))
+    yield cpy(windowed("q6_K", [256, 3]), permuted("bf16", [256, 3]))
+    yield from (cpy(windowed(type, [96, 2]), windowed("q4_0", [64, 3])) for type in ("q4_0", "q8_0"))
     yield cast(new_tensor("f32", BEYOND_32_BITS), "f32")
     yield cast(transpose(new_tensor("f32", BEYOND_32_BITS)), "f32")
     yield cast(new_tensor("i8", [65536, 32769]), "i8")  # more than 2**31 elements
@@ -66,7 +75,7 @@ CPY = registry.add(
         _infer_cpy,
         _reference,
         _cpy_samples,
-        types=PLAIN,
+        types=PLAIN + QUANTISED,
         tolerance=0,
         draw=_draw_cpy,
         writes=1,
@@ -82,7 +91,10 @@ def cpy(a: Tensor, b: Tensor) -> Tensor:
 
 
 def cast(a: Tensor, type: str) -> Tensor:
-    """A packed copy of `a` in another type. To i32 it rounds toward zero and saturates, and NaN gives 0."""
+    """A packed copy of `a` in another type. To i32 it rounds toward zero and saturates, and NaN gives 0.
+
+    Every quantised type decodes to the float types, and the written ones can be the result.
+    """
     require(isinstance(type, str) and type, f"CPY: type must be a name such as 'f16', got {type!r}")
     return CPY(a, type=type)
 
@@ -98,6 +110,7 @@ def _infer_cont(draft: Draft) -> Result:
 def _cont_samples() -> Iterator[Tensor]:
     yield from (cont(a) for a in sources(PLAIN))
     yield from (cont(permuted(type, [67, 130, 3])) for type in PLAIN)
+    yield from (cont(permuted(type, [256, 3, 2], (0, 2, 1, 3))) for type in ("mxfp4", "q4_K"))
     yield from (cont_2d(a, 24, 25) for a in layouts("f32"))
 
 
@@ -109,7 +122,7 @@ CONT = registry.add(
         _infer_cont,
         _reference,
         _cont_samples,
-        types=PLAIN,
+        types=PLAIN + QUANTISED,
         tolerance=0,
     )
 )
@@ -153,7 +166,7 @@ DUP = registry.add(
         lambda draft: Result.like(draft.src[0]),
         _reference,
         _dup_samples,
-        types=PLAIN,
+        types=PLAIN + QUANTISED,
         tolerance=0,
         has_inplace=True,
     )

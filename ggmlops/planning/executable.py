@@ -118,9 +118,8 @@ class Executable:
         regions = {slot: self.region(block).moved(offset) for slot, (block, offset) in step.places.items()}
         src = [regions.get(slot) for slot in range(max(len(step.nodes[-1].src), max(regions) + 1))]
         fault = self._faults[step.device].regions[step.faulting] if step.faulting else None
-        return Call(
-            step.nodes[-1], regions.get(DST, Region(None)), src, regions.get(SCRATCH), fault, step.task
-        )
+        dst, scratch = regions.get(DST, Region(None)), regions.get(SCRATCH)
+        return Call(step.nodes[-1], dst, src, scratch, fault, step.task, self._devices[step.device])
 
     def _transfer(self, move: Move) -> Replay:
         ends = self.device(move.src), self.region(move.src), self.device(move.dst), self.region(move.dst)
