@@ -18,7 +18,7 @@ from ..types import dtype_of
 from .executable import Executable
 from .placement import Fallback, place
 from .report import describe, fallback_message
-from .schedule import Schedule
+from .schedule import Memory, Schedule
 
 FallbackPolicy = Literal["warn", "allow", "error"]
 Inputs = Mapping[Any, Any]  # from tensors or their names to arrays
@@ -83,6 +83,11 @@ class Plan:
     def rewritten(self) -> list[Tensor]:
         """The nodes that run as an equivalent in other ops."""
         return list(self._schedule.placement.rewrites)
+
+    @property
+    def memory(self) -> dict[str, Memory]:
+        """For each device, by priority: the bytes of its `arena`, the most `alive` at once, and of `data`."""
+        return self._schedule.memory
 
     def device_of(self, tensor: Tensor) -> str:
         """The name of the backend that runs the node."""

@@ -33,15 +33,7 @@ def summary(schedule: Schedule) -> dict[str, Any]:
         }
         for node, device in placement.devices.items()
     ]
-    memory = [
-        {
-            "device": device.name,
-            "arena": arena.nbytes,
-            "alive": arena.peak,
-            "data": sum(tensor.layout.nbytes for tensor in schedule.stored(device)),
-        }
-        for device, arena in schedule.arenas.items()
-    ]
+    memory = [{"device": name, **each._asdict()} for name, each in schedule.memory.items()]
     return {
         "nodes": nodes,
         "splits": [split.device.name for split in schedule.splits if split.device],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from ..backend import Target
 from ..graph import Tensor
@@ -11,6 +12,14 @@ from .arena import Block, lay_out
 from .fusion import fused
 from .placement import Placement
 from .steps import Move, Place, Run, Step
+
+
+class Memory(NamedTuple):
+    """What a plan needs on one device, in bytes."""
+
+    arena: int
+    alive: int  # the largest set of tensors alive at once: no arena can be smaller
+    data: int  # of the tensors with data
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,13 @@ class Schedule:
     def copied_bytes(self) -> int:
         """Between devices, in each run."""
         return sum(step.dst.nbytes for step in self.steps if isinstance(step, Move) and not step.device)
+
+    @property
+    def memory(self) -> dict[str, Memory]:
+        return {
+            device.name: Memory(*arena, sum(tensor.layout.nbytes for tensor in self.stored(device)))
+            for device, arena in self.arenas.items()
+        }
 
     def stored(self, device: Target) -> list[Tensor]:
         """The tensors with data that the device holds."""
