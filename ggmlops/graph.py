@@ -12,7 +12,7 @@ from .layout import Four, Layout
 from .params import Params, encode
 from .quants import decode
 from .store import Store
-from .types import Array
+from .types import INTEGERS, Array
 
 if TYPE_CHECKING:
     from .descriptors import Op
@@ -86,6 +86,11 @@ class Tensor:
     @property
     def in_place(self) -> bool:
         return self.computes and self.view_src is not None
+
+    @property
+    def can_fault(self) -> bool:
+        """Whether a source holds indices, of which a kernel may report one as out of range."""
+        return self.op.fault is not None and any(source.type in INTEGERS for source in self.parents)
 
     def numpy(self) -> Array:
         """The current value of a tensor with data, or of a view of one, as a new array.

@@ -45,8 +45,8 @@ kernels.add("NORM RMS_NORM SOFT_MAX", FLOATS)
 kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "desc"))
 
 # Products: these lower to MatMul and Attention, the two tasks that each backend writes by hand
-kernels.add("MUL_MAT", FLOATS, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
-kernels.add("FLASH_ATTN_EXT", FLOATS, prec_acc=[*ACCUMULATORS])
+kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
+kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
 kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
 
 # Sliding windows

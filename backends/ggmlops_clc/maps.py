@@ -58,6 +58,8 @@ class _Printer(Printer):
             size = self.number(n)
             self.line(f"index i{axis} = rest % {size}; rest /= {size};")
             self.bind(INDEX[axis], f"i{axis}")
+        if task.only_if is not None:
+            self.line(f"if (!{self.emit(task.only_if)}) return;")
         if self._goes_down:
             self.line("index i0 = first + lane;")
             self.line("if (i0 >= last) return;")

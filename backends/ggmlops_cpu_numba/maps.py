@@ -63,6 +63,8 @@ class _Printer(Printer):
             for axis, n in enumerate(outer, 2):
                 self._digit(f"i{axis}", n)
                 self.bind(INDEX[axis], f"i{axis}")
+            if task.only_if is not None:
+                self.line(f"if not {self.emit(task.only_if)}: continue")
             self.hoist(task.stores)
             self._stage()
             with self.block("for i1 in range(top, bottom):"):

@@ -5,7 +5,7 @@ from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
 from ggmlops.ops.rotary import ROPE_MODES
-from ggmlops.types import FLOATS
+from ggmlops.types import FLOATS, QUANTISED
 
 from . import tasks
 
@@ -18,10 +18,17 @@ def _wide_head(node: Tensor) -> str | None:
 kernels = KernelTable(portable.kernels)
 kernels.add("REPEAT_BACK", ["f32"])  # as in llama.cpp #16734
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
-kernels.add("MUL_MAT", FLOATS, tasks.mul_mat, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
+kernels.add(
+    "MUL_MAT",
+    FLOATS + QUANTISED,
+    tasks.mul_mat,
+    prec_acc=[*ACCUMULATORS],
+    prec_src=[*OPERANDS],
+    hint=[*HINTS],
+)
 kernels.add(
     "FLASH_ATTN_EXT",
-    FLOATS,
+    (*FLOATS, *QUANTISED, "i32"),
     tasks.flash_attn_ext,
     [Limit(f"heads of up to {tasks.WIDEST_HEAD} elements", _wide_head)],
     prec_acc=[*ACCUMULATORS],

@@ -90,6 +90,8 @@ class _Printer(Printer):
         for axis in range(1 if spans_planes else 2, len(task.sizes)):
             self._take(f"i{axis}", task.sizes[axis], is_last=axis == len(task.sizes) - 1)
             self.bind(INDEX[axis], f"i{axis}")
+        if task.only_if is not None:
+            self.assign("in_rows", f"in_rows & {self.emit(task.only_if)}")
         if not self._loops:
             self._columns_from(f"piece * {tile.columns}")
         self.row()

@@ -6,16 +6,20 @@ from typing import NamedTuple
 from ggmlops.graph import Tensor
 from ggmlops.kernels import products, rotary
 from ggmlops.kernels.elementwise import copy
-from ggmlops.kernels.products import Attention, MatMul
-from ggmlops.kernels.tasks import Map, Operand, Strided, Task
+from ggmlops.kernels.products import Attention, Decoding, MatMul
+from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end
+from ggmlops.types import QUANTISED
 
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
+DECODING = Decoding("f16", panel=2**26, few_columns=4, wide=True)
 _ROWS_WORTH_A_COPY = 256
 _ELEMENTS_WORTH_A_TABLE = 2**19
 
 
 def mul_mat(node: Tensor) -> list[Task]:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
+    if any(source.type in QUANTISED for source in node.src):
+        return products.mul_mat(node, DECODING)
     (task,) = products.mul_mat(node)
     if not isinstance(task, MatMul) or task.b.operand.type == task.precision or task.precision == "f32":
         return [task]
@@ -66,11 +70,11 @@ class TiledAttention:
 
 
 def flash_attn_ext(node: Tensor) -> list[Task]:
-    (task,) = products.flash_attn_ext(node)
+    *staging, task = products.flash_attn_ext(node, DECODING)
     if not isinstance(task, Attention):
         return [task]
     tile, marks = choose_tile(task), None
     if task.mask:
         blocks = -(-task.k.sizes[1] // tile.keys), -(-task.q.sizes[1] // tile.queries)
-        marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]])
-    return [TiledAttention(task, tile, marks)]
+        marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]], scratch_end(staging))
+    return [*staging, TiledAttention(task, tile, marks)]

@@ -67,7 +67,7 @@ class Fixture:
         assert dst
         scratch_bytes = device.backend.scratch_bytes(self.node)
         scratch = put(np.full(scratch_bytes + 2 * GUARD, POISON, np.uint8)) if scratch_bytes else None
-        fault = put(np.zeros(GUARD + FAULT_BYTES, np.uint8)) if self.node.op.fault else None
+        fault = put(np.zeros(GUARD + FAULT_BYTES, np.uint8)) if self.node.can_fault else None
         return Call(self.node, dst, src, scratch, fault, device=device)
 
     def run(self, device: Device) -> tuple[Array, str | None]:

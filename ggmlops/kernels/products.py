@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ..graph import Tensor
-from .elementwise import elementwise
-from .expr import INDEX, variable
-from .tasks import Map, Operand, Strided, Task, lowers, views
+from ..types import QUANTISED
+from .caches import staged
+from .elementwise import copy, elementwise
+from .expr import INDEX, arg, variable
+from .quantised import panels, row_dot
+from .tasks import Map, Operand, Strided, Task, lowers, scratch_end, views
 
 PRODUCT = variable("float", *INDEX[:4])
+_WORTH_A_COPY = 256  # rows of `b` that repay rounding it once, ahead of the panels
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,54 @@ def _joined(tensor: Strided, axis: int) -> Strided:
     return tensor.with_axes(axes)
 
 
+class Decoding(NamedTuple):
+    """How a device likes to work with quantised operands. The defaults suit a CPU."""
+
+    type: str = "f32"  # of what is decoded into scratch
+    panel: int = 2**21  # elements of it at a time
+    few_columns: int = 2  # a matrix that meets no more rows of `b` is decoded again for each
+    wide: bool = False  # see `row_dot`
+
+    def at_least(self, precision: str, other: str) -> Decoding:
+        """For a node's `prec_src`, and the type of its other operand."""
+        if "f32" in (self.type, precision):
+            return self._replace(type="f32")
+        return self._replace(type="bf16") if "bf16" in (precision, other) else self
+
+
+IN_F32 = Decoding()
+
+
+def quantised_product(
+    dst: Strided, a: Strided, b: Strided, how: Decoding = IN_F32, offset: int = 0
+) -> list[Task]:
+    """`product`, where `a` or `b` is quantised. It may use the scratch from `offset` on."""
+    if a.sizes[0] == 0:
+        return [product(dst, a, b)]
+    shares = [n // m for n, m in zip(b.sizes[2:], a.sizes[2:], strict=True)]
+    columns = b.sizes[1] * math.prod(shares)
+    tasks: list[Task] = []
+    if b.operand.type in QUANTISED or (how.type not in ("f32", b.operand.type) and columns >= _WORTH_A_COPY):
+        given, b = b, Strided.scratch(how.type, b.sizes, offset)
+        tasks, offset = [task := copy(b, given)], scratch_end([task])
+    if a.operand.type not in QUANTISED:
+        return [*tasks, product(dst, a, b)]
+    if columns <= how.few_columns:
+        row, column, *batch = INDEX[1:5]
+        matrix = [at // arg(share) if share > 1 else at for at, share in zip(batch, shares, strict=True)]
+        width, total = row_dot(a, [row, *matrix], lambda k: b.load([k, column, *batch]), wide=how.wide)
+        return [*tasks, Map((width, *dst.sizes), dst.store(INDEX[1:5], total))]
+    for start, part in panels(a, 1, how.panel):
+        values = Strided.scratch(how.type, part.sizes, offset)
+        tasks += [copy(values, part), product(dst.part(0, start, part.sizes[1]), values, b, how.type)]
+    return tasks
+
+
 @lowers("MUL_MAT")
-def mul_mat(node: Tensor) -> list[Task]:
+def mul_mat(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     (dst, a, b), least = views(node), node.params.prec_src
+    if a.operand.type in QUANTISED or b.operand.type in QUANTISED:
+        return quantised_product(dst, a, b, how.at_least(least, b.operand.type))
     narrow = a.operand.type
     # bf16 ranks above f16 for its range: asking for it forbids f16.
     may_round = b.operand.type == narrow or (least != "f32" and (least, narrow) != ("bf16", "f16"))
@@ -89,13 +140,15 @@ class Attention:
 
 
 @lowers("FLASH_ATTN_EXT")
-def flash_attn_ext(node: Tensor) -> list[Task]:
+def flash_attn_ext(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
+    """The last task is the attention, unless there are no keys."""
     dst, q, k, v, *_ = views(node)
-    if k.sizes[1] == 0:
+    given = (*node.src, None, None, None)
+    mask, sinks, rows = (Strided.of(slot, each) if (each := given[slot]) else None for slot in (3, 4, 5))
+    if (rows.sizes[0] if rows else k.sizes[1]) == 0:
         return [elementwise(dst.bits, [], lambda: 0)]
-    given = (*node.src, None, None)
-    mask, sinks = (Strided.of(slot, each) if (each := given[slot]) else None for slot in (3, 4))
+    staging, (k, v) = staged(k, v, mask, rows, how.type)
     by_query = dst.with_axes([dst.axes[axis] for axis in (0, 2, 1, 3)])
     precision = k.operand.type if k.operand.type == v.operand.type else "f32"
     numbers = node.params.scale, node.params.max_bias, node.params.logit_softcap
-    return [Attention(by_query, q, k, v, mask, sinks, *numbers, precision)]
+    return [*staging, Attention(by_query, q, k, v, mask, sinks, *numbers, precision)]

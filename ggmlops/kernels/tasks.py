@@ -9,6 +9,7 @@ from functools import cached_property, reduce
 from operator import and_
 from typing import NamedTuple, Protocol, TypeVar
 
+from ..arrays import aligned
 from ..backend import Call, Region
 from ..graph import Tensor
 from ..types import FLOATS, QUANTISED, TYPES
@@ -205,6 +206,12 @@ def views(node: Tensor) -> list[Strided]:
     return [Strided.of(DST, node), *(Strided.of(slot, each) for slot, each in enumerate(node.src) if each)]
 
 
+def scratch_end(tasks: Sequence[Task]) -> int:
+    """The first aligned offset beyond all the scratch that the tasks use."""
+    used = [each for task in tasks for each in task.operands if each.slot == SCRATCH]
+    return aligned(max((each.offset + each.size * TYPES[each.type].size for each in used), default=0))
+
+
 def all_of(conditions: Sequence[Expr | None]) -> Expr | None:
     present = [condition for condition in conditions if condition is not None]
     present.sort(key=lambda condition: COLUMN in condition.free)
@@ -226,12 +233,16 @@ def _convert(value: Expr, type: str) -> Expr:
 class Map:
     """Stores for each position in a box. Axis 0 is the column, and the others number the rows."""
 
-    def __init__(self, sizes: Sequence[int], *stores: Expr, interior: range | None = None) -> None:
+    def __init__(
+        self, sizes: Sequence[int], *stores: Expr, interior: range | None = None, only_if: Expr | None = None
+    ) -> None:
         self.sizes = (*sizes, 1, 1)[: max(len(sizes), 2)]
         self.stores = stores
         self.interior = interior  # columns that need none of the formula's `near_edges` care
+        # Of the axes after the row, in a task that reduces no rows: planes where it is false may be left out.
+        self.only_if = only_if
         seen: dict[Expr, None] = {}
-        pending = list(stores)
+        pending = [*stores] if only_if is None else [*stores, only_if]
         while pending:
             if (expr := pending.pop()) not in seen:
                 seen[expr] = None

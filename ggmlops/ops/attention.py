@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
-from ..types import FLOATS, Array
+from ..types import FLOATS, QUANTISED, Array
 from .products import ACCUMULATORS, divides, shared_by_groups
 from .sampling import layouts, permuted, windowed
 from .tiling import tiled
 
-__all__ = ["flash_attn_ext"]
+__all__ = ["flash_attn_ext", "flash_attn_ext_rows"]
 
 
 def alibi_slopes(heads: int, max_bias: float) -> Array:
@@ -27,9 +27,20 @@ def alibi_slopes(heads: int, max_bias: float) -> Array:
 
 
 def _infer(draft: Draft) -> Result:
-    q, k, v, mask, sinks = (*draft.src, None, None)[:5]
+    q, k, v, mask, sinks, rows = (*draft.src, None, None, None)[:6]
     assert q and k and v
     _, queries, heads, batch = q.ne
+    for name, source, types in (
+        *(("k", k, FLOATS + QUANTISED), ("v", v, FLOATS + QUANTISED), ("kv_rows", rows, ("i32",))),
+        *(("q", q, FLOATS), ("mask", mask, FLOATS), ("sinks", sinks, FLOATS)),
+    ):
+        if source:
+            require_type(name, source.type, types)
+    keys = rows.ne[0] if rows else k.ne[1]
+    if rows:
+        require(rows.ne[1:] == (batch, 1, 1), f"kv_rows must have ne [N,{batch}], got {rows.layout}")
+        require(k.ne[3] == v.ne[3] == 1, f"with kv_rows, k {k.layout} and v {v.layout} must have ne[3] = 1")
+        require(mask, "kv_rows needs a mask")
     require(k.ne[0] == q.ne[0], f"q {q.layout} and k {k.layout} must have the same ne[0]")
     require(q.ne[0] > 0, f"q's rows must not be empty, got {q.layout}")
     require(k.ne[1] == v.ne[1], f"k {k.layout} and v {v.layout} must have the same ne[1]")
@@ -39,15 +50,30 @@ def _infer(draft: Draft) -> Result:
             fits, f"ne[2] and ne[3] of {name} {source and source.layout} must divide those of q {q.layout}"
         )
     if mask:
-        fits = mask.ne[0] == k.ne[1] and mask.ne[1] >= queries
-        require(fits, f"mask must have ne [{k.ne[1]},{queries} or more], got {mask.layout}")
+        fits = mask.ne[0] == keys and mask.ne[1] >= queries
+        require(fits, f"mask must have ne [{keys},{queries} or more], got {mask.layout}")
     require(mask or draft.params.max_bias <= 0, f"max_bias={draft.params.max_bias} needs a mask")
     if sinks:
         require(sinks.ne == (heads, 1, 1, 1), f"sinks must have ne [{heads}], got {sinks.layout}")
     return Result("f32", (v.ne[0], heads, queries, batch)[: max(q.rank, 3)])
 
 
-def _reference(node: Tensor, q: Array, k: Array, v: Array, mask: Any = None, sinks: Any = None) -> Array:
+def _outside(node: Tensor, index: int) -> str:
+    return f"the index {index} is outside the {node.src[1].ne[1]} rows of k and v"
+
+
+def _listed(node: Tensor, cache: Array, rows: Array) -> Array:
+    last = rows.max(initial=-1)
+    require(last < cache.shape[2], f"FLASH_ATTN_EXT: {_outside(node, last)}")
+    padded = np.pad(cache[0], [(0, 0), (0, 1), (0, 0)])
+    return padded[:, rows[0, 0].clip(-1)].swapaxes(0, 1)
+
+
+def _reference(
+    node: Tensor, q: Array, k: Array, v: Array, mask: Any = None, sinks: Any = None, rows: Any = None
+) -> Array:
+    if rows is not None:
+        k, v = _listed(node, k, rows), _listed(node, v, rows)
     (batch, heads, queries, _), softcap = q.shape, node.params.logit_softcap
     scores = q @ shared_by_groups(k, (batch, heads)).swapaxes(2, 3) * node.params.scale
     if softcap:
@@ -77,7 +103,11 @@ def _draw_mask(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
     mask[..., 2:3, :] = -np.inf
     if limit := node.params.n_kv_max:
         mask[np.cumsum(np.isfinite(mask), axis=3) > limit] = -np.inf
-    return {3: mask}
+    if len(node.src) < 6:
+        return {3: mask}
+    rows = random.integers(max(node.src[1].ne[1], 1), size=node.src[5].ne[::-1])
+    rows[..., keys - keys // 4 :] = -1  # padding, among the masked keys
+    return {3: mask, 5: rows}
 
 
 def _attention(
@@ -111,13 +141,19 @@ def _samples() -> Iterator[Tensor]:
     yield from (flash_attn_ext(each, k, k, None, 0.5) for each in layouts("f32", q.ne))
     yield from (flash_attn_ext(q, each, permuted("f32", k.ne), None, 0.5) for each in layouts("f32", k.ne))
     yield flash_attn_ext(new_tensor("f16", q.ne), k, windowed("f16", k.ne), windowed("f16", [37, 16]), 0.5)
+    yield from (_attention("q8_0", queries=n, keys=m) for n, m in ((35, 70), (1, 2100)))
+    q, mask = new_tensor("f32", [32, 3, 4, 2]), new_tensor("f16", [20, 3, 1, 2])
+    k, v = windowed("q4_0", [32, 20, 2]), permuted("f8_e4m3", [24, 20, 2])
+    yield flash_attn_ext(q, k, v, mask, 0.5)
+    k, v = new_tensor("f16", [32, 50, 2]), new_tensor("q8_0", [32, 50, 2])
+    yield flash_attn_ext_rows(q, k, v, mask, new_tensor("i32", [20, 2]), 0.5)
 
 
 def _beyond_ggml(node: Tensor) -> str | None:
     mask = node.src[3] if len(node.src) > 3 else None
     if mask and not (mask.type == "f16" and mask.layout.is_contiguous):
         return f"ggml's mask must be contiguous f16, not {mask.layout}"
-    if len({source.ne[3] for source in node.src[:3]}) > 1:
+    if len(node.src) < 6 and len({source.ne[3] for source in node.src[:3]}) > 1:
         return "ggml's q, k and v must have the same ne[3]"
     return None
 
@@ -126,7 +162,7 @@ FLASH_ATTN_EXT = registry.add(
     Op(
         "FLASH_ATTN_EXT",
         "softmax(scale * q.k + mask) . v, without the scores in memory.",
-        ("q", "k", "v", "mask?", "sinks?"),
+        ("q", "k", "v", "mask?", "sinks?", "kv_rows?"),
         _infer,
         _reference,
         _samples,
@@ -137,7 +173,9 @@ FLASH_ATTN_EXT = registry.add(
             Param("prec_acc", 3, "enum", default="default", choices=ACCUMULATORS),
             Param("n_kv_max", 4, default=0, minimum=0),
         ),
+        types=(*FLOATS, *QUANTISED, "i32"),
         tolerance=5e-4,
+        fault=_outside,
         draw=_draw_mask,
         beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [
@@ -168,6 +206,31 @@ def flash_attn_ext(
     `max_bias` scales each head's mask by its ALiBi slope, `logit_softcap` bounds the scores by a tanh, and
     `sinks` `[H]` adds a score that has no value. `n_kv_max` promises at most that many unmasked keys a row.
     If `k` and `v` are f16 or bf16, a kernel may round `q` and the weights to that type.
+    They may be quantised, and then count as f16.
     """
     options: dict[str, Any] = {"prec_acc": prec_acc, "n_kv_max": n_kv_max, "logit_softcap": logit_softcap}
     return FLASH_ATTN_EXT(q, k, v, mask, sinks, scale=scale, max_bias=max_bias, **options)
+
+
+def flash_attn_ext_rows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    kv_rows: Tensor,
+    scale: float,
+    max_bias: float = 0,
+    logit_softcap: float = 0,
+    *,
+    sinks: Tensor | None = None,
+    prec_acc: str = "default",
+    n_kv_max: int = 0,
+) -> Tensor:
+    """`flash_attn_ext`, where each batch has its own list of rows of one `k` and `v` `[D,R,Hk]`.
+
+    Column n of `mask` belongs to the row `kv_rows[n,b]`, an i32. A negative row is padding, whose mask must
+    be -inf. A row beyond R reads nothing, and the plan raises a GraphError when its results are read.
+    """
+    require(kv_rows is not None, "FLASH_ATTN_EXT: kv_rows must be a Tensor, got None")
+    options: dict[str, Any] = {"prec_acc": prec_acc, "n_kv_max": n_kv_max, "logit_softcap": logit_softcap}
+    return FLASH_ATTN_EXT(q, k, v, mask, sinks, kv_rows, scale=scale, max_bias=max_bias, **options)

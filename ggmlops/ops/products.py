@@ -9,8 +9,8 @@ from ..descriptors import Draft, Op, Result, registry, require
 from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
-from ..types import FLOATS, Array
-from .sampling import layouts
+from ..types import FLOATS, QUANTISED, Array
+from .sampling import layouts, windowed
 
 __all__ = ["mul_mat"]
 
@@ -75,6 +75,10 @@ def _mul_mat_samples() -> Iterator[Tensor]:
     a, b = new_tensor("f16", [64, 64]), new_tensor("f32", [64, 20])
     yield mul_mat(a, b, prec_acc="f32", prec_src="f32")
     yield mul_mat(new_tensor("f32", [64, 64]), b, hint="hadamard")
+    for type in ("q8_0", "q4_K", "f8_e4m3"):
+        yield from (_product((type, "f32"), 256, 19, n) for n in (1, 9))
+    yield from (mul_mat(windowed("q4_0", [96, 7, 2]), new_tensor("f16", [96, n, 4])) for n in (1, 3))
+    yield from (_product((type, "q8_0"), k, 5, 3) for type, k in (("q8_0", 32), ("f16", 32), ("q8_0", 0)))
 
 
 MUL_MAT = registry.add(
@@ -90,12 +94,16 @@ MUL_MAT = registry.add(
             Param("hint", 1, "enum", default="none", choices=HINTS),
             Param("prec_src", 3, "enum", default="default", choices=OPERANDS),
         ),
+        types=FLOATS + QUANTISED,
         tolerance=5e-4,
         draw=_draw_hadamard,
         beyond_ggml=lambda node: (
             "ggml's a cannot be transposed" if node.src[0].nb[0] > node.src[0].nb[1] else None
         ),
-        benchmarks=lambda: [_product((type, "f32"), 768, 3072, 4096) for type in ("f32", "f16")],
+        benchmarks=lambda: (
+            [_product((type, "f32"), 768, 3072, 4096) for type in ("f32", "f16")]
+            + [_product((type, "f32"), 4096, 4096, n) for type in ("q8_0", "q4_K") for n in (1, 512)]
+        ),
     )
 )
 
@@ -106,6 +114,7 @@ def mul_mat(
     """`b @ a.T` in NumPy's terms: `a` `[K,M]` and `b` `[K,N]` give f32 `[M,N]`.
 
     On the two outer axes a group of neighbouring `b` matrices shares one of `a`. If `a` is f16 or bf16, a
-    kernel may round `b` to that type, unless `prec_src` asks for more. Sums are always f32.
+    kernel may round `b` to that type, unless `prec_src` asks for more. Sums are always f32. Either may be
+    quantised: it stays so in memory, and a kernel may work in f16 or 8 bits, as far as `prec_src` allows.
     """
     return MUL_MAT(a, b, prec_acc=prec_acc, prec_src=prec_src, hint=hint)

@@ -39,7 +39,7 @@ class Run(NamedTuple):
     @property
     def faulting(self) -> Tensor | None:
         """The node that reads indices from its data, of which a step has at most one."""
-        return next((node for node in self.nodes if node.op.fault), None)
+        return next((node for node in self.nodes if node.can_fault), None)
 
 
 class Move(NamedTuple):
