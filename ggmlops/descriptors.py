@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ class Op:
     infer: Callable[[Draft], Result] = field(repr=False)
     # (node, *sources as four-axis arrays) -> result. Floats arrive as f64 unless the op is exact.
     # Leaves and views compute nothing and have none.
-    reference: Callable[..., Array] | None = field(default=None, repr=False)
+    reference: Callable[..., Any] | None = field(default=None, repr=False)
     samples: Callable[[], Iterable[Tensor]] = field(default=tuple, repr=False)
     params: tuple[Param, ...] = ()
     types: tuple[str, ...] = FLOATS  # that its sources may have
@@ -70,7 +71,11 @@ class Op:
     # Nodes at the sizes of real models, for `bench`.
     benchmarks: Callable[[], Iterable[Tensor]] = field(default=tuple, repr=False)
     writes: int | None = None  # the source that the result always overwrites
-    fills: bool = False  # whether it sets all of that source, and reads none of it
+    fills: bool = (
+        False  # whether it reads none of that source, or else of the first, and sets all of its result
+    )
+    # Further sources that it changes, element by element. Its reference gives the result, and then each.
+    updates: tuple[int, ...] = ()
     has_inplace: bool = False  # whether the result may overwrite the first source
     is_view: bool = False  # the result is the first source's memory, from the parameter `offset` on
     group: str | None = None  # ggml's op, UNARY or GLU, if this is a sub-op; word 0 then names it
@@ -127,9 +132,17 @@ class Op:
         target, name = src[written], self.sources[written].rstrip("?")
         if (layout.type, layout.ne) != (target.type, target.ne):
             raise GraphError(f"the result {layout} cannot overwrite {name}, which is {target.layout}")
-        if target.layout.may_overlap_itself:
-            raise GraphError(f"cannot write {name}, whose elements overlap: {target.layout}")
+        self._check_targets({name: target, **{self.sources[index]: src[index] for index in self.updates}})
         return Tensor(self, params, src, target.layout, rank, target.root, target.view_offs)
+
+    @staticmethod
+    def _check_targets(targets: Mapping[str, Tensor]) -> None:
+        for name, target in targets.items():
+            if target.layout.may_overlap_itself:
+                raise GraphError(f"cannot write {name}, whose elements overlap: {target.layout}")
+        for first, second in combinations(targets, 2):
+            if targets[first].overlaps(targets[second]):
+                raise GraphError(f"cannot write both {first} and {second}, which share memory")
 
 
 class UnknownOpError(GraphError, KeyError):

@@ -92,6 +92,16 @@ class Tensor:
         """Whether a source holds indices, of which a kernel may report one as out of range."""
         return self.op.fault is not None and any(source.type in INTEGERS for source in self.parents)
 
+    @property
+    def updated(self) -> list[Tensor]:
+        """The sources that the node writes besides its result."""
+        return [self.src[index] for index in self.op.updates]
+
+    def overlaps(self, other: Tensor) -> bool:
+        """Whether the two reach over some of the same bytes, gaps included."""
+        ends = (each.view_offs + each.layout.nbytes for each in (self, other))
+        return self.root is other.root and max(self.view_offs, other.view_offs) < min(ends)
+
     def numpy(self) -> Array:
         """The current value of a tensor with data, or of a view of one, as a new array.
 

@@ -5,6 +5,7 @@ A backend starts from this table, and then narrows, replaces or refuses single o
 
 from .gates import KernelTable
 from .kernels.activations import GLU_OPS, UNARY_OPS
+from .ops.gradients import GET_ROWS_BACK
 from .ops.products import ACCUMULATORS, HINTS, OPERANDS
 from .ops.rearranging import TRIANGLES
 from .ops.rotary import ROPE_MODES
@@ -48,6 +49,14 @@ kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "
 kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
 kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
+
+# Training
+kernels.add("SILU_BACK SIGMOID_BACK RMS_NORM_BACK SOFT_MAX_BACK", FLOATS)
+kernels.add("CROSS_ENTROPY_LOSS CROSS_ENTROPY_LOSS_BACK OPT_STEP_ADAMW OPT_STEP_SGD", FLOATS)
+kernels.add("GET_ROWS_BACK", GET_ROWS_BACK.types)
+
+# Hyper-connections
+kernels.add("DSV4_HC_COMB DSV4_HC_PRE DSV4_HC_POST", FLOATS, gated=(False, True))
 
 # Sliding windows
 kernels.add("CONV_2D_DW", FLOATS)

@@ -7,6 +7,8 @@ from worker.bindings import Tensor
 from worker.graphs import make_tensors
 from worker.server import Server
 
+PARAMETER = 4  # in ggml_tensor_flag
+
 
 class Builders(Server):
     def build(self, specs, calls):
@@ -23,6 +25,9 @@ class Builders(Server):
                 case float():
                     return c_float(value)
             return c_int64(value or 0)  # as wide as a pointer, and its low half serves as an int
+
+        if calls[0][0].startswith("ggml_opt_step"):  # these insist on weights marked as parameters
+            Tensor.from_address(tensors[calls[0][1][0][1]]).flags |= PARAMETER
 
         result = None
         for name, arguments in calls:

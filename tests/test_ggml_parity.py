@@ -58,6 +58,7 @@ def further_calls():
     for name, kernel in (("conv_1d", [3, 6, 5]), ("conv_1d_dw", [3, 1, 6])):
         for suffix in ("", "_ph"):
             yield name + suffix, gg.new_tensor("f16", kernel), gg.new_tensor("f32", [20, 6]), 2
+    yield "soft_max_ext_back", packed, packed, 0.5, 8
     for a in layouts("f16"):
         yield "transpose", a
         yield "permute", a, 2, 0, 3, 1

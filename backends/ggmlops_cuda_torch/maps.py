@@ -18,6 +18,7 @@ from . import access
 from .compiler import KernelLaunch, jit_source, typed
 
 _LOADS_IN_FLIGHT = 4
+_MANY_STORES = 16
 
 
 class Tile(NamedTuple):
@@ -36,6 +37,10 @@ def choose_tile(task: Map) -> Tile:
     if task.reduces_rows:
         columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
         return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
+    if (
+        task.has_loops and len(task.stores) >= _MANY_STORES
+    ):  # an element for each thread, whose registers it fills
+        return Tile(1, 32, 1)
     if task.transposed:
         return Tile(64, 64)
     elements = 4096 // max(2, *(TYPES[operand.type].size for operand in task.operands))
@@ -135,6 +140,9 @@ class _Printer(Printer):
 
     def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
         return self.block(f"for {counter} in tl.range({count}, loop_unroll_factor={_LOADS_IN_FLIGHT}):")
+
+    def trips(self, count: Expr) -> str:
+        return f"tl.max({self.emit(count)})" if count.free & self._row_axes else self.emit(count)
 
     def _filled(self, value: str, expr: Expr) -> str:
         dtype = "tl.float32" if expr.kind == "float" else "INT"

@@ -55,8 +55,11 @@ def peers() -> dict[str, Peer]:
 
 def traffic(node: Tensor) -> int:
     """Bytes read plus bytes written, if each element of each tensor is touched once."""
-    reads = [source for index, source in enumerate(node.src) if source and index != node.op.writes]
-    return sum(min(tensor.layout.packed_bytes, tensor.layout.nbytes) for tensor in (node, *reads))
+    unread = (
+        (node.op.writes or 0) if node.op.fills else node.op.writes or None
+    )  # a first source is an operand
+    reads = [source for index, source in enumerate(node.src) if source and index != unread]
+    return sum(min(each.layout.packed_bytes, each.layout.nbytes) for each in (node, *node.updated, *reads))
 
 
 def _timer(device: Device, step: Call | Copy, repeats: int) -> Timer:

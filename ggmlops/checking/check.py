@@ -16,7 +16,7 @@ from . import ops_format
 from .cases import Case, to_record
 from .fixture import Fixture
 from .known import excused
-from .reference import differences, expected, nmse
+from .reference import differences, expected, expected_writes, nmse
 
 # "differs" is no fault of the device: ggml's answer is not the reference's, and the detail says why.
 Status = Literal["passed", "failed", "crashed", "refused", "skipped", "differs"]
@@ -94,13 +94,25 @@ def _start_afresh(device: Device) -> None:
 
 def _compare(case: Case, fixture: Fixture, device: Device, against: Device | None) -> Outcome:
     got, damage = fixture.run(device)
-    if damage:
+    if damage := damage or _wrong_update(case, fixture):
         return Outcome(case, "failed", damage)
     if against is None:
         return _by_reference(case, fixture, device, got, expected(fixture.node, fixture.sources, got))
     if isinstance(against.backend, RealGgml):
         return _against_ggml(case, fixture, device, got, against)
     return _by_reference(case, fixture, device, got, fixture.run(against)[0])
+
+
+def _wrong_update(case: Case, fixture: Fixture) -> str | None:
+    """The sources that a node updates are always judged by the reference."""
+    op = fixture.node.op
+    wanted = (
+        expected_writes(fixture.node, fixture.sources, [None, *fixture.updated])[1:] if op.updates else []
+    )
+    for index, got, want in zip(op.updates, fixture.updated, wanted, strict=True):
+        if (outcome := judge(case, got, want)).is_fault:
+            return f"in the source {op.sources[index]}: {outcome.detail}"
+    return None
 
 
 def _by_reference(case: Case, fixture: Fixture, device: Device, got: Array, want: Array) -> Outcome:
@@ -117,6 +129,7 @@ def _against_ggml(case: Case, fixture: Fixture, device: Device, got: Array, ggml
     theirs = None
     try:
         theirs, fault = fixture.run(ggml)
+        fault = fault or _wrong_update(case, fixture)
     except UnreachableError:
         raise
     except DeviceError as error:

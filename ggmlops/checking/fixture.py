@@ -32,6 +32,7 @@ class Fixture:
 
     def __init__(self, node: Tensor, seed: int = 0) -> None:
         self.node = node
+        self.updated: list[Array] = []  # what the last run left in the sources that the node updates
         roots = dict.fromkeys(tensor.root for tensor in (*node.parents, node))
         self.memory = {root: np.full(root.layout.nbytes + 2 * GUARD, POISON, np.uint8) for root in roots}
         # The same node gets the same values wherever it stands in a run.
@@ -77,17 +78,25 @@ class Fixture:
             replay = device.bind([call])
             replay()
         device.wait()
-        after = device.read(call.dst.buffer, 0, self.memory[node.root].size)
-        written = node.layout.array(after, call.dst.offset)
-        result = decode(written.copy(), node.type)
-        written[...] = self.values(node)
-        if not np.array_equal(after, self.memory[node.root]):
-            return result, f"wrote outside the result, {_first_change(after, self.memory[node.root])}"
-        for name, source, region in zip(node.op.sources, node.src, call.src, strict=False):
-            if region and source.root is not node.root:
-                before = self.memory[source.root]
-                if not np.array_equal(after := device.read(region.buffer, 0, before.size), before):
-                    return result, f"wrote into the source {name.rstrip('?')}, {_first_change(after, before)}"
+        regions = {each.root: region for each, region in zip(node.src, call.src, strict=True) if region}
+        after = {
+            root: device.read(region.buffer, 0, self.memory[root].size)
+            for root, region in (regions | {node.root: call.dst}).items()
+        }
+        results = []
+        for target in (node, *node.updated):
+            written = target.layout.array(after[target.root], GUARD + target.view_offs)
+            results.append(decode(written.copy(), target.type))
+            written[...] = self.values(target)
+        result, *self.updated = results
+        places = [("outside the result", node)]
+        for index, (name, source) in enumerate(zip(node.op.sources, node.src, strict=False)):
+            places.append(
+                (f"{'outside' if index in node.op.updates else 'into'} the source {name.rstrip('?')}", source)
+            )
+        for place, tensor in places:
+            if tensor and not np.array_equal(after[tensor.root], before := self.memory[tensor.root]):
+                return result, f"wrote {place}, {_first_change(after[tensor.root], before)}"
         if call.scratch:
             ends = (0, GUARD + device.backend.scratch_bytes(node))
             if any((device.read(call.scratch.buffer, end, GUARD) != POISON).any() for end in ends):

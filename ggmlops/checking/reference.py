@@ -21,7 +21,15 @@ def expected(node: Tensor, sources: Sequence[Array | None], got: Array | None = 
     which cannot tell on which side of a tie in f16 or bf16 a value lies if it is within a few f32 steps of
     it. There, the neighbour that `got` has is right too.
     """
-    return decode(_stored_result(node, sources, got), node.type)
+    return expected_writes(node, sources, [got])[0]
+
+
+def expected_writes(
+    node: Tensor, sources: Sequence[Array | None], got: Sequence[Array | None]
+) -> list[Array]:
+    """As `expected`, for the result and then each source that the node updates, as far as `got` goes."""
+    written = zip((node, *node.updated), _exact_values(node, sources), got, strict=False)
+    return [decode(_rounded(node, target, exact, near), target.type) for target, exact, near in written]
 
 
 def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
@@ -30,21 +38,26 @@ def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
     return stored if source.type in INTEGERS else decode(stored, source.type).astype(np.float64)
 
 
-def _stored_result(node: Tensor, sources: Sequence[Array | None], got: Array | None = None) -> Array:
+def _exact_values(node: Tensor, sources: Sequence[Array | None]) -> list[Array]:
     assert node.op.reference is not None
     if node.layout.count == 0:
-        return np.empty(node.layout.blocks[::-1], dtype_of(node.type))
+        return [np.empty(each.layout.blocks[::-1], dtype_of(each.type)) for each in (node, *node.updated)]
     given = zip(node.src, sources, strict=True)
     sources = [None if array is None else _operand(node, source, array) for source, array in given]
     with np.errstate(all="ignore"):
-        exact = np.asarray(node.op.reference(node, *sources))
-        result = encode(exact, node.type)
-    assert result.shape == node.layout.blocks[::-1], (
+        values = node.op.reference(node, *sources)
+    return [np.asarray(each) for each in (values if node.updated else [values])]
+
+
+def _rounded(node: Tensor, target: Tensor, exact: Array, got: Array | None = None) -> Array:
+    with np.errstate(all="ignore"):
+        result = encode(exact, target.type) if target.layout.count else exact
+    assert result.shape == target.layout.blocks[::-1], (
         f"{node.op.name}'s reference gave the shape {result.shape}"
     )
-    if got is not None and node.op.tolerance and node.type in ("f16", "bf16"):
+    if got is not None and node.op.tolerance and target.type in ("f16", "bf16"):
         other = differences(got, result)
-        low, high = (encode(exact[other] * (1 + side * _NEAR_TIE), node.type) for side in (-1, 1))
+        low, high = (encode(exact[other] * (1 + side * _NEAR_TIE), target.type) for side in (-1, 1))
         result[other] = np.where((got[other] == low) | (got[other] == high), got[other], result[other])
     return result
 
@@ -64,9 +77,9 @@ def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Any] | None = No
         elif node.root is node:
             memory[node] = np.zeros(node.layout.nbytes, np.uint8)
         if node.computes:
-            values(node)[...] = _stored_result(
-                node, [source and values(source) for source in node.src]
-            ).copy()
+            exact = _exact_values(node, [source and values(source) for source in node.src])
+            for target, value in zip((node, *node.updated), exact, strict=True):
+                values(target)[...] = _rounded(node, target, value).copy()
     return [decode(values(output).copy(), output.type).reshape(output.shape) for output in outputs]
 
 

@@ -19,6 +19,8 @@ from . import (
     rotary,
     sliding,
     sorting,
+    streams,
+    training,
 )
 from .tasks import LOWERINGS
 
@@ -37,4 +39,6 @@ __all__ = [
     "rotary",
     "sliding",
     "sorting",
+    "streams",
+    "training",
 ]

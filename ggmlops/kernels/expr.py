@@ -196,17 +196,25 @@ def near_edges(general: Expr, within: Value) -> Expr:
 def fold(count: int | Expr, initial: Value, step: Callable[[Expr, Expr], Expr]) -> Expr:
     """A loop within one element: `total = step(total, k)` for each k below `count`.
 
-    A Python integer unrolls it. Otherwise `count` must be the same for the whole task.
+    A Python integer unrolls it. Otherwise `count` must be the same for all columns. If it differs between
+    rows, a row may run as often as its neighbours: beyond its count, `step` must load and change nothing.
     """
-    total = lift(initial)
+    return fold_several(count, [initial], lambda totals, k: [step(totals[0], k)])[0]
+
+
+def fold_several(
+    count: int | Expr, initial: Sequence[Value], step: Callable[[Sequence[Expr], Expr], Sequence[Expr]]
+) -> Sequence[Expr]:
+    """`fold` with several totals, each of which may depend on the others."""
+    totals: Sequence[Expr] = [lift(value) for value in initial]
     if isinstance(count, int):
         for k in range(count):
-            total = step(total, lift(k))
-        return total
-    counter, carried = variable(), variable(total.kind, COLUMN)
-    loop = Expr("fold", total.kind, count, total, step(carried, counter), detail=(counter, carried))
-    loop.free = (loop.free | {COLUMN}) - {counter, carried}
-    return loop
+            totals = step(totals, lift(k))
+        return totals
+    counter, carried = variable(), [variable(total.kind, COLUMN) for total in totals]
+    loop = Expr("fold", totals[0].kind, count, *totals, *step(carried, counter), detail=(counter, carried))
+    loop.free = (loop.free | {COLUMN}) - {counter, *carried}
+    return [Expr("folded", total.kind, loop, detail=which) for which, total in enumerate(totals)]
 
 
 def over_row(combine: Literal["sum", "max"], value: Expr) -> Expr:

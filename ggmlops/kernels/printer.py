@@ -63,6 +63,10 @@ class Printer(ABC):
     def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
         return self.block(f"for {counter} in range({count}):")
 
+    def trips(self, count: Expr) -> str:
+        """How often a fold's loop runs."""
+        return self.emit(count)
+
     def argument(self, expr: Expr) -> str:
         return self.number(expr.detail)
 
@@ -141,6 +145,8 @@ class Printer(ABC):
             return self.emit(expr.args[self.in_interior])
         if expr.op == "fold":
             return self._fold(expr)
+        if expr.op == "folded":
+            return str(self.emit(expr.args[0]).split()[expr.detail])
         if expr.op == "over_row":
             self.hoist(expr.args)
             text = self.over_row(expr)
@@ -153,12 +159,21 @@ class Printer(ABC):
         return self._names[text]
 
     def _fold(self, expr: Expr) -> str:
-        (count, initial, step), (counter, carried) = expr.args, expr.detail
-        self.hoist([step])
-        total, k = self.fresh(), self.fresh()
-        self.declare(total, self.spread(self.emit(initial), expr), expr)
-        with self.counted_loop(k, self.emit(count)):
-            self.bind(counter, k)
-            self.bind(carried, total)
-            self.assign(total, self.emit(step))
-        return total
+        """The names of its totals, separated by spaces."""
+        (count, *values), (counter, carried) = expr.args, expr.detail
+        initial, steps = values[: len(carried)], values[len(carried) :]
+        self.hoist(steps)
+        totals, k = [self.fresh() for _ in carried], self.fresh()
+        for total, value in zip(totals, initial, strict=True):
+            self.declare(total, self.spread(self.emit(value), value), value)
+        with self.counted_loop(k, self.trips(count)):
+            for variable, name in zip((counter, *carried), (k, *totals), strict=True):
+                self.bind(variable, name)
+            names = [self.emit(step) for step in steps]
+            for which, name in enumerate(names):
+                if name in totals[:which]:  # which is about to change
+                    names[which] = self.fresh()
+                    self.declare(names[which], name, steps[which])
+            for total, name in zip(totals, names, strict=True):
+                self.assign(total, name)
+        return " ".join(totals)

@@ -6,8 +6,10 @@ from .convolution import *
 from .copies import *
 from .gated import *
 from .generators import *
+from .gradients import *
 from .indexing import *
 from .normalisation import *
+from .optimisers import *
 from .padding import *
 from .parts import *
 from .patches import *
@@ -16,6 +18,7 @@ from .rearranging import *
 from .resizing import *
 from .rotary import *
 from .sorting import *
+from .streams import *
 from .sums import *
 from .tiling import *
 from .unary import *

@@ -38,13 +38,14 @@ FILL = registry.add(
         tolerance=0,
         beyond_ggml=_fill_beyond_ggml,
         benchmarks=lambda: [fill(new_tensor("f32", [4096, 4096, 2]), -np.inf)],
+        fills=True,
         has_inplace=True,
     )
 )
 
 
 def fill(a: Tensor, c: float) -> Tensor:
-    """`c` everywhere, in the shape and type of `a`."""
+    """`c` everywhere, in the shape and type of `a`. An input that is only filled needs no value."""
     return FILL(a, c=c)
 
 

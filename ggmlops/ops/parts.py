@@ -51,7 +51,7 @@ def _infer_patch(draft: Draft) -> Result:
 
 def _reference_patch(node: Tensor, a: Array, b: Array) -> Array:
     p, size = node.params, TYPES[node.type].size
-    i3, i2, i1, i0 = np.indices(b.shape, sparse=True)
+    i3, i2, i1, i0 = np.ix_(*map(range, b.shape))
     places = (p.offset + i3 * p.nb3 + i2 * p.nb2 + i1 * p.nb1) // size + i0
     result = a.flatten()
     result[places] = b + result[places] if node.op is ACC else b

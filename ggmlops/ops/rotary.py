@@ -187,7 +187,7 @@ def _build(
     **params: Any,
 ) -> Tensor:
     """A node from a builder's arguments by name."""
-    lengths = dict(zip(SECTIONS, sizes(sections, f"{op.name}: sections"), strict=False))
+    lengths: dict[str, Any] = dict(zip(SECTIONS, sizes(sections, f"{op.name}: sections"), strict=False))
     return op(a, b, c, no_trunc=not truncate, **lengths, **params)
 
 

@@ -39,6 +39,7 @@ class Schedule:
         self.inputs: dict[Tensor, Block] = {}  # only those whose value is read
         self.uploads: list[Block] = []  # of tensors with data: these copies must be current at the start
         self.written = {node.root for node in placement.devices if node.in_place}
+        self.written |= {source.root for node in placement.devices for source in node.updated}
         self.current: dict[Tensor, dict[Target, Block]] = {}
         self._blocks: list[Block] = []
         self._changed: set[Tensor] = set()
@@ -125,10 +126,12 @@ class Schedule:
             if not node.in_place:
                 self.current[root] = {device: self._new(device, 0)}
             return
-        reads = [None if index == node.op.writes else source for index, source in enumerate(node.src)]
+        targets = [node, *node.updated]
+        unread = (node.op.writes or 0) if node.op.fills else node.op.writes
+        reads = [None if index == unread else source for index, source in enumerate(node.src)]
         src = [source and self._fetch(source.root, device) for source in reads]
         for index, (source, block) in enumerate(zip(reads, src, strict=True)):
-            if source and block and _is_overwritten_while_read(source, node):
+            if source and block and any(_is_overwritten_while_read(source, each) for each in targets):
                 src[index] = self._move(block, self._new(device, block.nbytes))
 
         keeps_nothing = node.op.fills and _covers_root(node)
@@ -136,15 +139,17 @@ class Schedule:
             dst = self._fetch(root, device)
         else:
             dst = self._memory_for(root, device)
-        if node.op.writes is not None:
-            src[node.op.writes] = dst
+        if unread is not None:  # it is the result, or else it lends only a shape and any memory will do
+            lender = node.src[unread].root
+            src[unread] = dst if lender is root else self._new(device, lender.layout.nbytes)
         places = {slot: Place.of(block, node.src[slot]) for slot, block in enumerate(src) if block}
         places[DST] = Place.of(dst, node)
         if scratch_bytes := device.backend.scratch_bytes(node):
             places[SCRATCH] = Place(self._new(device, scratch_bytes))
-        self.steps.append(Run(device, (node,), places, (DST, SCRATCH)))
-        self.current[root] = {device: dst}
-        self._changed.add(root)
+        self.steps.append(Run(device, (node,), places, (DST, SCRATCH, *node.op.updates)))
+        for slot, target in zip((DST, *node.op.updates), targets, strict=True):
+            self.current[target.root] = {device: places[slot].block}
+            self._changed.add(target.root)
 
     def _keep(self, output: Tensor) -> Block:
         copies, device = self.current.get(output.root), self.placement.devices[output]
@@ -159,11 +164,7 @@ def _covers_root(node: Tensor) -> bool:
     return node.layout.packed_bytes == node.root.layout.nbytes
 
 
-def _is_overwritten_while_read(source: Tensor, node: Tensor) -> bool:
-    """Whether an in-place node could read, at one position, what it has already written at another."""
-    if source.root is not node.root:
-        return False
-    start, written = source.view_offs, node.view_offs
-    if start >= written + node.layout.nbytes or written >= start + source.layout.nbytes:
-        return False
-    return not (start == written and source.layout.same_places(node.layout))
+def _is_overwritten_while_read(source: Tensor, target: Tensor) -> bool:
+    """Whether a node could read, at one position, what it has already written to `target` at another."""
+    is_same = source.view_offs == target.view_offs and source.layout.same_places(target.layout)
+    return source.overlaps(target) and not is_same

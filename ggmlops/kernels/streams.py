@@ -1,0 +1,65 @@
+"""DeepSeek V4's hyper-connections."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+
+from ..graph import Tensor
+from ..ops.streams import STREAMS
+from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold, fold_several, maximum, real
+from .functions import exp, sigmoid
+from .tasks import Map, lowers, views
+
+# A matrix is a flat list. These are its places along axis 0, and along axis 1.
+_ACROSS = [range(k * STREAMS, (k + 1) * STREAMS) for k in range(STREAMS)]
+_DOWN = [range(k, STREAMS**2, STREAMS) for k in range(STREAMS)]
+
+
+def _normalised(matrix: Sequence[Expr], lines: Sequence[range], eps: Expr | int) -> list[Expr]:
+    result = list(matrix)
+    for line in lines:
+        scale = 1 / (reduce(add, (matrix[k] for k in line)) + eps)
+        for k in line:
+            result[k] = matrix[k] * scale
+    return result
+
+
+@lowers("DSV4_HC_COMB")
+def comb(node: Tensor) -> list[Map]:
+    """A token is a column, and its whole matrix stays in registers."""
+    (dst, mixes, scale, base), eps = views(node), real(node.params.eps)
+    places = range(2 * STREAMS, mixes.sizes[0])
+    logits = [fma(mixes.load([k, COLUMN]), scale.load([2]), base.load([k])) for k in places]
+    tops = [reduce(maximum, (logits[k] for k in line)) for line in _ACROSS]
+    weights = _normalised([exp(logit - tops[k // STREAMS]) for k, logit in enumerate(logits)], _ACROSS, 0)
+    matrix = fold_several(
+        arg(node.params.n_iter - 1),
+        _normalised([weight + eps for weight in weights], _DOWN, eps),
+        lambda matrix, _: _normalised(_normalised(matrix, _ACROSS, eps), _DOWN, eps),
+    )
+    stores = [dst.store([k % STREAMS, k // STREAMS, COLUMN], value) for k, value in enumerate(matrix)]
+    return [Map([node.ne[2]], *stores)]
+
+
+@lowers("DSV4_HC_PRE")
+def pre(node: Tensor) -> list[Map]:
+    dst, x, weights = views(node)
+
+    def add_stream(so_far: Expr, k: Expr) -> Expr:
+        weight = sigmoid(weights.load([COLUMN, k, ROW])) if node.params.gated else weights.load([k, ROW])
+        return fma(x.load([COLUMN, k, ROW]), weight, so_far)
+
+    value = fold(arg(x.sizes[1]), 0.0, add_stream) * real(node.params.scale)
+    return [Map(dst.sizes[:2], dst.store(INDEX[:2], value))]
+
+
+@lowers("DSV4_HC_POST")
+def post(node: Tensor) -> list[Map]:
+    (dst, x, residual, weights, *mixing), token = views(node), INDEX[2]
+
+    def add_stream(so_far: Expr, k: Expr) -> Expr:
+        return fma(residual.load([COLUMN, k, token]), mixing[0].load([ROW, k, token]), so_far)
+
+    spread = x.load([COLUMN, token]) * weights.load([ROW, token])
+    value = fold(arg(node.ne[1]), spread, add_stream) if mixing else spread + residual.load(INDEX[:3])
+    return [Map(dst.sizes[:3], dst.store(INDEX[:3], value))]

@@ -1,0 +1,285 @@
+"""Gradients of activations, norms and GET_ROWS, and the cross-entropy loss with its gradient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..descriptors import Draft, Op, Result, registry, require, require_type
+from ..graph import Tensor
+from ..leaves import new_tensor, tensor
+from ..params import Param
+from ..types import Array
+from .indexing import GET_ROWS
+from .sampling import ORDINARY, few_sources, layouts, windowed
+from .unary import spread
+
+__all__ = [
+    "cross_entropy_loss",
+    "cross_entropy_loss_back",
+    "get_rows_back",
+    "rms_norm_back",
+    "sigmoid_back",
+    "silu_back",
+    "soft_max_ext_back",
+    "soft_max_ext_back_inplace",
+]
+
+
+def require_same_shape(**tensors: Tensor) -> None:
+    (first, model), *others = tensors.items()
+    for name, other in others:
+        require(other.ne == model.ne, f"{first} {model.layout} and {name} {other.layout} must have one shape")
+
+
+def _infer_gradient(draft: Draft) -> Result:
+    a, b = draft.src
+    require_same_shape(a=a, b=b)
+    require(draft.params.get("eps", 0) >= 0, f"eps must not be negative, got {draft.params.get('eps')}")
+    return Result.like(a)
+
+
+def _pairs() -> Iterator[tuple[Tensor, Tensor]]:
+    yield from ((new_tensor(b.type, b.ne), b) for b in few_sources())
+    yield windowed("f32", ORDINARY), new_tensor("f16", ORDINARY)
+
+
+def _gradient(
+    name: str, reference: Callable[..., Array], size: Sequence[int], usual: dict[str, Any], **more: Any
+) -> Op:
+    """`usual` are the parameters of its samples."""
+
+    def samples() -> Iterator[Tensor]:
+        yield from (op(a, b, **usual) for a, b in _pairs())
+        if op.has_inplace:
+            yield op(new_tensor("f32", [5000, 3]), new_tensor("f32", [5000, 3]), in_place=True)
+
+    role = "result" if name == "SOFT_MAX_BACK" else "source"
+    op = Op(
+        name,
+        f"{name.removesuffix('_BACK')}'s gradient, from that of its result in a and from its {role} in b.",
+        ("a", "b"),
+        _infer_gradient,
+        reference,
+        samples,
+        benchmarks=lambda: [op(new_tensor("f32", size), new_tensor("f32", size), **usual)],
+        **more,
+    )
+    return registry.add(op)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def _reference_silu_back(node: Tensor, dy: Array, x: Array) -> Array:
+    return np.asarray(dy * _sigmoid(x) * (1 + x.clip(-1000, 1000) * _sigmoid(-x)))
+
+
+def _reference_rms_norm_back(node: Tensor, dy: Array, x: Array) -> Array:
+    rms = np.sqrt(np.square(x).mean(3, keepdims=True) + node.params.eps)
+    return np.asarray(dy / rms - x * (x * dy).mean(3, keepdims=True) / rms**3)
+
+
+def _draw_arguments(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    return {1: spread(node.src[1], random)}
+
+
+SILU_BACK = _gradient("SILU_BACK", _reference_silu_back, [1536, 8192], {}, draw=_draw_arguments)
+SIGMOID_BACK = _gradient(
+    "SIGMOID_BACK",
+    lambda node, dy, x: dy * _sigmoid(x) * _sigmoid(-x),
+    [1536, 8192],
+    {},
+    draw=_draw_arguments,
+)
+RMS_NORM_BACK = _gradient(
+    "RMS_NORM_BACK",
+    _reference_rms_norm_back,
+    [4096, 4096],
+    {"eps": 0.01},
+    params=(Param("eps", 0, "float", 0),),
+)
+SOFT_MAX_BACK = _gradient(
+    "SOFT_MAX_BACK",
+    lambda node, dy, y: node.params.scale * y * (dy - (y * dy).sum(3, keepdims=True)),
+    [1024, 1024, 12],
+    {"scale": 0.125},
+    params=(Param("scale", 0, "float", 1), Param("max_bias", 1, "float", 0)),
+    has_inplace=True,
+)
+
+
+def silu_back(a: Tensor, b: Tensor) -> Tensor:
+    """The gradient `a`, times the slope of `silu` at `b`."""
+    return SILU_BACK(a, b)
+
+
+def sigmoid_back(a: Tensor, b: Tensor) -> Tensor:
+    """The gradient `a`, times the slope of `sigmoid` at `b`."""
+    return SIGMOID_BACK(a, b)
+
+
+def rms_norm_back(a: Tensor, b: Tensor, eps: float) -> Tensor:
+    """The gradient of `b`, from the gradient `a` of `rms_norm(b, eps)`."""
+    return RMS_NORM_BACK(a, b, eps=eps)
+
+
+def soft_max_ext_back(a: Tensor, b: Tensor, scale: float = 1, max_bias: float = 0) -> Tensor:
+    """The gradient of the scores, from `soft_max_ext`'s result `b` and its gradient `a`.
+
+    `max_bias` scales only the mask, so it has no effect here.
+    """
+    return SOFT_MAX_BACK(a, b, scale=scale, max_bias=max_bias)
+
+
+def soft_max_ext_back_inplace(a: Tensor, b: Tensor, scale: float = 1, max_bias: float = 0) -> Tensor:
+    """`soft_max_ext_back`, written into `a`."""
+    return SOFT_MAX_BACK(a, b, scale=scale, max_bias=max_bias, in_place=True)
+
+
+def _infer_rows_back(draft: Draft) -> Result:
+    (a, b), ne = draft.src, draft.wanted_ne()
+    require_type("b", b.type, ["i32"])
+    require(a.ne[2:] == (1, 1), f"a must be a matrix, got {a.layout}")
+    fits = b.ne[1:] == (1, 1, 1) and b.ne[0] <= a.ne[1]
+    require(fits, f"b must be a vector of at most {a.ne[1]} indices, one for each row of a, got {b.layout}")
+    width, rows, *rest = (*ne, 1)
+    require(
+        width == a.ne[0] and set(rest) <= {1}, f"c must be a matrix with rows of {a.ne[0]}, got ne={list(ne)}"
+    )
+    require(rows or not b.ne[0], "c has no rows for b to name")
+    return Result("f32", [width, rows])
+
+
+def _outside(node: Tensor, index: int) -> str:
+    return f"the index {index} is outside the {node.ne[1]} rows of c"
+
+
+def _reference_rows_back(node: Tensor, a: Array, b: Array) -> Array:
+    for index in (b.min(initial=0), b.max(initial=0)):
+        require(0 <= index < node.ne[1], f"GET_ROWS_BACK: {_outside(node, index)}")
+    result = np.zeros(node.ne[::-1])
+    np.add.at(result[0, 0], b.ravel(), a[0, 0, : b.size])
+    return result
+
+
+def _scattered(a: Tensor, rows: int) -> Tensor:
+    return get_rows_back(a, new_tensor("i32", [a.ne[1]]), [a.ne[0], rows])
+
+
+def _rows_back_samples() -> Iterator[Tensor]:
+    yield from (_scattered(a, 5) for a in layouts("f32", (35, 9, 1, 1)))
+    for width, count, rows in (
+        (1, 4, 70000),
+        (2049, 3, 1),
+        (3, 700, 9),
+        (3, 65536, 999),
+        (4, 0, 3),
+        (0, 2, 3),
+    ):
+        yield _scattered(new_tensor("f32", [width, count]), rows)
+    yield from (_scattered(new_tensor(type, [64, 6]), 4) for type in ("f16", "bf16", "i32", "q8_0"))
+    yield get_rows_back(new_tensor("f32", [35, 9]), windowed("i32", [4]), [35, 3])
+
+
+GET_ROWS_BACK = registry.add(
+    Op(
+        "GET_ROWS_BACK",
+        "GET_ROWS's gradient: each row is the sum of the rows of a whose index in b names it.",
+        ("a", "b"),
+        _infer_rows_back,
+        _reference_rows_back,
+        _rows_back_samples,
+        types=GET_ROWS.types,
+        draw=lambda node, random: {1: random.integers(node.ne[1], size=node.src[1].ne[::-1])},
+        benchmarks=lambda: [_scattered(new_tensor("f32", [576, 2048]), 49152)],
+        fault=_outside,
+    )
+)
+
+
+def get_rows_back(a: Tensor, b: Tensor, c: Tensor | Sequence[int]) -> Tensor:
+    """The gradient of the table `c` in `get_rows(c, b)`, from that of the result in `a`.
+
+    `c` gives only the shape, so a list of sizes works too. Rows with equal indices are added in a fixed
+    order. An index outside `c` is an error, as in `get_rows`.
+    """
+    return GET_ROWS_BACK(a, b, ne=c.ne if isinstance(c, Tensor) else c)
+
+
+def _log_soft_max(logits: Array) -> Array:
+    shifted = logits - logits.max(3, keepdims=True, initial=-np.inf)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(3, keepdims=True)))
+
+
+def _reference_loss(node: Tensor, logits: Array, labels: Array) -> Array:
+    terms = np.where(labels == 0, 0, -labels * _log_soft_max(logits))
+    return np.asarray(terms.sum(keepdims=True) / np.prod(logits.shape[:3]))
+
+
+def _draw_logits(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    shape, last = node.src[-1].ne[::-1], len(node.src) - 1
+    labels = random.random(shape) ** 4 + 1e-6
+    return {last - 1: random.uniform(-10, 10, shape), last: labels / labels.sum(3, keepdims=True)}
+
+
+def _loss_sources() -> Iterator[tuple[Tensor, Tensor]]:
+    yield from ((logits, labels) for labels, logits in _pairs())
+    yield tensor([[200, 0, -np.inf], [-300, -301, -302]]), tensor([[0.0, 1, 0], [0, 0, 1]])
+
+
+def _vocabulary() -> tuple[Tensor, Tensor]:
+    return new_tensor("f32", [49152, 256]), new_tensor("f32", [49152, 256])
+
+
+def _infer_loss(draft: Draft) -> Result:
+    return Result(_infer_gradient(draft).type, ())
+
+
+CROSS_ENTROPY_LOSS = registry.add(
+    Op(
+        "CROSS_ENTROPY_LOSS",
+        "The mean over all rows of -sum(b * log(softmax(a))).",
+        ("a", "b"),
+        _infer_loss,
+        _reference_loss,
+        lambda: [cross_entropy_loss(*each) for each in _loss_sources()],
+        draw=_draw_logits,
+        benchmarks=lambda: [cross_entropy_loss(*_vocabulary())],
+    )
+)
+
+
+def cross_entropy_loss(a: Tensor, b: Tensor) -> Tensor:
+    """The mean loss of the rows of logits `a` against probabilities `b`, with no axes.
+
+    A class of probability 0 adds nothing, even if its logit is -inf.
+    """
+    return CROSS_ENTROPY_LOSS(a, b)
+
+
+def _infer_loss_back(draft: Draft) -> Result:
+    a, b, c = draft.src
+    require(a.layout.count == 1, f"a must be one number, the loss's gradient, got {a.layout}")
+    require_same_shape(b=b, c=c)
+    return Result.like(b)
+
+
+CROSS_ENTROPY_LOSS_BACK = registry.add(
+    Op(
+        "CROSS_ENTROPY_LOSS_BACK",
+        "CROSS_ENTROPY_LOSS's gradient: a * (softmax(b) - c) / rows.",
+        ("a", "b", "c"),
+        _infer_loss_back,
+        lambda node, a, b, c: a * (np.exp(_log_soft_max(b)) - c) / np.prod(b.shape[:3]),
+        lambda: [cross_entropy_loss_back(new_tensor("f32", [1]), *each) for each in _loss_sources()],
+        draw=_draw_logits,
+        benchmarks=lambda: [cross_entropy_loss_back(new_tensor("f32", [1]), *_vocabulary())],
+    )
+)
+
+
+def cross_entropy_loss_back(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """The gradient of the logits `b`, from the loss's gradient `a`. Each row of labels `c` must sum to 1."""
+    return CROSS_ENTROPY_LOSS_BACK(a, b, c)
