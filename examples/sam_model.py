@@ -74,14 +74,13 @@ def encoder_layer(w: Weights, x: Tensor, window: int | None, heads: int, eps: fl
 def image_attention(w: Weights, x: Tensor, heads: int) -> Tensor:
     channels, width, height, batch = x.ne
     size, qkv = channels // heads, linear(w["qkv"], x)
+    qkv = qkv if qkv.type == w.type else gg.cast(qkv, w.type)
     item, token, _, image = qkv.nb
     q, k, v = (
         gg.view_4d(qkv, size, width * height, heads, batch, token, size * item, image, part * channels * item)
         for part in range(3)
     )
-    q = gg.cast(q, w.type)  # packed, which puts heads and images on one axis for the bias
-    if w.type != qkv.type:
-        k, v = gg.cast(k, w.type), gg.cast(v, w.type)
+    q = gg.cont(q)  # which puts heads and images on one axis for the bias
     bias = position_bias(w, gg.reshape(q, [size, width, height, heads * batch]))
     mask = gg.reshape(bias, [*bias.ne[:2], heads, batch])
     return gg.reshape(gg.set_name(gg.flash_attn_ext(q, k, v, mask, size**-0.5), w.name), x)

@@ -40,3 +40,17 @@ def converted(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
         value = from_bf16(value) if value.dtype == tl.bfloat16 else value.to(tl.float32)
         value = to_bf16(value) if tl.bfloat16 == TYPE else value.to(TYPE)
     return value
+
+
+@jit
+def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
+    """A kernel that overlaps starts while the one before it runs, and must touch no memory until this."""
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@jit
+def prefetch(place: tl.tensor) -> None:
+    """Into the L2 cache, which all kernels share: it is safe before `wait_for_turn`."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [place], tl.int32, False, 1)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ggmlops.backend import Call, Replay
 
-from .access import converted
+from .access import converted, wait_for_turn
 from .compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
 from .tasks import TiledAttention, padded
 
@@ -18,9 +18,10 @@ _MARKS_AT_ONCE = tl.constexpr(128)
 @jit
 def _mark_blocks(
     marks: tl.tensor, mask: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, INT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Whether each block of the mask lets any score through. Its first entry usually tells."""
+    wait_for_turn(OVERLAPS)
     keys, queries, heads = sizes
     across, down, block = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES), tl.program_id(0).to(INT)
     key, query, plane = block % across * KEYS, block // across % down * QUERIES, block // (across * down)
@@ -59,8 +60,9 @@ def _attend(
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     MASK_UNIT: tl.constexpr, HAS_CAP: tl.constexpr,
-    OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr,
+    OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn(OVERLAPS)
     k_width, v_width, queries, keys, heads = sizes
     k_group, v_group, mask_planes = groups
     dst_steps, q_steps, k_steps, v_steps, mask_steps, sink_step = steps

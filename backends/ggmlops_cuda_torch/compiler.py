@@ -88,19 +88,28 @@ class KernelLaunch:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> None:
-        if self.args[0].is_cuda:
-            self._launch(self.options.get("num_stages", 3))
+        options, memory = dict(self.options), self.args[0]
+        if "OVERLAPS" in self.kernel.arg_names:  # it calls `wait_for_turn`
+            options["OVERLAPS"] = options["launch_pdl"] = memory.is_cuda and _can_overlap(memory.device)
+        if memory.is_cuda:
+            self._launch(options, options.pop("num_stages", 3))
             return
         with _interpreting():
-            _interpreted(self.kernel.fn)[self.grid](*self.args, **self.options)
+            _interpreted(self.kernel.fn)[self.grid](*self.args, **options)
 
-    def _launch(self, stages: int) -> None:
+    def _launch(self, options: Mapping[str, Any], stages: int) -> None:
         try:
-            self.kernel[self.grid](*self.args, **{**self.options, "num_stages": stages})
+            self.kernel[self.grid](*self.args, **options, num_stages=stages)
         except triton.OutOfResources:  # a GPU with less shared memory gets a shorter pipeline
             if stages == 1:
                 raise
-            self._launch(stages - 1)
+            self._launch(options, stages - 1)
+
+
+@cache
+def _can_overlap(device: torch.device) -> bool:
+    """Programmatic dependent launch, which hides most of the gap between small kernels, came with Hopper."""
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @cache

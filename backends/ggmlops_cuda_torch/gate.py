@@ -16,7 +16,7 @@ def _wide_head(node: Tensor) -> str | None:
 
 
 kernels = KernelTable(portable.kernels)
-kernels.add("REPEAT_BACK", ["f32"])  # as in llama.cpp #16734
+kernels.add("REPEAT_BACK", ["f32"], tasks.repeat_back)  # as in llama.cpp #16734
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
 kernels.add(
     "MUL_MAT",

@@ -10,7 +10,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
-from ggmlops.kernels.products import PRODUCT
+from ggmlops.kernels.products import PRODUCT, MatMul
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
 
@@ -84,6 +84,7 @@ class _Printer(Printer):
         rows = task.rows if spans_planes else height
         bands = -(-rows // tile.rows)
 
+        self.line("wait_for_turn(OVERLAPS)")
         self.line("rest = tl.program_id(0).to(INT)")
         self._take("piece", pieces)
         self._take("band", bands)
@@ -100,7 +101,7 @@ class _Printer(Printer):
         if not self._loops:
             self._columns_from(f"piece * {tile.columns}")
         self.row()
-        return self._source([]), pieces * bands * (task.rows // rows)
+        return self._source([], ["OVERLAPS: tl.constexpr"]), pieces * bands * (task.rows // rows)
 
     def finish(self) -> str:
         """The source of a function that a product calls with each tile of its sums."""
@@ -108,11 +109,11 @@ class _Printer(Printer):
         for expr, name in given.items():
             self.bind(expr, name)
         self.row()
-        return self._source([*given.values(), "in_columns", "in_rows"])
+        return self._source([*given.values(), "in_columns", "in_rows"], [])
 
-    def _source(self, leading: list[str]) -> str:
+    def _source(self, leading: list[str], trailing: list[str]) -> str:
         pointers, numbers = (range(len(each)) for each in (self.task.operands, self.numbers))
-        names = [*leading, *(f"p{k}" for k in pointers), *(f"n{k}" for k in numbers)]
+        names = [*leading, *(f"p{k}" for k in pointers), *(f"n{k}" for k in numbers), *trailing]
         casts = [f"    a{k} = tl.cast(n{k}, INT)" for k in numbers]
         text = "\n".join([f"def kernel({', '.join(names)}):", *casts, *self.lines, ""])
         return text.replace("INT", "tl.int64" if self.task.needs_64_bits else "tl.int32")
@@ -208,10 +209,15 @@ def _program(task: Map, tile: Tile) -> tuple[Any, list[int], int]:
 
 
 @lru_cache(maxsize=4096)
-def finish_function(task: Map, tile: Tile) -> tuple[Any, list[int]]:
-    """A product's last step, and the numbers that it takes after its pointers."""
+def _finish_function(task: Map, tile: Tile) -> tuple[Any, list[int]]:
     printer = _Printer(task, tile)
     return _kernel(printer.finish(), 0), printer.numbers
+
+
+def finishing(product: MatMul, tile: Tile, call: Call) -> tuple[Any, tuple[Any, ...]]:
+    """A product's last step, and the arguments that it takes after the tile's own."""
+    function, numbers = _finish_function(product.finishing, tile)
+    return function, (*(typed(operand, call) for operand in product.finishing.operands), *numbers)
 
 
 def launch(task: Map, call: Call) -> KernelLaunch:

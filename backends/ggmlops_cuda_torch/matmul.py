@@ -9,8 +9,8 @@ import triton.language as tl
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
-from . import maps
-from .access import converted
+from . import maps, matvec
+from .access import converted, wait_for_turn
 from .compiler import KernelLaunch, dot_options, index_type, jit, typed
 
 
@@ -48,7 +48,7 @@ def _product(
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
     finish_args: tl.tuple, FINISH: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
-    OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr,
+    OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n, k = sizes
     heads, heads_per_a, images_per_a = batch
@@ -65,6 +65,7 @@ def _product(
     a += head // heads_per_a * a_steps[2] + image // images_per_a * a_steps[3]
     a += ks[:, None] * a_steps[0] + ms * a_steps[1]
     b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
+    wait_for_turn(OVERLAPS)
     total = tl.zeros((TILE_K if TILE_N == 1 else TILE_N, TILE_M), tl.float32)
     for start in range(0, k, TILE_K):
         in_k = (ks < k - start) | WHOLE_K
@@ -82,12 +83,13 @@ def _product(
 
 
 def launch(task: MatMul, call: Call) -> KernelLaunch:
+    if task.a.block > 1:
+        return matvec.launch(task, call)
     tile, tensors = choose_tile(task), (task.a, task.b)
     (m, n, heads, images), (k, _, a_heads, a_images) = task.dst.sizes, task.a.sizes
     memory: list[torch.Tensor] = [typed(each.operand, call) for each in tensors]
     numbers = (m, n, k), (heads, heads // a_heads, images // a_images), *(each.strides for each in tensors)
-    finish, finish_numbers = maps.finish_function(task.finishing, maps.Tile(tile.n, tile.m))
-    finish_args = *(typed(operand, call) for operand in task.finishing.operands), *finish_numbers
+    finish, finish_args = maps.finishing(task, maps.Tile(tile.n, tile.m), call)
     options = {
         "FINISH": finish,
         "TILE_M": tile.m,

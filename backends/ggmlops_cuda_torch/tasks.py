@@ -1,17 +1,20 @@
 """cuda-torch's own lowerings, for kernels that need scratch memory. Nothing here needs a driver."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import products, rotary
+from ggmlops.kernels import products, reduction, rotary
 from ggmlops.kernels.elementwise import copy
 from ggmlops.kernels.products import Attention, Decoding, MatMul
-from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end
+from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
 from ggmlops.types import QUANTISED
 
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 DECODING = Decoding("f16", panel=2**26, few_columns=4, wide=True)
+BLOCK_DOT_TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
+_COLUMNS_WORTH_DECODING = 8
 _ROWS_WORTH_A_COPY = 256
 _ELEMENTS_WORTH_A_TABLE = 2**19
 
@@ -19,7 +22,7 @@ _ELEMENTS_WORTH_A_TABLE = 2**19
 def mul_mat(node: Tensor) -> list[Task]:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
     if any(source.type in QUANTISED for source in node.src):
-        return products.mul_mat(node, DECODING)
+        return [MatMul(*views(node))] if _suits_block_dots(*views(node)) else products.mul_mat(node, DECODING)
     (task,) = products.mul_mat(node)
     if not isinstance(task, MatMul) or task.b.operand.type == task.precision or task.precision == "f32":
         return [task]
@@ -27,6 +30,17 @@ def mul_mat(node: Tensor) -> list[Task]:
         return [task]
     narrow = Strided.scratch(task.precision, task.b.sizes)
     return [copy(narrow, task.b), replace(task, b=narrow)]
+
+
+def _suits_block_dots(dst: Strided, a: Strided, b: Strided) -> bool:
+    columns = math.prod(dst.sizes[1:]) // math.prod(a.sizes[2:])
+    is_plain = a.sizes[0] > 0 and a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32"
+    return a.operand.type in BLOCK_DOT_TYPES and is_plain and columns <= _COLUMNS_WORTH_DECODING
+
+
+def repeat_back(node: Tensor) -> list[Map]:
+    """Long first sums leave little to write; short later ones keep many threads at work."""
+    return reduction.repeat_back(node, down_column=(128, 16))
 
 
 def rope(node: Tensor) -> list[Map]:
@@ -63,6 +77,10 @@ class TiledAttention:
     task: Attention
     tile: AttentionTile
     marks: Strided | None
+
+    @property
+    def flops(self) -> int:
+        return self.task.flops
 
     @property
     def operands(self) -> list[Operand]:

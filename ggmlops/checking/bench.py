@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Call, Copy, Device, Region
+from ..backend import Call, Copy, Device
 from ..errors import DeviceError
 from ..graph import Tensor
 from ..leaves import new_tensor
 from ..planning.plan import plan
+from ..planning.profile import plain_copy, traffic
 from .cases import Case
 from .check import obstacle
 from .fixture import Fixture
@@ -53,23 +54,8 @@ def peers() -> dict[str, Peer]:
     return found
 
 
-def traffic(node: Tensor) -> int:
-    """Bytes read plus bytes written, if each element of each tensor is touched once."""
-    unread = (
-        (node.op.writes or 0) if node.op.fills else node.op.writes or None
-    )  # a first source is an operand
-    reads = [source for index, source in enumerate(node.src) if source and index != unread]
-    return sum(min(each.layout.packed_bytes, each.layout.nbytes) for each in (node, *node.updated, *reads))
-
-
 def _timer(device: Device, step: Call | Copy, repeats: int) -> Timer:
     return partial(device.time, device.bind([step] * repeats))
-
-
-def _copy(device: Device, nbytes: int) -> Copy:
-    dst, src = device.allocate(nbytes), device.allocate(nbytes)
-    device.write(src, 0, np.random.default_rng(0).integers(0, 256, nbytes, np.uint8))
-    return Copy(Region(dst), Region(src), nbytes)
 
 
 def bench_case(case: Case, device: Device, against: Device | None = None, rounds: int = 9) -> Timing:
@@ -86,7 +72,7 @@ def bench_case(case: Case, device: Device, against: Device | None = None, rounds
         once = _timer(device, call, 1)
         repeats = int(np.clip(_BATCH_SECONDS / min(once(), once()), 1, _MOST_REPEATS))
         timers = {"": _timer(device, call, repeats)}
-        timers["copy"] = _timer(device, _copy(device, -(-traffic(node) // 2)), repeats)
+        timers["copy"] = _timer(device, plain_copy(device, -(-traffic(node) // 2)), repeats)
         if against:
             rival = _rival(fixture, against, repeats)
             if isinstance(rival, str):

@@ -34,6 +34,10 @@ class MatMul:
     # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
     finish: Map | None = None
 
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.dst.sizes) * self.a.sizes[0]
+
     @cached_property
     def finishing(self) -> Map:
         return self.finish or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
@@ -133,6 +137,11 @@ class Attention:
     max_bias: float
     softcap: float
     precision: str  # q, k, v and the weights may be rounded to this type
+
+    @property
+    def flops(self) -> int:
+        """With nothing masked."""
+        return 2 * (math.prod(self.q.sizes) + math.prod(self.dst.sizes)) * self.k.sizes[1]
 
     @property
     def operands(self) -> list[Operand]:

@@ -21,10 +21,12 @@ def total(
     term: Callable[..., Expr] | None = None,
     divisor: int = 1,
     offset: int = 0,
+    down_column: Sequence[int] = (_DOWN_COLUMN,),
 ) -> list[Map]:
     """Sum `term` of the sources, or the one source, over the axes on which `dst` has stride 0.
 
     All have the same sizes. The sum is divided by `divisor`. Scratch memory is used from `offset` on.
+    `down_column` has the terms in a partial sum of each stage; the last entry holds for the rest.
     """
 
     def finish(value: Expr) -> Expr:
@@ -39,7 +41,9 @@ def total(
             return [elementwise(dst, tensors, term) if term else copy(dst, tensors[0])]
         along_row = summed[0] == 0 and sizes[0] >= 16
         axis = 0 if along_row else max(summed, key=lambda axis: sizes[axis])
-        terms = min(sizes[axis], _ALONG_ROW if along_row else _DOWN_COLUMN)
+        terms = min(
+            sizes[axis], _ALONG_ROW if along_row else down_column[min(len(tasks), len(down_column) - 1)]
+        )
         parts = -(-sizes[axis] // terms)
         dst = dst.with_axes([*dst.axes[:axis], *dst.axes[axis + 1 :], (parts, 0)])
         is_last = parts == 1 and len(summed) == 1
@@ -82,11 +86,13 @@ def _partial_sums(
 
 
 @lowers("REPEAT_BACK")
-def repeat_back(node: Tensor) -> list[Map]:
+def repeat_back(node: Tensor, down_column: Sequence[int] = (_DOWN_COLUMN,)) -> list[Map]:
     dst, src = views(node)
     if 0 in src.sizes:
         return [elementwise(dst.bits, [], lambda: 0)]
-    return total(in_tiles(dst, dst.sizes, src.sizes), in_tiles(src, dst.sizes, src.sizes))
+    return total(
+        in_tiles(dst, dst.sizes, src.sizes), in_tiles(src, dst.sizes, src.sizes), down_column=down_column
+    )
 
 
 def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:

@@ -1,6 +1,6 @@
 """A schedule on real devices: memory allocated, kernels bound."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -50,11 +50,34 @@ class Executable:
         return Region(self._arenas[block.device], block.offset + offset)
 
     def launch(self) -> None:
+        self._begin()
+        for replay in self._replays or ():
+            replay()
+        self._end()
+
+    def time_each(self, repeats: Sequence[int], runs: int) -> list[list[float]]:
+        """The seconds of each step in each of some runs, in which it is repeated that often."""
+        self._begin()
+        timers = []
+        for step, count in zip(self._schedule.steps, repeats, strict=True):
+            device = self.device(step.written[0])
+            if isinstance(step, Move) and not step.device:
+                timers.append((device, self._transfer(step), 1))
+            else:
+                timers.append((device, device.bind([self._resolve(step)] * count), count))
+        times = []
+        for _ in range(runs):
+            self._begin()
+            times.append([device.time(replay) / count for device, replay, count in timers])
+            self._end()
+        return times
+
+    def _begin(self) -> None:
         if self._seen_changes != Store.changes:
             self._prepare()
         self._is_checked = False
-        for replay in self._replays or ():
-            replay()
+
+    def _end(self) -> None:
         for store, devices in self._results:
             store.written(devices)
 

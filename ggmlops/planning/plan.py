@@ -17,6 +17,7 @@ from ..graph import Tensor, in_order
 from ..types import dtype_of
 from .executable import Executable
 from .placement import Fallback, place
+from .profile import Profile, profile
 from .report import describe, fallback_message
 from .schedule import Memory, Schedule
 
@@ -111,8 +112,7 @@ class Plan:
             given = [(self._input(key), data) for key, data in (*(inputs or {}).items(), *named.items())]
             tensors = {tensor for tensor, _ in given}
             require(len(tensors) == len(given), "an input was given twice, by name and as a tensor")
-            if missing := self._unset - tensors:
-                raise GraphError(f"these inputs were never set: {', '.join(sorted(map(repr, missing)))}")
+            self._require_inputs(tensors)
             for upload in [self._upload(tensor, data) for tensor, data in given]:
                 upload()
             self._unset.clear()
@@ -135,8 +135,21 @@ class Plan:
         block = outputs[tensor]
         return self._executable.device(block).view(self._executable.region(block, tensor), tensor)
 
+    def profile(self, runs: int = 5) -> Profile:
+        """Time each launch, over `runs` further runs with the last inputs. In-place ops act in each run."""
+        require(isinstance(runs, int) and runs >= 1, f"runs must be a positive integer, got {runs!r}")
+        with self._lock:
+            self._require_inputs(set())
+            found = profile(self._executable, self._schedule.steps, runs)
+            self.wait()
+        return found
+
     def __str__(self) -> str:
         return describe(self._schedule)
+
+    def _require_inputs(self, given: set[Tensor]) -> None:
+        if missing := self._unset - given:
+            raise GraphError(f"these inputs were never set: {', '.join(sorted(map(repr, missing)))}")
 
     def _input(self, key: Any) -> Tensor:
         if not isinstance(key, Tensor):

@@ -1,6 +1,7 @@
 """A schedule in words."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import size_text
@@ -69,9 +70,12 @@ def totals(data: dict[str, Any]) -> list[str]:
 def describe(schedule: Schedule) -> str:
     """What `print(plan)` shows."""
     data = summary(schedule)
-    table = [COLUMNS, *rows(data)]
+    return "\n".join([aligned_text([COLUMNS, *rows(data)]), *totals(data)])
+
+
+def aligned_text(table: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), *totals(data)])
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
 def fallback_message(schedule: Schedule) -> str:

@@ -1,0 +1,95 @@
+"""A quantised matrix times a few columns: each program takes some rows through one column."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ggmlops.backend import Call
+from ggmlops.kernels.products import MatMul
+
+from . import maps
+from .access import prefetch, wait_for_turn
+from .block_dots import BLOCK_DOTS, RESTORE
+from .compiler import KernelLaunch, index_type, jit, typed
+
+
+class Tile(NamedTuple):
+    rows: int
+    lanes: int
+    warps: int = 4
+
+
+def choose_tile(rows: int, lanes: int) -> Tile:
+    """A small matrix is bound by latency, so it is spread as thinly as it goes."""
+    if rows * lanes >= 2**21:
+        return Tile(8, 128)
+    width = min(max(triton.next_power_of_2(lanes), 32), 512)
+    return Tile(4, width, min(width // 32, 8))
+
+
+@jit
+def _product(
+    a: tl.tensor, b: tl.tensor,
+    sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
+    finish_args: tl.tuple, FINISH: tl.constexpr,
+    DOT: tl.constexpr, BLOCK: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    m, n, blocks = sizes
+    heads, heads_per_a, images_per_a = batch
+    program, bands = tl.program_id(0).to(INT), tl.cdiv(m, ROWS)
+    column, band, matrix = program % n, program // n % bands, program // n // bands
+    head, image = matrix % heads, matrix // heads
+    # Rows and blocks past the end repeat the last, so that loads of weights need no mask.
+    ms, ns = band * ROWS + tl.arange(0, ROWS)[None, :], column + tl.zeros((1, 1), INT)
+    a += (
+        tl.minimum(ms, m - 1) * a_steps[0]
+        + head // heads_per_a * a_steps[1]
+        + image // images_per_a * a_steps[2]
+    )
+    b += column * b_steps[0] + head * b_steps[1] + image * b_steps[2]
+    if OVERLAPS and LINES > 0:
+        line_words: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
+        prefetch(a + tl.minimum(tl.arange(0, LINES)[:, None] * line_words, blocks * WORDS - 1))
+    wait_for_turn(OVERLAPS)
+
+    # Lanes go first: where a load shows no order, as of a block's scale, Triton lays threads along axis 0.
+    slots = tl.arange(0, WIDTH)[:, None]
+    total = tl.zeros((WIDTH, ROWS), tl.float32)
+    for start in range(0, blocks, WIDTH // LANES):
+        block = start + slots // LANES
+        place = a + tl.minimum(block, blocks - 1) * WORDS
+        total += DOT(place, slots % LANES, b + block * BLOCK, block < blocks)
+    FINISH((tl.sum(total, 0) * RESTORE)[None, :], ms, ns, head, image, ms < m, ns < n, *finish_args)
+
+
+def launch(task: MatMul, call: Call) -> KernelLaunch:
+    dot, words = BLOCK_DOTS[task.a.operand.type], task.a.bits
+    (m, n, heads, images), (count, blocks, _, a_heads, a_images) = task.dst.sizes, words.sizes
+    tile, a = choose_tile(m, blocks * dot.lanes), typed(words.operand, call)
+    finish, finish_args = maps.finishing(task, maps.Tile(1, tile.rows), call)
+    args = (
+        (m, n, blocks),
+        (heads, heads // a_heads, images // a_images),
+        words.strides[2:],
+        task.b.strides[1:],
+    )
+    options = {
+        "FINISH": finish,
+        "DOT": dot.function,
+        "BLOCK": task.a.block,
+        "WORDS": count,
+        "LANES": dot.lanes,
+        "ROWS": tile.rows,
+        "WIDTH": tile.lanes,
+        "LINES": min(triton.next_power_of_2(blocks * count * a.itemsize // 128 + 2), 64) * PREFETCH,
+        "INT": index_type([words.operand, *task.operands]),
+        "num_warps": tile.warps,
+        "num_stages": 1,
+    }
+    programs = triton.cdiv(m, tile.rows) * n * heads * images
+    return KernelLaunch(_product, (programs,), [a, typed(task.b.operand, call), *args, finish_args], options)
+
+
+PREFETCH = 1
