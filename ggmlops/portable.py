@@ -3,8 +3,10 @@
 A backend starts from this table, and then narrows, replaces or refuses single ops in its own gate.
 """
 
-from .gates import KernelTable
+from .gates import KernelTable, Limit
 from .kernels.activations import GLU_OPS, UNARY_OPS
+from .kernels.recurrent import SCAN_MODES, SCAN_OPS, too_wide
+from .kernels.scanning import WIDEST_STATE
 from .ops.gradients import GET_ROWS_BACK
 from .ops.products import ACCUMULATORS, HINTS, OPERANDS
 from .ops.rearranging import TRIANGLES
@@ -49,6 +51,10 @@ kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "
 kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
 kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
+# Scans
+kernels.add("CUMSUM", FLOATS)
+_NARROW = Limit(f"rows of state of up to {WIDEST_STATE} elements", too_wide)
+kernels.add(SCAN_OPS, (*FLOATS, "i32"), None, [_NARROW], **SCAN_MODES)
 
 # Training
 kernels.add("SILU_BACK SIGMOID_BACK RMS_NORM_BACK SOFT_MAX_BACK", FLOATS)
@@ -59,6 +65,7 @@ kernels.add("GET_ROWS_BACK", GET_ROWS_BACK.types)
 kernels.add("DSV4_HC_COMB DSV4_HC_PRE DSV4_HC_POST", FLOATS, gated=(False, True))
 
 # Sliding windows
+kernels.add("SSM_CONV", FLOATS)
 kernels.add("CONV_2D_DW", FLOATS)
 kernels.add("IM2COL", FLOATS, is_2D=(False, True))
 kernels.add(

@@ -17,7 +17,7 @@ _C_TYPES = {"float": "float", "int": "index", "bool": "int"}
 _UNROLL = "#pragma unroll 4"  # several loads in flight
 
 
-class _Printer(Printer):
+class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "floordiv": "{0} / {1}",
         "where": "{0} ? {1} : {2}",
@@ -164,8 +164,8 @@ class _Printer(Printer):
         return total
 
 
-def program(task: Map, tuning: Tuning) -> Program:
-    printer = _Printer(task, tuning)
+def program(task: Map, tuning: Tuning, template: type[MapPrinter] = MapPrinter) -> Program:
+    printer = template(task, tuning)
     integer = np.int64 if task.needs_64_bits else np.int32
     numbers = [integer(number) for number in printer.numbers]
     return Program(printer.source(), task.operands, numbers, printer.groups, tuning.group)

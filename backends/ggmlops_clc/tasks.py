@@ -5,13 +5,15 @@ from functools import lru_cache
 from typing import Any
 
 from ggmlops.kernels.products import Attention, MatMul
+from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map, Task
 
-from . import maps, products
+from . import maps, products, scans
 from .program import Program, Tuning
 
 _PROGRAMS: dict[type, Callable[[Any, Tuning], Program]] = {
     Map: maps.program,
+    Scan: scans.program,
     MatMul: products.product,
     Attention: products.attention,
 }

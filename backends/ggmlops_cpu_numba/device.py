@@ -14,13 +14,14 @@ from ggmlops.kernels.tasks import Map
 from ggmlops.threads import thread_count
 from ggmlops.types import Array
 
-from . import attention, maps, products, sorting
+from . import attention, maps, products, scans, sorting
 from .compiler import CPU_NAME, Launch, address_of
 from .pool import Pool
-from .tasks import Sort
+from .tasks import BandedScan, Sort
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
     Map: maps.launch,
+    BandedScan: scans.launch,
     Sort: sorting.launch,
     MatMul: products.launch,
     Attention: attention.launch,

@@ -34,7 +34,7 @@ def stage(tile: Address, src: Address, pitch: int, rows: int, columns: int) -> N
             transpose(block, _PITCH, src + (column * pitch + row), pitch, columns - column, rows - row)
 
 
-class _Printer(Printer):
+class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
         "fma": "fma({0}, {1}, {2})",
@@ -178,7 +178,7 @@ class _Printer(Printer):
         return f"lane_{expr.detail}({total})"
 
 
-def _function(source: str) -> Callable[..., None]:
+def function_of(source: str) -> Callable[..., None]:
     names: dict[str, Any] = vars(simd) | vars(maths) | vars(memory)
     names |= {"stage": stage, "f32": np.float32, "inf": math.inf, "nan": math.nan}
     exec(source, names)  # our own printer's text: no value of the user's is ever in it
@@ -194,8 +194,8 @@ class _Program(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _program(task: Map) -> _Program:
-    printer = _Printer(task)
-    return _Program(native(_function, printer.source()), printer.numbers, printer.items)
+    printer = MapPrinter(task)
+    return _Program(native(function_of, printer.source()), printer.numbers, printer.items)
 
 
 def launch(task: Map, call: Call) -> Launch:

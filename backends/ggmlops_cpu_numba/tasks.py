@@ -3,12 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from ggmlops.arrays import aligned
 from ggmlops.graph import Tensor
 from ggmlops.kernels import sorting
-from ggmlops.kernels.tasks import Operand, Strided, Task
+from ggmlops.kernels.scanning import Scan
+from ggmlops.kernels.tasks import LOWERINGS, SCRATCH, Operand, Strided, Task
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
+STACKED_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,28 @@ def sort(node: Tensor) -> list[Task]:
         "i64", [min(src.sizes[0], 3 * dst.sizes[0]) + 16, 2, min(math.prod(src.sizes[1:]), _SORTERS)]
     )
     return [Sort(dst, src, sorting.descends(node), spare)]
+
+
+@dataclass(frozen=True)
+class BandedScan:
+    """A Scan in bands of sixteen rows. `spill` holds their states if the stack cannot."""
+
+    task: Scan
+    spill: Operand | None
+
+    @property
+    def operands(self) -> list[Operand]:
+        return self.task.operands + ([self.spill] if self.spill else [])
+
+
+def _banded(task: Scan) -> BandedScan:
+    width, height, *outer = task.sizes
+    if width <= STACKED_COLUMNS:
+        return BandedScan(task, None)
+    taken = max((each.offset + 4 * each.size for each in task.operands if each.slot == SCRATCH), default=0)
+    size = math.prod([-(-width // 16) * 16, -(-height // 16) * 16, *outer])
+    return BandedScan(task, Operand(SCRATCH, "f32", size, aligned(taken)))
+
+
+def scan(node: Tensor) -> list[Task]:
+    return [_banded(task) if isinstance(task, Scan) else task for task in LOWERINGS[node.op.name](node)]

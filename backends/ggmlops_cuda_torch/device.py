@@ -16,15 +16,17 @@ from ggmlops.errors import DeviceError
 from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
 from ggmlops.kernels.products import MatMul
+from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import QUANTISED, TYPES, Array
 
-from . import attention, maps, matmul
+from . import attention, maps, matmul, scans
 from .compiler import DTYPES, in_turn
 from .tasks import TiledAttention
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: maps.launch,
+    Scan: scans.launch,
     MatMul: matmul.launch,
     TiledAttention: attention.launch,
 }

@@ -51,7 +51,7 @@ def choose_tile(task: Map) -> Tile:
     return Tile(elements // columns, columns)
 
 
-class _Printer(Printer):
+class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "tl.where({0}, {1}, {2})",
         "fma": "tl.fma({0}, {1}, {2})",
@@ -202,15 +202,15 @@ def _kernel(source: str, numbers: int) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _program(task: Map, tile: Tile) -> tuple[Any, list[int], int]:
-    printer = _Printer(task, tile)
+def _program(task: Map, tile: Tile, template: type[MapPrinter]) -> tuple[Any, list[int], int]:
+    printer = template(task, tile)
     source, programs = printer.kernel()
     return _kernel(source, len(printer.numbers)), printer.numbers, programs
 
 
 @lru_cache(maxsize=4096)
 def _finish_function(task: Map, tile: Tile) -> tuple[Any, list[int]]:
-    printer = _Printer(task, tile)
+    printer = MapPrinter(task, tile)
     return _kernel(printer.finish(), 0), printer.numbers
 
 
@@ -220,8 +220,10 @@ def finishing(product: MatMul, tile: Tile, call: Call) -> tuple[Any, tuple[Any, 
     return function, (*(typed(operand, call) for operand in product.finishing.operands), *numbers)
 
 
-def launch(task: Map, call: Call) -> KernelLaunch:
-    tile = choose_tile(task)
-    kernel, numbers, programs = _program(task, tile)
+def launch(
+    task: Map, call: Call, tile: Tile | None = None, template: type[MapPrinter] = MapPrinter
+) -> KernelLaunch:
+    tile = tile or choose_tile(task)
+    kernel, numbers, programs = _program(task, tile, template)
     args = [*(typed(operand, call) for operand in task.operands), *numbers]
     return KernelLaunch(kernel, (programs,), args, {"num_warps": tile.warps, "enable_fp_fusion": False})

@@ -44,6 +44,15 @@ def select_alike(a: Array, got: Array, want: Array, *, in_order: bool = True) ->
     return np.repeat((is_valid & (first == second)).all(1), theirs.shape[1]).reshape(got.shape)
 
 
+def _unwritten_states(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+    is_ssm, count = node.op.name == "SSM_SCAN", node.params.K
+    values = node.src[1 if is_ssm else 2]
+    outputs, tokens = values.layout.count, values.ne[2]
+    written = min(tokens, count if is_ssm or tokens <= count else 1)
+    return np.arange(got.size).reshape(got.shape) >= outputs + written * (got.size - outputs) // count
+
+
+_SNAPSHOTS = Difference("ggml leaves some snapshots of the state unwritten", _unwritten_states)
 _TIES = Difference("ggml breaks ties in any order", lambda node, *arrays: select_alike(*arrays))
 _LIMITS = Difference("ggml's activations may lose a NaN, or give one at an infinity", _not_finite)
 _ACTIVATIONS = (
@@ -56,6 +65,8 @@ DIFFERENCES = {
     "SOFT_MAX": Difference("ggml gives NaN for a wholly masked row", _masked_row),
     "CLAMP": Difference("ggml may give either bound for NaN, or if min > max", _clamped_otherwise),
     "CPY": Difference("ggml's cast to i32 neither saturates nor turns NaN into 0", _beyond_i32),
+    "SSM_SCAN": _SNAPSHOTS,
+    "GATED_DELTA_NET": _SNAPSHOTS,
     "ARGMAX": _TIES,
     "ARGSORT": _TIES,
     "TOP_K": Difference(

@@ -52,3 +52,16 @@ def conv_2d_dw(node: Tensor) -> list[Map]:
     axis = 1 if y is COLUMN else 0
     inside = interior(image.sizes[axis], kernel.sizes[axis], *list(node.params.values())[axis::2])
     return [Map(sizes, store, interior=inside if axis in padded and (x, y)[axis] is COLUMN else None)]
+
+
+@lowers("SSM_CONV")
+def ssm_conv(node: Tensor) -> list[Map]:
+    dst, sx, weights = views(node)
+    (channel, token, sequence), taps = INDEX[:3], weights.sizes[0]
+    sx = sx.with_axes([sx.axes[1], sx.axes[0], sx.axes[2]])
+
+    def step(total: Expr, k: Expr) -> Expr:
+        return fma(sx.load([channel, token + k, sequence]), weights.load([k, channel]), total)
+
+    total = fold(taps if taps <= _UNROLLED_TAPS else arg(taps), 0.0, step)
+    return [Map(dst.sizes[:3], dst.store(INDEX[:3], total))]

@@ -15,8 +15,10 @@ from .parts import *
 from .patches import *
 from .products import *
 from .rearranging import *
+from .recurrent import *
 from .resizing import *
 from .rotary import *
+from .scans import *
 from .sorting import *
 from .streams import *
 from .sums import *

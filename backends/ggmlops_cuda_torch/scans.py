@@ -1,0 +1,26 @@
+"""The template for Scan tasks: each Triton program keeps a few whole rows of state in registers."""
+
+from contextlib import AbstractContextManager
+
+from ggmlops.backend import Call
+from ggmlops.kernels.scanning import Scan, ScanPrinter
+
+from . import maps
+from .compiler import KernelLaunch
+
+_WARP_ELEMENTS = 512  # with one warp to a program, a row's sum needs no barrier
+_STAGES = 3  # the next tokens load while this one is worked on
+
+
+class _Printer(ScanPrinter, maps.MapPrinter):
+    def kept(self) -> str:
+        return "state"
+
+    def over_steps(self) -> AbstractContextManager[None]:
+        return self.block(f"for t in tl.range({self.number(self.task.steps)}, num_stages={_STAGES}):")
+
+
+def launch(task: Scan, call: Call) -> KernelLaunch:
+    columns = max(1 << (task.sizes[0] - 1).bit_length(), 16)
+    tile = maps.Tile(max(_WARP_ELEMENTS // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
+    return maps.launch(task, call, tile, _Printer)
