@@ -51,6 +51,7 @@ kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "
 kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
 kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
+
 # Scans
 kernels.add("CUMSUM", FLOATS)
 _NARROW = Limit(f"rows of state of up to {WIDEST_STATE} elements", too_wide)

@@ -119,19 +119,28 @@ def _interpreted(function: Callable[..., Any]) -> Any:
     return InterpretedFunction(function)
 
 
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter's own gives a comparison of scalars the type of its operands, which is no mask."""
+    is_bool = scalar.data.dtype == np.bool_
+    return type(scalar)(
+        np.full(block.shape, scalar.data.flat[0]), tl.int1 if is_bool else scalar.dtype.scalar
+    )
+
+
 @contextmanager
 def _interpreting() -> Iterator[None]:
     """Send calls of jitted helpers to the interpreter too.
 
     TRITON_INTERPRET would do that, but only for a whole process and only if set before Triton's import.
     """
-    from triton.runtime.interpreter import _patch_lang
+    from triton.runtime.interpreter import _patch_lang, interpreter_builder
 
     jitted = triton.runtime.JITFunction
     with _interpreter_lock, np.errstate(all="ignore"):
         original = jitted.__call__
         jitted.__call__ = lambda self, *args, **named: _interpreted(self.fn).rewrite()(*args, **named)
         patches = _patch_lang(tl.zeros.fn)  # Triton's own helpers reach the language by another name
+        patches.set_attr(interpreter_builder, "create_splat", _splat)
         try:
             yield
         finally:
