@@ -7,8 +7,11 @@ from .discovery import register_backend as register_backend
 from .discovery import supports_op as supports_op
 from .errors import DeviceError as DeviceError
 from .errors import FallbackWarning as FallbackWarning
+from .errors import GgufError as GgufError
 from .errors import GraphError as GraphError
 from .errors import UnsupportedOpError as UnsupportedOpError
+from .gguf_files import GgufFile as GgufFile
+from .gguf_files import load_gguf as load_gguf
 from .graph import Tensor as Tensor
 from .leaves import new_tensor as new_tensor
 from .leaves import set_name as set_name

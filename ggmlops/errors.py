@@ -8,6 +8,10 @@ class GraphError(ValueError):
     """An invalid node, array or name, raised where it is built or passed."""
 
 
+class GgufError(ValueError):
+    """A file that is missing, damaged, or not GGUF."""
+
+
 class UnsupportedOpError(RuntimeError):
     """A device refuses a node, and falling back is not allowed."""
 

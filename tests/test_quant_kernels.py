@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.checking.reference import evaluate, nmse
+from ggmlops.discovery import open_device
+from ggmlops.kernels import products
+from ggmlops.kernels.tasks import scratch_end
 from ggmlops.types import QUANTISED, WRITTEN
 from quant_data import any_bytes, assert_same_floats, hard_values
-from support import run_on
+from support import need_device, run_on
 
 
 @pytest.mark.parametrize("type", QUANTISED)
@@ -21,3 +27,63 @@ def test_quantising_gives_the_same_bits(device, type):
     target = gg.tensor(np.ones_like(values), type)
     run_on(device, gg.cpy(gg.tensor(values), target))
     assert target.tobytes() == gg.tensor(values, type).tobytes()
+
+
+@pytest.mark.parametrize("type", QUANTISED)
+def test_each_type_is_read_at_any_index(type):
+    """CUDA's product with one column gives each element a column of its own."""
+    node = gg.mul_mat(gg.new_tensor(type, [512, 3]), gg.new_tensor("f32", [512]))
+    outcome = check_case(Case.of(node), open_device(need_device("cuda-torch")))
+    assert outcome.status == "passed" and outcome.nmse < 1e-10
+
+
+def test_a_product_in_several_panels():
+    node = gg.mul_mat(gg.new_tensor("q8_0", [4096, 600, 2]), gg.new_tensor("f32", [4096, 5, 2]))
+    tasks = products.mul_mat(node)
+    assert len(tasks) == 6 and scratch_end(tasks) <= 8 * 2**20
+    outcome = check_case(Case.of(node), open_device("cpu-numba"))
+    assert outcome.status == "passed" and outcome.nmse < 1e-10
+
+
+def test_full_precision_keeps_large_activations(device):
+    weights, large = gg.tensor(np.full((3, 32), 127), "q8_0"), gg.tensor(np.full((9, 32), 2.0**20))
+    assert set(run_on(device, gg.mul_mat(weights, large, prec_src="f32")).flat) == {127 * 2**25}
+
+
+def test_a_codebook_survives_fusion(device):
+    values = hard_values("iq4_nl", 8)[:8]
+    weights = gg.tensor(values, "iq4_nl")
+    doubled = gg.get_rows(weights, gg.tensor([5, 1])) * 2
+    np.testing.assert_array_equal(run_on(device, doubled), weights.numpy()[[5, 1]] * 2)
+
+
+@pytest.mark.parametrize(("type", "index", "shown"), [("f16", -1, -1), ("q8_0", 2**32, 2**31 - 1)])
+def test_set_rows_reports_an_index_out_of_range(device, type, index, shown):
+    cache, rows = gg.tensor(np.zeros((3, 32)), type), gg.tensor(np.full((2, 32), 127.0))
+    with pytest.raises(gg.GraphError, match=f"the index {shown} is outside the 3 rows"):
+        run_on(device, gg.set_rows(cache, rows, gg.tensor([index, 1], "i64")))
+    assert cache.numpy()[:, 0].tolist() == [0, 127, 0]
+
+
+def test_quantising_to_an_unwritten_type_is_refused():
+    values, target = gg.new_tensor("f32", [256, 1]), gg.new_tensor("q4_K", [256, 1])
+    for build in (gg.cpy, lambda b, a: gg.set_rows(a, b, gg.tensor([0]))):
+        with pytest.raises(gg.GraphError, match="cannot quantise to q4_K"):
+            build(values, target)
+
+
+def test_attention_over_a_cache_that_is_mostly_unused(device):
+    """The unused end of the cache decodes to NaN."""
+    random, keys = np.random.default_rng(0), 1600
+    used = gg.tensor(random.uniform(-1, 1, (600, 32)), "q8_0")
+    cache = gg.tensor_from_bytes(used.tobytes().ljust(keys * 34, b"\xff"), "q8_0", [32, keys])
+    q, bias = gg.tensor(random.uniform(-1, 1, (1, 32))), np.where(np.arange(keys) < 40, 0, -np.inf)
+    got = run_on(device, gg.flash_attn_ext(q, cache, cache, gg.tensor(bias, "f16"), 1))
+    (want,) = evaluate([gg.flash_attn_ext(q, used, used, gg.tensor(bias[:600], "f16"), 1)])
+    assert nmse(got, want) < 1e-6
+
+
+def test_attention_reports_a_listed_row_out_of_range(device):
+    q, cache, mask = (gg.tensor(np.ones(shape)) for shape in ((1, 8), (3, 8), (1, 2)))
+    with pytest.raises(gg.GraphError, match="the index 3 is outside the 3 rows"):
+        run_on(device, gg.flash_attn_ext_rows(q, cache, cache, mask, gg.tensor([0, 3]), 1))
