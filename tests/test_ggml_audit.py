@@ -1,7 +1,5 @@
 """`check` on real ggml and against it: its faults, its known differences, and the small cases."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -13,7 +11,7 @@ from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.shrink import Shrinker
 from ggmlops.discovery import open_device
 from ggmlops.ops.sampling import extremes, permuted, windowed
-from support import iota, python
+from support import iota
 
 # ggml 1.0.0's CPU backend says yes to each: the op, the verdict, and which of our samples show it.
 FAULTS = {
@@ -52,18 +50,17 @@ def test_the_samples_find_each_known_fault_and_shrink_it(ggml, fault):
         assert check_case(case, ggml).status == status
 
 
-def test_the_command_survives_and_prints_both_lines(libggml, tmp_path):
-    arguments = "-m", "ggmlops", "check", "-d", "ggml:CPU", "--op", "GET_REL_POS"
-    done = python(
-        *arguments, "--libggml", libggml, "--save-faults", tmp_path / "faults.txt", GGMLOPS_LIBGGML=""
-    )
-    assert done.returncode == 1, done.stderr
+def test_the_command_survives_and_prints_both_lines(cli, libggml, tmp_path, monkeypatch):
+    monkeypatch.delenv("GGMLOPS_LIBGGML")
+    command = "check -d ggml:CPU --op GET_REL_POS"
+    done = cli(command, "--libggml", libggml, "--save-faults", tmp_path / "faults.txt")
+    assert done.status == 1, done.err
     line = f"77 0 1 1 1 1 16{' 0' * 16} 1 0 1 1 1 1 4 4 4 4 -"
-    assert f"test-backend-ops --test-file, for ggml 1.0.0: {line}\n" in done.stdout
-    assert '  case: {"op": "GET_REL_POS", "type": "f32", "ne": [1, 1, 1, 1]' in done.stdout
+    assert f"test-backend-ops --test-file, for ggml 1.0.0: {line}\n" in done.out
+    assert '  case: {"op": "GET_REL_POS", "type": "f32", "ne": [1, 1, 1, 1]' in done.out
     assert (tmp_path / "faults.txt").read_text().splitlines().count(line) == 1
 
-    (run,) = json.loads(python(*arguments, "--format", "json").stdout)["runs"]
+    (run,) = cli(f"{command} --format json").json["runs"]
     assert min(run["passed"], run["failed"], run["crashed"], run["refused"]) > 0
     assert all(("shrunk" in case) == (case["status"] in ("failed", "crashed")) for case in run["cases"])
     assert all("qh == kh" in case["detail"] for case in run["cases"] if case["status"] == "refused")

@@ -24,10 +24,6 @@ from support import builders_worker, iota, missing, python
 pytestmark = pytest.mark.usefixtures("libggml")
 
 
-def ggmlops(*arguments, **environment):
-    return python("-m", "ggmlops", *arguments, **environment)
-
-
 def padded(type="f32"):
     return gg.pad(iota(2, 2, type=type), 1)
 
@@ -95,7 +91,8 @@ def test_what_another_version_lacks_or_lays_out_differently_is_refused(monkeypat
 def test_bench_times_both_on_equal_threads(tmp_path):
     cases = tmp_path / "cases.txt"
     cases.write_text("61 0 6 3 1 1 2 1 1 1 0 4 3 1 1 4 16 48 48 small pad\n")
-    done = ggmlops("bench", "--cases", cases, "--against", "ggml:CPU", "--rounds", 1, GGMLOPS_THREADS="3")
+    arguments = "bench", "--cases", cases, "--against", "ggml:CPU", "--rounds", 1
+    done = python("-m", "ggmlops", *arguments, GGMLOPS_THREADS="3")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(", 3 threads") == 2
     assert "speed against ggml:CPU" in done.stdout
@@ -109,20 +106,21 @@ def test_bench_keeps_our_time_when_ggml_aborts():
 
 
 def assert_one_message(done, *words):
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
-    assert all(str(each) in done.stderr for each in words), done.stderr
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1), done.err
+    assert all(str(each) in done.err for each in words), done.err
 
 
-def test_no_library_is_a_message_with_the_cure(libggml, tmp_path):
-    assert_one_message(ggmlops("check", "-d", "ggml:CPU", GGMLOPS_LIBGGML=""), "--libggml")
-    assert_one_message(ggmlops("devices", "--libggml", tmp_path), "there is no libggml", tmp_path)
-    assert_one_message(ggmlops("check", "-d", "ggml:CUDA7"), "unknown device 'ggml:CUDA7'")
+def test_no_library_is_a_message_with_the_cure(cli, libggml, tmp_path, monkeypatch):
+    assert_one_message(cli("check --op PAD -d ggml:CUDA7"), "unknown device 'ggml:CUDA7'")
+    monkeypatch.delenv("GGMLOPS_LIBGGML")
+    assert_one_message(cli("check --op PAD -d ggml:CPU"), "--libggml")
+    assert_one_message(cli("devices --libggml", tmp_path), "there is no libggml", tmp_path)
     (tmp_path / "bin").symlink_to(os.path.abspath(libggml))
-    assert_one_message(ggmlops("check", "--libggml", tmp_path), f"did you mean {tmp_path / 'bin'}?")
+    assert_one_message(cli("check --libggml", tmp_path), f"did you mean {tmp_path / 'bin'}?")
 
 
 @pytest.mark.parametrize("fault", ["has no ggml_init", "struct ggml_tensor", "libggml.so"])
-def test_a_library_of_an_unknown_layout_is_a_message(libggml, tmp_path, fault):
+def test_a_library_of_an_unknown_layout_is_a_message(cli, libggml, tmp_path, fault):
     source = tmp_path / "other.c"
     source.write_text("unsigned long ggml_tensor_overhead(void) { return 400; }")
     compiler = shutil.which("cc") or missing("needs a C compiler")
@@ -131,7 +129,7 @@ def test_a_library_of_an_unknown_layout_is_a_message(libggml, tmp_path, fault):
     subprocess.run([compiler, "-shared", "-fPIC", source, "-o", tmp_path / "libggml.so", *rest], check=True)
     if fault == "libggml.so":
         (tmp_path / "libggml.so").write_text("not a library")
-    assert_one_message(ggmlops("check", "-d", "ggml:CPU", "--libggml", tmp_path), tmp_path, fault)
+    assert_one_message(cli("check -d ggml:CPU --libggml", tmp_path), tmp_path, fault)
 
 
 def test_a_build_that_was_copied_works(libggml, tmp_path, monkeypatch):
@@ -189,9 +187,9 @@ def test_an_rpc_server_that_dies_during_a_run(server, cause):
     assert not CheckRun(device, None, 0, outcomes[::2]).ok
 
 
-def test_a_refused_connection_and_a_bad_address_are_messages():
+def test_a_refused_connection_and_a_bad_address_are_messages(cli):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))  # ours, and not listening
         name = f"ggml:rpc=127.0.0.1:{silent.getsockname()[1]}"
-        assert_one_message(ggmlops("check", "-d", name, "--op", "PAD"), f"cannot connect to {name}")
-    assert_one_message(ggmlops("check", "-d", "ggml:rpc=127.0.0.1"), "HOST:PORT")
+        assert_one_message(cli("check --op PAD -d", name), f"cannot connect to {name}")
+    assert_one_message(cli("check --op PAD -d ggml:rpc=127.0.0.1"), "HOST:PORT")

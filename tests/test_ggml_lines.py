@@ -1,7 +1,6 @@
 """The files of ggml's test-export-graph-ops and test-backend-ops. None of this needs ggml."""
 
 import gzip
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +9,6 @@ import ggmlops as gg
 from ggmlops.checking import ops_format
 from ggmlops.checking.cases import CaseFileError, from_line, read_cases, samples, write_cases
 from ggmlops.upstream import RELEASED, Numbering
-from support import python
 
 PAD = "61 0 6 3 1 1 16 1 1 0 0 0 0 0 0 1 0 0 0 0 0 0 0 1 0 4 3 1 1 4 16 48 48"
 SLEEP = "99 0 4 1 1 1 1 5 1 0 4 1 1 1 4 16 16 16 -"
@@ -85,20 +83,20 @@ def test_samples_survive_as_lines(tmp_path, op):
         assert [each.layout for each in case.node.src] == [each.layout for each in node.src]
 
 
-def test_the_commands_name_an_unknown_op_and_answer_the_rest(tmp_path):
+def test_the_commands_name_an_unknown_op_and_answer_the_rest(cli, tmp_path):
     (file := tmp_path / "ops.txt").write_text(f"{SLEEP}\n{PAD} my pad\n")
-    done = python("-m", "ggmlops", "explain", file, "-d", "opencl", "--format", "json")
-    sleep, pad = json.loads(done.stdout)["nodes"]
-    assert (sleep["op"], sleep["reason"], pad["device"]) == ("SLEEP", "ggmlops has no op SLEEP", "cpu-numba")
+    sleep, pad = cli("explain -d opencl --format json", file).json["nodes"]
+    assert (sleep["op"], sleep["reason"]) == ("SLEEP", "ggmlops has no op SLEEP (number 99 in ggml 1.0.0)")
+    assert pad["device"] == "cpu-numba"
 
-    done = python("-m", "ggmlops", "check", "--cases", file, "--save-cases", tmp_path / "out.txt")
-    assert (done.returncode, (tmp_path / "out.txt").read_text()) == (0, f"{PAD} my pad\n")
-    assert "1 left out" in done.stderr
+    done = cli("check --cases", file, "--save-cases", tmp_path / "out.txt")
+    assert (done.status, (tmp_path / "out.txt").read_text()) == (0, f"{PAD} my pad\n")
+    assert "1 left out" in done.err
 
 
-def test_check_overwrites_no_input_and_tries_its_outputs_first(tmp_path):
+def test_check_overwrites_no_input_and_tries_its_outputs_first(cli, tmp_path):
     (file := tmp_path / "ops.txt").write_text(SLEEP)
     for output in (file, tmp_path / "absent/ops.txt"):
-        done = python("-m", "ggmlops", "check", "--cases", file, "--save-faults", output)
-        assert (done.returncode, done.stdout, file.read_text()) == (2, "", SLEEP)
-        assert f"cannot write {output}" in done.stderr
+        done = cli("check --cases", file, "--save-faults", output)
+        assert (done.status, done.out, file.read_text()) == (2, "", SLEEP)
+        assert f"cannot write {output}" in done.err

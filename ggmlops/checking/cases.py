@@ -124,7 +124,8 @@ def from_line(line: str, numbers: Numbering = RELEASED, origin: str = "") -> Cas
     if op.startswith("#"):
         return replace(case, problem=f"no op has the number {op[1:]} ({hint})")
     if op not in registry:
-        return replace(case, problem=f"ggmlops has no op {op}")
+        number = f"number {line.split()[0]} in ggml {numbers.version}"
+        return replace(case, problem=f"ggmlops has no op {op} ({number})")
     return replace(case, problem=f"the line does not fit {case.problem} ({hint})")
 
 
