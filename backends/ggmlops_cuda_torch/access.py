@@ -43,6 +43,19 @@ def converted(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def divided(number: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """An i32 that is not negative, over the divisor that `reciprocal` was given."""
+    doubled = tl.cast(number, tl.uint32) << 1
+    return (tl.umulhi(doubled, magic.to(tl.uint32)) >> shift.to(tl.uint32)).to(tl.int32)
+
+
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """A GPU takes some thirty instructions to divide, and three to do the same by these two numbers."""
+    shift = (divisor - 1).bit_length()
+    return -(-(2 ** (31 + shift)) // divisor) - 2**32, shift
+
+
+@jit
 def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
     """A kernel that overlaps starts while the one before it runs, and must touch no memory until this."""
     if OVERLAPS:

@@ -144,6 +144,7 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "MASK_UNIT": math.gcd(8, keys, *mask_steps[1:]),
         "HAS_CAP": task.softcap != 0,
         **dot_options(task.precision, memory[0]),
+        "enable_fp_fusion": True,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

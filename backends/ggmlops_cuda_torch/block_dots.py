@@ -43,17 +43,24 @@ def _word(place: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _q8_0(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+def _q8_0(
+    so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
     x += 2 * lane
     a, b, c, d = _x(x, 0, is_real), _x(x, 1, is_real), _x(x, 16, is_real), _x(x, 17, is_real)
     early, late = _word(block + 1 + lane) ^ 0x8080, _word(block + 9 + lane) ^ 0x8080
     total = _plus(_plus(_times(-128, a + b + c + d), early, 0, 8, a), early, 8, 8, b)
-    return _plus(_plus(total, late, 0, 8, c), late, 8, 8, d) * _half(tl.load(block))
+    return tl.fma(_plus(_plus(total, late, 0, 8, c), late, 8, 8, d), _half(tl.load(block)), so_far)
 
 
 @jit
 def _nibbles(
-    block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor, FIFTH_BITS: tl.constexpr
+    so_far: tl.tensor,
+    block: tl.tensor,
+    lane: tl.tensor,
+    x: tl.tensor,
+    is_real: tl.tensor,
+    FIFTH_BITS: tl.constexpr,
 ) -> tl.tensor:
     """Byte j has element j in its low half and element j + 16 in its high one."""
     total, weight = 0.0, 0.0
@@ -65,21 +72,27 @@ def _nibbles(
             total, weight = _plus(total, codes, 4 * k, 4, factor), weight + factor
             if FIFTH_BITS:
                 total = _plus(total, _word(block + 1 + k % 2) >> first, k // 2, 1, factor * 16)
-    return (total + _times(-16 if FIFTH_BITS else -8, weight)) * _half(tl.load(block))
+    return tl.fma(total + _times(-16 if FIFTH_BITS else -8, weight), _half(tl.load(block)), so_far)
 
 
 @jit
-def _q4_0(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -> tl.tensor:
-    return _nibbles(block, lane, x, is_real, False)
+def _q4_0(
+    so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
+    return _nibbles(so_far, block, lane, x, is_real, False)
 
 
 @jit
-def _q5_0(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -> tl.tensor:
-    return _nibbles(block, lane, x, is_real, True)
+def _q5_0(
+    so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
+    return _nibbles(so_far, block, lane, x, is_real, True)
 
 
 @jit
-def _q4_K(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+def _q4_K(
+    so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
     """Words are of four bytes. A lane has eight elements of each of two neighbouring groups of 32."""
     pair, quarter = lane // 4, lane % 4
     shift, is_late = pair % 2 * 16, pair >= 2
@@ -98,13 +111,15 @@ def _q4_K(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -
         low, high = _plus(low, codes, j % 2 * 8, 4, early), _plus(high, codes, j % 2 * 8 + 4, 4, late)
         low_weight, high_weight = low_weight + early, high_weight + late
     scaled = tl.fma(low, (scales & 63).to(tl.float32), high * (scales >> 8 & 63).to(tl.float32))
-    lowered = _plus(_plus(0.0, mins, 0, 6, low_weight), mins, 8, 6, high_weight)
+    lowered = _plus(_plus(0.0, mins, 0, 6, -low_weight), mins, 8, 6, -high_weight)
     factors = tl.load(block)
-    return tl.fma(scaled, _half(factors), -lowered * _half(factors >> 16))
+    return tl.fma(scaled, _half(factors), tl.fma(lowered, _half(factors >> 16), so_far))
 
 
 @jit
-def _q6_K(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+def _q6_K(
+    so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
     """A lane has four elements of each of the four groups of 32 in one half of the block."""
     half, pair = lane // 8, lane % 8 // 4 * 8 + lane % 4
     total = 0.0
@@ -118,11 +133,11 @@ def _q6_K(block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor) -
             codes, weight = _plus(codes, high, j % 2 * 8 + 2 * group, 2, factor * 16), weight + factor
         scale = (_word(block + 96 + 4 * half + group) >> (pair // 8 * 8)).to(tl.int8).to(tl.float32)
         total = tl.fma(codes + _times(-32, weight), scale, total)
-    return total * _half(tl.load(block + 104))
+    return tl.fma(total, _half(tl.load(block + 104)), so_far)
 
 
 class BlockDot(NamedTuple):
-    """`function(block, lane, x, is_real)` gives a lane's share, divided by RESTORE."""
+    """`function(so_far, block, lane, x, is_real)` adds a lane's share, divided by RESTORE."""
 
     function: Any
     lanes: int

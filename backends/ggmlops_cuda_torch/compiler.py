@@ -88,7 +88,7 @@ class KernelLaunch:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> None:
-        options, memory = dict(self.options), self.args[0]
+        options, memory = {"enable_fp_fusion": False, **self.options}, self.args[0]  # formulas say `fma`
         if "OVERLAPS" in self.kernel.arg_names:  # it calls `wait_for_turn`
             options["OVERLAPS"] = options["launch_pdl"] = memory.is_cuda and _can_overlap(memory.device)
         if memory.is_cuda:

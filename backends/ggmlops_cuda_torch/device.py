@@ -1,13 +1,14 @@
 """A CUDA GPU as a device, and Triton's interpreter as a stand-in for one."""
 
+import ctypes
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 
@@ -23,6 +24,7 @@ from ggmlops.types import QUANTISED, TYPES, Array
 from . import attention, maps, matmul, scans
 from .compiler import DTYPES, in_turn
 from .tasks import TiledAttention
+from .waves import Work, copy_touches, in_waves, task_touches
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: maps.launch,
@@ -30,6 +32,8 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     MatMul: matmul.launch,
     TiledAttention: attention.launch,
 }
+_SMALL_BYTES = 2**16
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
 _capture_lock = threading.Lock()  # torch allows one capture at a time
 
 
@@ -65,6 +69,18 @@ def capture(launches: Sequence[Replay], device: torch.device) -> Replay:
     return replay
 
 
+def _side_by_side(launches: Sequence[Replay]) -> None:
+    """Within a capture, each further stream becomes a branch of the graph."""
+    main, others = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in launches[1:]]
+    for stream in others:
+        stream.wait_stream(main)
+    launches[0]()
+    for stream, launch in zip(others, launches[1:], strict=True):
+        with torch.cuda.stream(stream):
+            launch()
+        main.wait_stream(stream)
+
+
 def time_on_gpu(replay: Replay, device: torch.device) -> float:
     with torch.cuda.device(device):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -88,9 +104,12 @@ class CudaDevice(Device):
             return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
     def write(self, buffer: torch.Tensor, offset: int, data: Array) -> None:
-        with self._failures(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read it
-            buffer[offset : offset + data.size].copy_(torch.from_numpy(data))
+        # CUDA has taken pageable memory when the call returns, so a small copy of ours needs no waiting.
+        is_small = data.size <= _SMALL_BYTES
+        # torch warns of an array that is read-only, although this only reads it.
+        source = data.copy() if is_small else np.ctypeslib.as_array(data.ctypes.data_as(_BYTES), data.shape)
+        with self._failures():
+            buffer[offset : offset + data.size].copy_(torch.from_numpy(source), non_blocking=is_small)
 
     def read(self, buffer: torch.Tensor, offset: int, nbytes: int) -> Array:
         with self._failures():
@@ -111,16 +130,19 @@ class CudaDevice(Device):
         return partial(self.view(region, tensor).copy_, data.detach())
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
-        launches: list[Replay] = []
+        works: list[Work] = []
         for step in steps:
             if isinstance(step, Copy):
-                launches.append(_copy(step))
+                works.append(Work(_copy(step), copy_touches(step)))
             else:
-                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step)]
-        if not (self._is_gpu and launches):
-            return in_turn(launches)
+                tasks = self._tasks(step)
+                works += [
+                    Work(_LAUNCHERS[type(task)](task, step), task_touches(task, step)) for task in tasks
+                ]
+        if not (self._is_gpu and works):
+            return in_turn([launch for wave in in_waves(works) for launch in wave])
         with self._failures():
-            return capture(launches, self._device)
+            return capture([partial(_side_by_side, wave) for wave in in_waves(works)], self._device)
 
     def wait(self) -> None:
         if self._is_gpu:

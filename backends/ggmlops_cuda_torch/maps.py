@@ -1,13 +1,13 @@
 """The template for Map tasks: each Triton program does one tile of rows and columns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ggmlops.backend import Call
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr, arg
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.products import PRODUCT, MatMul
@@ -37,10 +37,8 @@ def choose_tile(task: Map) -> Tile:
     if task.reduces_rows:
         columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
         return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
-    if (
-        task.has_loops and len(task.stores) >= _MANY_STORES
-    ):  # an element for each thread, whose registers it fills
-        return Tile(1, 32, 1)
+    if task.has_loops and len(task.stores) >= _MANY_STORES:
+        return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
     if task.transposed:
         return Tile(64, 64)
     elements = 4096 // max(2, *(TYPES[operand.type].size for operand in task.operands))
@@ -73,6 +71,7 @@ class MapPrinter(Printer):
         self._width = self._hinted(width)
         self._loops = task.reduces_rows and width > tile.columns
         self._row_axes = {ROW}
+        self._reciprocals: dict[Expr, str] = {}
 
     def kernel(self) -> tuple[str, int]:
         """The source of a whole kernel, and its number of programs."""
@@ -84,7 +83,6 @@ class MapPrinter(Printer):
         rows = task.rows if spans_planes else height
         bands = -(-rows // tile.rows)
 
-        self.line("wait_for_turn(OVERLAPS)")
         self.line("rest = tl.program_id(0).to(INT)")
         self._take("piece", pieces)
         self._take("band", bands)
@@ -96,6 +94,7 @@ class MapPrinter(Printer):
         for axis in range(1 if spans_planes else 2, len(task.sizes)):
             self._take(f"i{axis}", task.sizes[axis], is_last=axis == len(task.sizes) - 1)
             self.bind(INDEX[axis], f"i{axis}")
+        self.line("wait_for_turn(OVERLAPS)")
         if task.only_if is not None:
             self.assign("in_rows", f"in_rows & {self.emit(task.only_if)}")
         if not self._loops:
@@ -122,9 +121,25 @@ class MapPrinter(Printer):
         if is_last:
             self.assign(name, "rest")
         else:
-            size = self.number(count)
-            self.assign(name, f"rest % {size}")
-            self.assign("rest", f"rest // {size}")
+            size = arg(count)
+            self.assign("above", self._quotient("rest", size))
+            self.assign(name, f"rest - above * {self.emit(size)}")
+            self.assign("rest", "above")
+
+    def _quotient(self, number: str, divisor: Expr) -> str:
+        if self.task.needs_64_bits or divisor.op not in ("arg", "stride"):
+            return f"{number} // {self.emit(divisor)}"
+        if divisor not in self._reciprocals:
+            self._reciprocals[divisor] = ", ".join(
+                map(self.number, access.reciprocal(max(divisor.detail, 1)))
+            )
+        return f"divided({number}, {self._reciprocals[divisor]})"
+
+    def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        if expr.op not in ("floordiv", "mod") or expr.args[1].op not in ("arg", "stride"):
+            return super().operation(expr, names)
+        whole = self._quotient(names[0], expr.args[1])
+        return whole if expr.op == "floordiv" else f"{names[0]} - {whole} * {names[1]}"
 
     def _hinted(self, value: int) -> str:
         if self._alignment > 1 and value % self._alignment == 0:
@@ -226,4 +241,4 @@ def launch(
     tile = tile or choose_tile(task)
     kernel, numbers, programs = _program(task, tile, template)
     args = [*(typed(operand, call) for operand in task.operands), *numbers]
-    return KernelLaunch(kernel, (programs,), args, {"num_warps": tile.warps, "enable_fp_fusion": False})
+    return KernelLaunch(kernel, (programs,), args, {"num_warps": tile.warps})

@@ -30,9 +30,11 @@ def choose_tile(task: MatMul) -> Tile:
     """The largest tile that the matrices fill and that still keeps the GPU busy."""
     (m, n, *batch), is_narrow = task.dst.sizes, task.precision != "f32"
     if n == 1:
-        return Tile(4, 1, 512, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
+        return Tile(4, 1, 1024, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
     if is_narrow and task.b.operand.type != "f32":
-        tiles = [Tile(128, 128, 64), Tile(64, 64, 64), Tile(32, 16, 64)]
+        # The widest tile leaves one program to a multiprocessor, which pays only on a long sum.
+        long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 4096 else []
+        tiles = [*long, Tile(128, 128, 64), Tile(64, 64, 64), Tile(32, 16, 64)]
     else:
         tiles = [Tile(128, 128, 32, 8), Tile(64, 64, 32), Tile(32, 16, 64)]
     for tile in tiles:
@@ -72,7 +74,7 @@ def _product(
         from_a = converted(tl.load(a, in_k[:, None] & (ms < m), other=0), OPERAND)
         from_b = converted(tl.load(b, in_k[None, :] & (ns < n), other=0), OPERAND)
         if TILE_N == 1:
-            total += from_a * tl.reshape(from_b, (TILE_K, 1))
+            total = tl.fma(from_a, tl.reshape(from_b, (TILE_K, 1)), total)
         else:
             total = tl.dot(from_b, from_a, total, input_precision=METHOD)
         a += tl.cast(a_steps[0], INT) * TILE_K

@@ -18,6 +18,8 @@ class Tile(NamedTuple):
     rows: int
     lanes: int
     warps: int = 4
+    unroll: int = 1
+    prefetches: bool = False
 
 
 def choose_tile(rows: int, lanes: int) -> Tile:
@@ -25,7 +27,7 @@ def choose_tile(rows: int, lanes: int) -> Tile:
     if rows * lanes >= 2**21:
         return Tile(8, 128)
     width = min(max(triton.next_power_of_2(lanes), 32), 512)
-    return Tile(4, width, min(width // 32, 8))
+    return Tile(4, width, min(width // 32, 8), prefetches=True)
 
 
 @jit
@@ -34,7 +36,8 @@ def _product(
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
     finish_args: tl.tuple, FINISH: tl.constexpr,
     DOT: tl.constexpr, BLOCK: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, UNROLL: tl.constexpr,
+    INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n, blocks = sizes
     heads, heads_per_a, images_per_a = batch
@@ -57,10 +60,10 @@ def _product(
     # Lanes go first: where a load shows no order, as of a block's scale, Triton lays threads along axis 0.
     slots = tl.arange(0, WIDTH)[:, None]
     total = tl.zeros((WIDTH, ROWS), tl.float32)
-    for start in range(0, blocks, WIDTH // LANES):
+    for start in tl.range(0, blocks, WIDTH // LANES, loop_unroll_factor=UNROLL):
         block = start + slots // LANES
         place = a + tl.minimum(block, blocks - 1) * WORDS
-        total += DOT(place, slots % LANES, b + block * BLOCK, block < blocks)
+        total = DOT(total, place, slots % LANES, b + block * BLOCK, block < blocks)
     FINISH((tl.sum(total, 0) * RESTORE)[None, :], ms, ns, head, image, ms < m, ns < n, *finish_args)
 
 
@@ -83,13 +86,11 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "LANES": dot.lanes,
         "ROWS": tile.rows,
         "WIDTH": tile.lanes,
-        "LINES": min(triton.next_power_of_2(blocks * count * a.itemsize // 128 + 2), 64) * PREFETCH,
+        "LINES": min(triton.next_power_of_2(blocks * count * a.itemsize // 128 + 2), 64) * tile.prefetches,
+        "UNROLL": tile.unroll,
         "INT": index_type([words.operand, *task.operands]),
         "num_warps": tile.warps,
         "num_stages": 1,
     }
     programs = triton.cdiv(m, tile.rows) * n * heads * images
     return KernelLaunch(_product, (programs,), [a, typed(task.b.operand, call), *args, finish_args], options)
-
-
-PREFETCH = 1

@@ -39,6 +39,8 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
     made, skipped = formulas(producer), dict(read)
     if made is None or type(consumer) is not Map or any(x.detail.operand.slot == written for x in made.loads):
         return None
+    if made.only_if is not None or consumer.only_if is not None:
+        return None
     stores = [store for store in made.stores if store.detail.operand.slot == written]
     loads = [load for load in consumer.loads if load.detail.operand.slot in skipped]
     if not all(map(_is_exact, (*stores, *loads))):

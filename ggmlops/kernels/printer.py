@@ -63,6 +63,9 @@ class Printer(ABC):
     def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
         return self.block(f"for {counter} in range({count}):")
 
+    def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        return self.FORMS[expr.op].format(*names)
+
     def trips(self, count: Expr) -> str:
         """How often a fold's loop runs."""
         return self.emit(count)
@@ -152,7 +155,7 @@ class Printer(ABC):
             text = self.over_row(expr)
         else:
             names = [self.emit(arg) for arg in expr.args]
-            text = self.load(expr, *names) if expr.op == "load" else self.FORMS[expr.op].format(*names)
+            text = self.load(expr, *names) if expr.op == "load" else self.operation(expr, names)
         if text not in self._names:
             self._names[text] = self.fresh()
             self.declare(self._names[text], text, expr)

@@ -1,0 +1,62 @@
+"""Which launches may run side by side: those that write nothing which another of them touches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ggmlops.backend import Call, Copy, Region, Replay
+from ggmlops.kernels.fusion import formulas
+from ggmlops.kernels.tasks import Task
+from ggmlops.types import TYPES
+
+_LOOK_BACK = 4  # waves that a launch may move ahead of
+_WIDEST = 4
+
+
+class Touch(NamedTuple):
+    start: int
+    stop: int
+    writes: bool
+
+    @classmethod
+    def of(cls, region: Region, nbytes: int, writes: bool) -> "Touch":
+        start = region.buffer.data_ptr() + region.offset
+        return cls(start, start + nbytes, writes)
+
+    def clashes(self, other: "Touch") -> bool:
+        return (self.writes or other.writes) and self.start < other.stop and other.start < self.stop
+
+
+class Work(NamedTuple):
+    launch: Replay
+    touches: Sequence[Touch]
+
+    def clashes(self, other: "Work") -> bool:
+        return any(mine.clashes(theirs) for mine in self.touches for theirs in other.touches)
+
+
+def task_touches(task: Task, call: Call) -> list[Touch]:
+    """A hand-written kernel may write whatever is not a source."""
+    made = formulas(task)
+    stored = (
+        {store.detail.operand for store in made.stores} if made else {x for x in task.operands if x.slot < 0}
+    )
+    return [Touch.of(x.region(call), x.size * TYPES[x.type].size, x in stored) for x in task.operands]
+
+
+def copy_touches(copy: Copy) -> list[Touch]:
+    return [Touch.of(copy.dst, copy.nbytes, True), Touch.of(copy.src, copy.nbytes, False)]
+
+
+def in_waves(works: Sequence[Work]) -> list[list[Replay]]:
+    """Each launch goes into the earliest wave after those that it must follow."""
+    waves: list[list[Work]] = []
+    for work in works:
+        chosen = len(waves)
+        for number in range(len(waves) - 1, max(len(waves) - _LOOK_BACK, 0) - 1, -1):
+            if any(map(work.clashes, waves[number])):
+                break
+            chosen = number if len(waves[number]) < _WIDEST else chosen
+        if chosen == len(waves):
+            waves.append([])
+        waves[chosen].append(work)
+    return [[work.launch for work in wave] for wave in waves]
