@@ -8,6 +8,7 @@ from .kernels.activations import GLU_OPS, UNARY_OPS
 from .kernels.recurrent import SCAN_MODES, SCAN_OPS, too_wide
 from .kernels.scanning import WIDEST_STATE
 from .ops.gradients import GET_ROWS_BACK
+from .ops.pooling import POOLS
 from .ops.products import ACCUMULATORS, HINTS, OPERANDS
 from .ops.rearranging import TRIANGLES
 from .ops.rotary import ROPE_MODES
@@ -50,7 +51,7 @@ kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "
 # Products: these lower to MatMul and Attention, the two tasks that each backend writes by hand
 kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
 kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
-kernels.add("CONV_2D CONV_TRANSPOSE_2D", FLOATS)
+kernels.add("CONV_2D CONV_3D CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D", FLOATS)
 
 # Scans
 kernels.add("CUMSUM", FLOATS)
@@ -68,7 +69,9 @@ kernels.add("DSV4_HC_COMB DSV4_HC_PRE DSV4_HC_POST", FLOATS, gated=(False, True)
 # Sliding windows
 kernels.add("SSM_CONV", FLOATS)
 kernels.add("CONV_2D_DW", FLOATS)
-kernels.add("IM2COL", FLOATS, is_2D=(False, True))
+kernels.add("IM2COL IM2COL_BACK", FLOATS, is_2D=(False, True))
+kernels.add("IM2COL_3D COL2IM_1D", FLOATS)
+kernels.add("POOL_1D POOL_2D POOL_2D_BACK", FLOATS, op=[*POOLS])
 kernels.add(
     "UPSCALE",
     FLOATS,

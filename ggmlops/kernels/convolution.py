@@ -1,164 +1,213 @@
-"""Dense convolutions: patches gathered into scratch memory, and a matrix product."""
+"""Dense convolutions over any number of axes: patches gathered into scratch memory, and a matrix product.
+
+Images have their spatial axes, then channels and a batch. Patches have a tap on each spatial axis, a channel,
+a position on each spatial axis, and an image. A kernel has taps and channels, and then its filters.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from itertools import product as combinations
 
-from ..arrays import aligned
 from ..graph import Tensor
 from ..types import TYPES
-from .elementwise import copy, elementwise
-from .expr import COLUMN, INDEX, Expr, arg
+from .elementwise import copy
+from .expr import COLUMN
 from .products import product
-from .sliding import in_memory_order, interior, leaving_axes, over_window, tap
-from .tasks import Map, Strided, Task, all_of, lowers, views
+from .scratch import Steps, zeros
+from .sliding import Slide, in_memory_order, leaving_axes, overlap, slides
+from .tasks import Map, Strided, Task, lowers, views
 
-# The axes of patches. A kernel has the first three, and then its filters.
-KX, KY, CHANNEL, X, Y, IMAGE = range(6)
 _WIDE = 8  # elements in a run that is worth making the columns of a task
-_BAND_BYTES = 64 * 2**20  # patches are many times the image, so they are made a band of rows at a time
+_BOX_BYTES = 64 * 2**20  # patches are many times the image, so they are made for a part of it at a time
 
 
-class _Steps(list[Task]):
-    """A node's tasks, and the scratch memory that they have taken."""
-
-    taken = 0
-
-    def scratch(self, type: str, sizes: Sequence[int], order: Sequence[int] = ()) -> Strided:
-        """A new tensor whose axes lie in memory in this order, fastest first."""
-        order = order or range(len(sizes))
-        packed = Strided.scratch(type, [sizes[axis] for axis in order], self.taken)
-        self.taken += aligned(packed.operand.size * TYPES[type].size)
-        return packed.with_axes([packed.axes[order.index(axis)] for axis in range(len(sizes))])
-
-    def joined(self, tensor: Strided, *groups: Sequence[int]) -> Strided:
-        """Each group of axes as one, filled up to four. The tensor is copied if its strides forbid that."""
-        axes = [_as_one([tensor.axes[axis] for axis in group]) for group in groups]
-        if all(axes):
-            return tensor.with_axes([*filter(None, axes), (1, 0), (1, 0)][:4])
-        packed = self.scratch(tensor.operand.type, tensor.sizes, [axis for group in groups for axis in group])
-        self.append(copy(packed, tensor))
-        return self.joined(packed, *groups)
+def _split(tensor: Strided, axis: int, *sizes: int) -> Strided:
+    """One axis as several, fastest first."""
+    parts = [(n, tensor.strides[axis] * math.prod(sizes[:k])) for k, n in enumerate(sizes)]
+    return tensor.with_axes([*tensor.axes[:axis], *parts, *tensor.axes[axis + 1 :]])
 
 
-def _as_one(axes: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
-    (count, step), *slower = [axis for axis in axes if axis[0] > 1] or [(1, 1)]
-    for n, stride in slower:
-        if stride != count * step:
-            return None
-        count *= n
-    return count, step
-
-
-def _rows(tensor: Strided, axis: int, first: int, count: int) -> Strided:
-    skipped, operand = first * tensor.strides[axis], tensor.operand
-    offset = operand.offset + skipped * TYPES[operand.type].size
-    sizes = (*tensor.sizes[:axis], count, *tensor.sizes[axis + 1 :])
-    moved = replace(operand, offset=offset, size=operand.size - skipped)
-    return Strided(moved, sizes, tensor.strides, tensor.is_aligned and offset % 16 == 0)
+def _first(tensor: Strided, count: int) -> Strided:
+    return tensor.with_axes(tensor.axes[:count])
 
 
 def _for_each_image(kernel: Strided, count: int) -> Strided:
     return kernel.with_axes([*kernel.axes[:2], (count, 0), (1, 0)])
 
 
-def _zeros(dst: Strided) -> list[Task]:
-    return [elementwise(dst.bits, [], lambda: 0)]
+def _patch_axes(rank: int) -> tuple[range, int, range, int]:
+    """Taps, channel, positions and image."""
+    return range(rank), rank, range(rank + 1, 2 * rank + 1), 2 * rank + 1
 
 
-def _best_order(image: Strided, taps_across: int) -> tuple[int, ...]:
+def _by_planes(rank: int) -> list[int]:
+    """The layout of patches in which their runs are the image's rows."""
+    taps, channel, positions, image = _patch_axes(rank)
+    return [*positions, image, *taps, channel]
+
+
+def _best_order(image: Strided, window: Sequence[Slide]) -> list[int]:
     """The layout of patches in which gathering them reads and writes long runs."""
-    if image.strides[2] == 1 and image.sizes[2] >= _WIDE:
-        return CHANNEL, KX, KY, X, Y, IMAGE
-    return (KX, KY, CHANNEL, X, Y, IMAGE) if taps_across >= _WIDE else (X, Y, KX, KY, CHANNEL, IMAGE)
+    taps, channel, positions, batch = _patch_axes(len(window))
+    if image.strides[channel] == 1 and image.sizes[channel] >= _WIDE:
+        return [channel, *taps, *positions, batch]
+    if window[0].taps >= _WIDE:
+        return [*taps, channel, *positions, batch]
+    return [*positions, *taps, channel, batch]
 
 
-def _gather(patches: Strided, image: Strided, steps: Sequence[int], top: int = 0) -> Map:
-    """Fill `patches`, whose first row is row `top` of the result."""
-    s0, s1, p0, p1, d0, d1 = steps
-    sizes, index = in_memory_order(patches)
-    across = tap(index[X], index[KX], s0, p0, d0)
-    down = tap(index[Y], index[KY], s1, p1 - top * s1, d1)
-    position = [across, down, index[CHANNEL], index[IMAGE]]
-    inside = image.contains(position, leaving_axes(image, patches.sizes, steps))
+def _gather(patches: Strided, image: Strided, window: Sequence[Slide]) -> Map:
+    rank, (sizes, index) = len(window), in_memory_order(patches)
+    seen = [slide.tap(index[rank + 1 + axis], index[axis]) for axis, slide in enumerate(window)]
+    position = [*seen, index[rank], index[-1]]
+    inside = image.contains(position, leaving_axes(image, window, patches.sizes[rank + 1 :]))
     if image.operand.type == patches.operand.type:
         image, patches = image.bits, patches.bits
-    lean = interior(image.sizes[0], patches.sizes[KX], s0, p0, d0) if index[X] is COLUMN else range(0)
+    lean = window[0].interior(image.sizes[0]) if index[rank + 1] is COLUMN else range(0)
     is_checked = inside is not None and COLUMN in inside.free
     return Map(
         sizes, patches.store(index, image.load(position, inside)), interior=lean if is_checked else None
     )
 
 
+def _unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
+    if 0 in image.sizes:
+        return zeros(patches)
+    if window[0].taps >= _WIDE:
+        return [_gather(patches, image, window)]
+    # Short runs are slow: gather along the image's rows, and transpose.
+    planes = Steps().scratch(patches.operand.type, patches.sizes, _by_planes(len(window)))
+    return [_gather(planes, image, window), copy(patches, planes)]
+
+
+def _fold(image: Strided, patches: Strided, window: Sequence[Slide]) -> list[Task]:
+    """The adjoint of `_unfold`: each pixel is the sum of its places in the patches."""
+    if 0 in patches.sizes:
+        return zeros(image)
+    tasks, rank = Steps(), len(window)
+    if patches.strides[rank + 1] > 1 and min(window[0].taps, window[0].stride) < _WIDE:
+        patches = tasks.copied(patches, patches.operand.type, _by_planes(rank))
+    total = overlap(
+        image,
+        window,
+        patches.sizes[rank + 1 :],
+        lambda at, tap, outer, exists: patches.load([*tap, outer[0], *at, outer[1]], exists),
+    )
+    return [*tasks, total]
+
+
+def _as_im2col(
+    node: Tensor, rows: Strided, kernel: Strided, image: Strided
+) -> tuple[Strided, Strided, list[Slide]]:
+    """The patches, the images and the window that IM2COL's parameters describe."""
+    *steps, is_2d = node.params.values()
+    rank = 1 + is_2d
+    patches = _split(_first(rows, rank + 2), 0, *kernel.sizes[:rank], image.sizes[rank])
+    return patches, _first(image, rank + 2), slides(kernel.sizes[:2], steps)[:rank]
+
+
 @lowers("IM2COL")
 def im2col(node: Tensor) -> list[Task]:
-    (dst, kernel, image), (*steps, is_2d) = views(node), node.params.values()
-    if 0 in image.sizes:
-        return _zeros(dst)
-    taps, positions = kernel.sizes[:3], dst.sizes[1:]
-    if not is_2d:  # images of one row
-        image, steps[1::2] = image.with_axes([image.axes[0], (1, 0), *image.axes[1:3]]), (1, 0, 1)
-        taps, positions = (taps[0], 1, taps[1]), (positions[0], 1, positions[1])
-    sizes = (*taps, *positions)
-    dst = dst.with_axes([(n, math.prod(sizes[:axis])) for axis, n in enumerate(sizes)])
-    if taps[0] >= _WIDE:
-        return [_gather(dst, image, steps)]
-    tasks = _Steps()  # short runs are slow: gather along the image's rows, and transpose
-    planes = tasks.scratch(dst.operand.type, sizes, (X, Y, IMAGE, KX, KY, CHANNEL))
-    return [_gather(planes, image, steps), copy(dst, planes)]
+    return _unfold(*_as_im2col(node, *views(node)))
+
+
+@lowers("IM2COL_BACK")
+def im2col_back(node: Tensor) -> list[Task]:
+    dst, gradient, kernel = views(node)
+    patches, image, window = _as_im2col(node, gradient, kernel, dst)
+    return _fold(image, patches, window)
+
+
+@lowers("IM2COL_3D")
+def im2col_3d(node: Tensor) -> list[Task]:
+    (dst, kernel, image), (*steps, channels) = views(node), node.params.values()
+    taps, batch = kernel.sizes[:3], image.sizes[3] // channels
+    patches = _split(_split(dst, 3, dst.sizes[3] // batch, batch), 0, *taps, channels)
+    return _unfold(patches, _split(image, 3, channels, batch), slides(taps, steps))
+
+
+@lowers("COL2IM_1D")
+def col2im_1d(node: Tensor) -> list[Task]:
+    (dst, columns), (stride, channels, pad) = views(node), node.params.values()
+    taps = columns.sizes[0] // channels
+    return _fold(_first(dst, 3), _split(_first(columns, 3), 0, taps, channels), [Slide(taps, stride, pad)])
+
+
+def _boxes(sizes: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
+    """Runs of at most that many positions, or else single rows."""
+    spans = [sizes[0], *(max(most // math.prod(sizes[:axis]), 1) for axis in range(1, len(sizes)))]
+    cuts = [
+        [range(start, min(start + span, n)) for start in range(0, n, span)]
+        for n, span in zip(sizes, spans, strict=True)
+    ]
+    return (box[::-1] for box in combinations(*cuts[::-1]))
+
+
+def _convolve(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
+    if 0 in (*image.sizes, *kernel.sizes):
+        return zeros(dst)
+    tasks, batch, type = Steps(), dst.sizes[-1], kernel.operand.type
+    (space, channel, positions, which), order = _patch_axes(len(window)), _best_order(image, window)
+    terms, depth = [axis for axis in order if axis <= channel], kernel.sizes[:-1]
+    filters = _for_each_image(tasks.joined(kernel, terms, [channel + 1]), batch)
+    sums = dst if dst.operand.type == "f32" else tasks.scratch("f32", dst.sizes)
+
+    def multiply(part: Strided, patches: Strided) -> None:
+        tasks.append(product(tasks.joined(part, space, [channel], [channel + 1]), patches, filters, type))
+
+    if all((slide.taps, slide.stride, slide.pad) == (1, 1, 0) for slide in window):
+        multiply(sums, tasks.joined(image, [channel], space, [channel + 1]))  # the pixels are the patches
+    else:
+        free, most = tasks.taken, _BOX_BYTES // (math.prod(depth) * batch * TYPES[type].size)
+        for box in _boxes(dst.sizes[:channel], most):
+            part, moved, tasks.taken = sums, [], free
+            for axis, (span, slide) in enumerate(zip(box, window, strict=True)):
+                part = part.part(axis, span.start, len(span))
+                moved.append(slide._replace(pad=slide.pad - span.start * slide.stride))
+            patches = tasks.scratch(type, [*depth, *map(len, box), batch], order)
+            tasks.append(_gather(patches, image, moved))
+            multiply(part, tasks.joined(patches, terms, positions, [which]))
+    return tasks if sums is dst else [*tasks, copy(dst, sums)]
 
 
 @lowers("CONV_2D")
 def conv_2d(node: Tensor) -> list[Task]:
-    (dst, kernel, image), steps, tasks = views(node), list(node.params.values()), _Steps()
-    if 0 in image.sizes:
-        return _zeros(dst)
-    (width, height, _, batch), type = dst.sizes, kernel.operand.type
-    order = _best_order(image, kernel.sizes[0])
-    taps = [axis for axis in order if axis < X]
-    filters = _for_each_image(tasks.joined(kernel, taps, [3]), batch)
-    sums = dst if node.type == "f32" else tasks.scratch("f32", dst.sizes)
+    dst, kernel, image = views(node)
+    return _convolve(dst, kernel, image, slides(kernel.sizes[:2], list(node.params.values())))
 
-    if kernel.sizes[:2] == (1, 1) and steps[:4] == [1, 1, 0, 0]:  # the pixels are the patches
-        pixels = tasks.joined(image, [2], [0, 1], [3])
-        tasks.append(product(tasks.joined(sums, [0, 1], [2], [3]), pixels, filters, type))
-    else:
-        row_bytes = math.prod(kernel.sizes[:3]) * width * batch * TYPES[type].size
-        band, free = max(_BAND_BYTES // row_bytes, 1), tasks.taken
-        for top in range(0, height, band):
-            rows, tasks.taken = min(band, height - top), free
-            patches = tasks.scratch(type, [*kernel.sizes[:3], width, rows, batch], order)
-            result = tasks.joined(_rows(sums, 1, top, rows), [0, 1], [2], [3])
-            tasks.append(_gather(patches, image, steps, top))
-            tasks.append(product(result, tasks.joined(patches, taps, [X, Y], [IMAGE]), filters, type))
-    return tasks if sums is dst else [*tasks, copy(dst, sums)]
+
+@lowers("CONV_3D")
+def conv_3d(node: Tensor) -> list[Task]:
+    (dst, kernel, image), (*steps, channels, batch, filters) = views(node), node.params.values()
+    return _convolve(
+        _split(dst, 3, filters, batch),
+        _split(kernel, 3, channels, filters),
+        _split(image, 3, channels, batch),
+        slides(kernel.sizes[:3], steps),
+    )
+
+
+def _stamp(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
+    """A transposed convolution: a product makes each pixel's patch, and the patches are added up."""
+    if 0 in image.sizes:
+        return zeros(dst)
+    tasks, batch, (space, channel, positions, which) = Steps(), image.sizes[-1], _patch_axes(len(window))
+    pixels = tasks.joined(image, [channel], space, [channel + 1])
+    filters = _for_each_image(tasks.joined(kernel, [channel + 1], [*space, channel]), batch)
+    sizes = [*kernel.sizes[:-1], *image.sizes[:channel], batch]
+    patches = tasks.scratch("f32", sizes, [*positions, *space, channel, which])
+    as_matrix = tasks.joined(patches, positions, [*space, channel], [which])
+    tasks.append(product(as_matrix, pixels, filters, kernel.operand.type))
+    return [*tasks, *_fold(dst, patches, window)]
+
+
+@lowers("CONV_TRANSPOSE_1D")
+def conv_transpose_1d(node: Tensor) -> list[Task]:
+    dst, kernel, signal = (_first(each, 3) for each in views(node))
+    return _stamp(dst, kernel, signal, [Slide(kernel.sizes[0], *node.params.values())])
 
 
 @lowers("CONV_TRANSPOSE_2D")
 def conv_transpose_2d(node: Tensor) -> list[Task]:
-    (dst, kernel, image), stride, tasks = views(node), node.params.stride, _Steps()
-    if 0 in image.sizes:
-        return _zeros(dst)
-    width, height, _, batch = image.sizes
-    pixels, filters = tasks.joined(image, [2], [0, 1], [3]), tasks.joined(kernel, [3], [0, 1, 2])
-    stamps = tasks.scratch("f32", [width, height, *kernel.sizes[:3], batch])
-    as_matrix = tasks.joined(stamps, [0, 1], [2, 3, 4], [5])
-    tasks.append(product(as_matrix, pixels, _for_each_image(filters, batch), kernel.operand.type))
-    return [*tasks, _overlap(dst, stamps, stride)]
-
-
-def _overlap(dst: Strided, stamps: Strided, stride: int) -> Map:
-    """Add up `stamps` [W,H,KW,KH,OC,N]. A position is a cell and a phase in it, which saves dividing."""
-    cell_x, cell_y, phase_x, phase_y, channel, image = INDEX[:6]
-    step = arg(stride)
-
-    def add(total: Expr, left: Expr, up: Expr) -> Expr:
-        index = [cell_x - left, cell_y - up, phase_x + left * step, phase_y + up * step, channel, image]
-        return total + stamps.load(index, stamps.contains(index, range(4)))
-
-    value = over_window([-(-taps // stride) for taps in stamps.sizes[2:4]], 0.0, add)
-    x, y = cell_x * step + phase_x, cell_y * step + phase_y
-    exists = all_of([x < arg(dst.sizes[0]), y < arg(dst.sizes[1])])
-    cells, phases = [-(-n // stride) for n in dst.sizes[:2]], [min(n, stride) for n in dst.sizes[:2]]
-    store = dst.store([x, y, channel, image], value, exists)
-    return Map([*cells, *phases, *dst.sizes[2:]], store, interior=range(0))
+    dst, kernel, image = views(node)
+    return _stamp(dst, kernel, image, [Slide(taps, node.params.stride) for taps in kernel.sizes[:2]])

@@ -1,10 +1,11 @@
 """The sliding window family: each element of the result reads a neighbourhood."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..graph import Tensor
-from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold
-from .tasks import Map, Strided, lowers, views
+from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold, lift
+from .tasks import Map, Strided, all_of, lowers, views
 
 _UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
 
@@ -15,43 +16,111 @@ def in_memory_order(dst: Strided) -> tuple[list[int], list[Expr]]:
     return [dst.sizes[axis] for axis in order], [INDEX[order.index(axis)] for axis in range(len(order))]
 
 
-def tap(position: Expr, k: Expr, stride: int, pad: int, dilation: int) -> Expr:
-    """Where tap `k` of the window at `position` lies in the source."""
-    return position * (1 if stride == 1 else arg(stride)) + (k * arg(dilation) - arg(pad))
+class Slide(NamedTuple):
+    """How a window moves along one axis."""
+
+    taps: int
+    stride: int
+    pad: int = 0
+    dilation: int = 1
+
+    def tap(self, position: Expr, k: Expr) -> Expr:
+        """Where tap `k` of the window at `position` lies in the source."""
+        return position * (1 if self.stride == 1 else arg(self.stride)) + (
+            k * arg(self.dilation) - arg(self.pad)
+        )
+
+    def interior(self, n: int) -> range:
+        """The positions whose windows lie wholly inside a source of `n` elements."""
+        last = (n - 1 + self.pad - (self.taps - 1) * self.dilation) // self.stride
+        return range(-(-self.pad // self.stride), last + 1)
+
+    @property
+    def visits(self) -> int:
+        """How many windows `visitor` must try."""
+        return -(-self.taps // self.stride) if self.dilation == 1 else self.taps
+
+    def visitor(self, place: Expr, attempt: Expr) -> tuple[Expr, Expr, Expr | None]:
+        """A window that may cover a place, the tap that would lie there, and whether it does."""
+        cell, phase = self._divided(place + arg(self.pad))
+        if self.dilation > 1:
+            back, rest = self._divided(attempt * arg(self.dilation))
+            return cell - back, attempt, rest.equals(phase) if self.stride > 1 else None
+        k = phase + attempt * arg(self.stride)
+        return cell - attempt, k, k < arg(self.taps) if self.taps % self.stride else None
+
+    def _divided(self, value: Expr) -> tuple[Expr, Expr]:
+        if self.stride == 1:
+            return value, lift(0)
+        if self.stride.bit_count() == 1:
+            return value >> arg(self.stride.bit_length() - 1), value & arg(self.stride - 1)
+        whole = value // arg(self.stride)
+        return whole, value - whole * arg(self.stride)
 
 
-def interior(n: int, taps: int, stride: int, pad: int, dilation: int) -> range:
-    """The positions whose windows lie wholly inside a source of `n` elements."""
-    return range(-(-pad // stride), (n - 1 + pad - (taps - 1) * dilation) // stride + 1)
+def slides(taps: Sequence[int], steps: Sequence[int]) -> list[Slide]:
+    """A window from ggml's order of parameters: all strides, all pads, all dilations."""
+    return [Slide(n, *steps[axis :: len(taps)]) for axis, n in enumerate(taps)]
 
 
-def leaving_axes(image: Strided, taps: Sequence[int], steps: Sequence[int]) -> list[int]:
+def leaving_axes(image: Strided, window: Sequence[Slide], positions: Sequence[int]) -> list[int]:
     """The axes on which some window reaches outside the image."""
-    pads, dilations = steps[2:4], steps[4:6]
-    return [axis for axis in (0, 1) if pads[axis] or (taps[axis] - 1) * dilations[axis] >= image.sizes[axis]]
+    inside = [slide.interior(n) for slide, n in zip(window, image.sizes, strict=False)]
+    return [axis for axis, span in enumerate(inside) if span.start > 0 or span.stop < positions[axis]]
 
 
-def over_window(taps: Sequence[int], initial: Value, step: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
-    """Fold `step(total, x, y)` over a window of two axes."""
-    across, down = (n if max(taps) <= _UNROLLED_TAPS else arg(n) for n in taps)
-    return fold(down, initial, lambda above, y: fold(across, above, lambda total, x: step(total, x, y)))
+def interior(
+    image: Strided, window: Sequence[Slide], index: Sequence[Expr], leaving: list[int]
+) -> range | None:
+    """For a task over the windows' positions, if its columns run along an axis that they leave."""
+    return next((window[axis].interior(image.sizes[axis]) for axis in leaving if index[axis] is COLUMN), None)
+
+
+def over_window(taps: Sequence[int], initial: Value, step: Callable[..., Expr]) -> Expr:
+    """Fold `step(total, x, y, ...)` over a window."""
+    counts = [n if max(taps) <= _UNROLLED_TAPS else arg(n) for n in taps]
+
+    def within(total: Value, *outer: Expr) -> Expr:
+        if len(outer) == len(counts):
+            return step(total, *outer)
+        return fold(counts[-1 - len(outer)], total, lambda so_far, k: within(so_far, k, *outer))
+
+    return within(initial)
+
+
+def overlap(
+    dst: Strided,
+    window: Sequence[Slide],
+    positions: Sequence[int],
+    term: Callable[[Sequence[Expr], Sequence[Expr], Sequence[Expr], Expr | None], Expr],
+) -> Map:
+    """Each element is the sum of `term(position, tap, outer axes, when)` over the windows that cover it.
+
+    The term must be 0 unless `when` holds.
+    """
+
+    def add(total: Expr, *attempts: Expr) -> Expr:
+        found = [slide.visitor(*each) for slide, *each in zip(window, INDEX, attempts, strict=False)]
+        at, tap, fits = zip(*found, strict=True)
+        exists = [(each >= 0) & (each < arg(n)) for each, n in zip(at, positions, strict=False)]
+        return total + term(at, tap, INDEX[len(window) : len(dst.sizes)], all_of([*fits, *exists]))
+
+    return Map(dst.sizes, dst.store(INDEX, over_window([slide.visits for slide in window], 0.0, add)))
 
 
 @lowers("CONV_2D_DW")
 def conv_2d_dw(node: Tensor) -> list[Map]:
-    (dst, kernel, image), (s0, s1, p0, p1, d0, d1) = views(node), node.params.values()
-    sizes, (x, y, channel, batch) = in_memory_order(dst)
-    padded = leaving_axes(image, kernel.sizes, list(node.params.values()))
+    dst, kernel, image = views(node)
+    window, (sizes, position) = slides(kernel.sizes[:2], list(node.params.values())), in_memory_order(dst)
+    (x, y, channel, batch), padded = position, leaving_axes(image, window, dst.sizes)
 
     def step(total: Expr, kx: Expr, ky: Expr) -> Expr:
-        index = [tap(x, kx, s0, p0, d0), tap(y, ky, s1, p1, d1), channel, batch]
+        index = [window[0].tap(x, kx), window[1].tap(y, ky), channel, batch]
         pixel = image.load(index, image.contains(index, padded))
         return fma(pixel, kernel.load([kx, ky, 0, channel]), total)
 
-    store = dst.store([x, y, channel, batch], over_window(kernel.sizes[:2], 0.0, step))
-    axis = 1 if y is COLUMN else 0
-    inside = interior(image.sizes[axis], kernel.sizes[axis], *list(node.params.values())[axis::2])
-    return [Map(sizes, store, interior=inside if axis in padded and (x, y)[axis] is COLUMN else None)]
+    store = dst.store(position, over_window(kernel.sizes[:2], 0.0, step))
+    return [Map(sizes, store, interior=interior(image, window, position, padded))]
 
 
 @lowers("SSM_CONV")

@@ -10,9 +10,11 @@ from .gradients import *
 from .indexing import *
 from .normalisation import *
 from .optimisers import *
+from .overlaps import *
 from .padding import *
 from .parts import *
 from .patches import *
+from .pooling import *
 from .products import *
 from .rearranging import *
 from .recurrent import *
@@ -25,4 +27,5 @@ from .sums import *
 from .tiling import *
 from .unary import *
 from .views import *
+from .volumes import *
 from .windows import *

@@ -1,6 +1,6 @@
 """Convolutions that are one node each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -17,9 +17,9 @@ __all__ = ["conv_2d_direct", "conv_2d_dw_direct", "conv_transpose_2d_p0"]
 CHANNELS_LAST = (2, 0, 1, 3)
 
 
-def output_size(axis: int, n: int, taps: int, stride: int, pad: int, dilation: int) -> int:
+def output_size(axis: int, n: int, taps: int, stride: int, pad: int, dilation: int, *, least: int = 1) -> int:
     reach = dilation * (taps - 1) + 1
-    require(taps >= 1, f"the kernel is empty on axis {axis}")
+    require(taps >= least, f"the kernel is empty on axis {axis}")
     if n == 0 and reach > 2 * pad:
         return 0
     # ggml's division rounds toward zero, so one window may overhang by less than a stride. It sees zeros.
@@ -28,14 +28,54 @@ def output_size(axis: int, n: int, taps: int, stride: int, pad: int, dilation: i
     return max(room, 0) // stride + 1
 
 
+def _margins(ndim: int, taps: Sequence[int], steps: Sequence[int]) -> list[tuple[int, int]]:
+    """Padding for the last axes of an array, with room for a window to overhang."""
+    rank = len(taps)
+    around = [(p, p + d * k) for k, p, d in zip(taps, steps[rank:], steps[2 * rank :], strict=False)]
+    return [(0, 0)] * (ndim - rank) + around[::-1]
+
+
+def _tap_views(
+    padded: Array, taps: Sequence[int], positions: Sequence[int], steps: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], Array]]:
+    strides, dilations = steps[: len(taps)], steps[-len(taps) :]
+    for tap in np.ndindex(*taps[::-1]):
+        axes = zip(tap[::-1], positions, strides, dilations, strict=False)
+        yield tap, padded[..., *[slice(k * d, k * d + n * s, s) for k, n, s, d in axes][::-1]]
+
+
 def under_each_tap(
-    images: Array, taps: Sequence[int], positions: Sequence[int], steps: Sequence[int]
-) -> Iterator[tuple[int, int, Array]]:
-    """For the references: each tap's y and x, and the pixels that it sees as the window slides."""
-    s0, s1, p0, p1, d0, d1 = steps
-    padded = np.pad(images, [(0, 0), (0, 0), (p1, p1 + d1 * taps[1]), (p0, p0 + d0 * taps[0])])
-    for y, x in np.ndindex(taps[1], taps[0]):
-        yield y, x, padded[:, :, y * d1 :: s1, x * d0 :: s0][:, :, : positions[1], : positions[0]]
+    images: Array, taps: Sequence[int], positions: Sequence[int], steps: Sequence[int], padding: float = 0
+) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For the references: each tap's index in NumPy's order, and the pixels that pass under it.
+
+    The arguments are in ggml's order. `steps` has all strides, all pads, and then all dilations.
+    """
+    padded = np.pad(images, _margins(images.ndim, taps, steps), constant_values=padding)
+    return _tap_views(padded, taps, positions, steps)
+
+
+def summed_back(
+    shape: Sequence[int],
+    taps: Sequence[int],
+    positions: Sequence[int],
+    steps: Sequence[int],
+    given_by: Callable[[tuple[int, ...]], Array],
+) -> Array:
+    """The adjoint of `under_each_tap`: images to which each tap has added its values."""
+    margins = _margins(len(shape), taps, steps)
+    padded = np.pad(np.zeros(shape), margins)
+    for tap, seen in _tap_views(padded, taps, positions, steps):
+        seen += given_by(tap)
+    return padded[tuple(slice(before, before + n) for (before, _), n in zip(margins, shape, strict=True))]
+
+
+def correlated(kernels: Array, images: Array, positions: Sequence[int], steps: Sequence[int]) -> Array:
+    """For the references: arrays (OC, IC, ...) and (N, IC, ...) give (N, OC, ...)."""
+    result = np.zeros((len(images), len(kernels), *positions[::-1]))
+    for tap, seen in under_each_tap(images, kernels.shape[:1:-1], positions, steps) if kernels.size else ():
+        result += np.einsum("nc...,oc->no...", seen, kernels[..., *tap], optimize=True)
+    return result
 
 
 def _infer_depthwise(draft: Draft) -> Result:
@@ -53,7 +93,7 @@ def _infer_depthwise(draft: Draft) -> Result:
 
 def _reference_depthwise(node: Tensor, a: Array, b: Array) -> Array:
     result = np.zeros(node.ne[::-1])
-    for y, x, seen in under_each_tap(b, node.src[0].ne, node.ne, list(node.params.values())):
+    for (y, x), seen in under_each_tap(b, node.src[0].ne[:2], node.ne, list(node.params.values())):
         result += seen * a[:, 0, y, x, None, None]
     return result
 
@@ -120,10 +160,7 @@ def _infer_dense(draft: Draft) -> Result:
 
 
 def _reference_dense(node: Tensor, a: Array, b: Array) -> Array:
-    result = np.zeros(node.ne[::-1])
-    for y, x, seen in under_each_tap(b, node.src[0].ne, node.ne, list(node.params.values())):
-        result += np.einsum("nchw,oc->nohw", seen, a[:, :, y, x], optimize=True)
-    return result
+    return correlated(a, b, node.ne[:2], list(node.params.values()))
 
 
 def _dense(type: str, kernel: Sequence[int], image: Sequence[int], *steps: int) -> Tensor:

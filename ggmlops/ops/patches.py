@@ -1,7 +1,7 @@
 """IM2COL, and the convolutions that ggml builds from it and a matrix product."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -48,15 +48,18 @@ def _infer(draft: Draft) -> Result:
     return Result(type, (taps, width, height, b.ne[3])[: max(b.rank, 3)])
 
 
+def unfolded(images: Array, taps: Sequence[int], positions: Sequence[int], steps: Sequence[int]) -> Array:
+    """For the references: an array (N, C, ...) as (N, positions..., C, taps...)."""
+    result = np.empty((len(images), *positions[::-1], images.shape[1], *taps[::-1]), images.dtype)
+    for tap, seen in under_each_tap(images, taps, positions, steps):
+        result[..., *tap] = np.moveaxis(seen, 1, -1)
+    return result
+
+
 def _reference(node: Tensor, a: Array, b: Array) -> Array:
-    s0, s1, p0, p1, d0, d1, is_2d = node.params.values()
-    taps, positions = node.src[0].ne[:2], node.ne[1:3]
-    if not is_2d:  # images of one row
-        b, taps, positions, (s1, p1, d1) = b[0, :, :, None], (taps[0], 1), (positions[0], 1), (1, 0, 1)
-    result = np.empty((len(b), *positions[::-1], b.shape[1], *taps[::-1]), b.dtype)
-    for y, x, seen in under_each_tap(b, taps, positions, (s0, s1, p0, p1, d0, d1)):
-        result[..., y, x] = np.moveaxis(seen, 1, 3)
-    return result.reshape(node.ne[::-1])
+    *steps, is_2d = node.params.values()
+    rank, images, steps = (2, b, steps) if is_2d else (1, b[0], steps[::2])
+    return unfolded(images, node.src[0].ne[:rank], node.ne[1 : rank + 1], steps).reshape(node.ne[::-1])
 
 
 def _patches(taps: tuple[int, int], b: Tensor, *steps: int, type: str = "f32") -> Tensor:
@@ -111,18 +114,18 @@ def im2col(
     return IM2COL(a, b, type=dst_type, is_2D=is_2D, **steps)
 
 
-def _require_tensors(builder: str, *given: object) -> None:
+def require_tensors(builder: str, *given: object) -> None:
     for name, each in zip("ab", given, strict=True):
         got = type(each).__name__
         require(isinstance(each, Tensor), f"{builder}: {name} must be a Tensor, got a {got}; see gg.tensor")
 
 
-def _patch_type(a: Tensor) -> str:
+def patch_type(a: Tensor) -> str:
     """ggml rounds the patches to f16 even for an f32 kernel."""
     return "f32" if a.type == "bf16" else "f16"
 
 
-def _times_filters(patches: Tensor, a: Tensor, filters: int) -> Tensor:
+def times_filters(patches: Tensor, a: Tensor, filters: int) -> Tensor:
     """Every patch times every filter: [patches, filters]."""
     taps, count = patches.ne[0], math.prod(patches.ne[1:])
     return mul_mat(reshape(patches, [taps, count]), reshape(a, [taps, filters]))
@@ -133,17 +136,17 @@ def conv_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tens
 
     As in ggml, `b` is rounded to f16 unless `a` is bf16.
     """
-    _require_tensors("conv_1d", a, b)
-    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, _patch_type(a))
+    require_tensors("conv_1d", a, b)
+    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, patch_type(a))
     (_, length, batch, _), filters = patches.ne, a.ne[2]
-    by_filter = reshape(_times_filters(patches, a, filters), [length, batch, filters])
+    by_filter = reshape(times_filters(patches, a, filters), [length, batch, filters])
     result = cont(permute(by_filter, 0, 2, 1, 3))
     return result if b.rank > 2 else reshape(result, [length, filters])
 
 
 def conv_1d_ph(a: Tensor, b: Tensor, s: int = 1, d: int = 1) -> Tensor:
     """`conv_1d`, padded by half the kernel."""
-    _require_tensors("conv_1d_ph", a, b)
+    require_tensors("conv_1d_ph", a, b)
     return conv_1d(a, b, s, a.ne[0] // 2, d)
 
 
@@ -152,18 +155,18 @@ def conv_1d_dw(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> T
 
     As in ggml, `b` is rounded to f16 unless `a` is bf16.
     """
-    _require_tensors("conv_1d_dw", a, b)
+    require_tensors("conv_1d_dw", a, b)
     length, channels, batch, _ = b.ne
     require(a.ne[1:] == (1, channels, 1), f"conv_1d_dw: a must have ne [K,1,{channels}], got {a.layout}")
     signals = reshape(b, [length, 1, channels * batch])
-    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, _patch_type(a))
+    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, patch_type(a))
     products = mul_mat(a, reshape(patches, [*patches.ne[:2], channels, batch]))
     return reshape(products, [patches.ne[1], *b.ne[1 : b.rank]])
 
 
 def conv_1d_dw_ph(a: Tensor, b: Tensor, s0: int = 1, d0: int = 1) -> Tensor:
     """`conv_1d_dw`, padded by half the kernel."""
-    _require_tensors("conv_1d_dw_ph", a, b)
+    require_tensors("conv_1d_dw_ph", a, b)
     return conv_1d_dw(a, b, s0, a.ne[0] // 2, d0)
 
 
@@ -174,22 +177,22 @@ def conv_2d(
 
     As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_2d_direct` is one node, and keeps f32.
     """
-    _require_tensors("conv_2d", a, b)
-    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, _patch_type(a))
-    by_filter = reshape(_times_filters(patches, a, a.ne[3]), [*patches.ne[1:], a.ne[3]])
+    require_tensors("conv_2d", a, b)
+    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, patch_type(a))
+    by_filter = reshape(times_filters(patches, a, a.ne[3]), [*patches.ne[1:], a.ne[3]])
     result = cont(permute(by_filter, 0, 1, 3, 2))
     return result if b.rank > 3 else reshape(result, result.ne[:3])
 
 
 def conv_2d_sk_p0(a: Tensor, b: Tensor) -> Tensor:
     """`conv_2d` with the kernel's size as the stride, and no padding: a patch embedding."""
-    _require_tensors("conv_2d_sk_p0", a, b)
+    require_tensors("conv_2d_sk_p0", a, b)
     return conv_2d(a, b, *a.ne[:2])
 
 
 def conv_2d_s1_ph(a: Tensor, b: Tensor) -> Tensor:
     """`conv_2d` with stride 1, padded by half the kernel."""
-    _require_tensors("conv_2d_s1_ph", a, b)
+    require_tensors("conv_2d_s1_ph", a, b)
     return conv_2d(a, b, 1, 1, a.ne[0] // 2, a.ne[1] // 2)
 
 
@@ -200,11 +203,11 @@ def conv_2d_dw(
 
     As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_2d_dw_direct` is one node, and keeps f32.
     """
-    _require_tensors("conv_2d_dw", a, b)
+    require_tensors("conv_2d_dw", a, b)
     channels, batch = b.ne[2:]
     require(a.ne[2] * a.ne[3] == channels, f"conv_2d_dw: a must have ne [KW,KH,1,{channels}], got {a.layout}")
     kernels, planes = reshape(a, [*a.ne[:2], 1, channels]), reshape(b, [*b.ne[:2], 1, channels * batch])
-    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, _patch_type(a))
+    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, patch_type(a))
     taps, width, height, _ = patches.ne
     by_channel = reshape(patches, [taps, width * height, channels, batch])
     return reshape(mul_mat(reshape(a, [taps, 1, channels]), by_channel), [width, height, *b.ne[2 : b.rank]])

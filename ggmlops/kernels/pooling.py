@@ -1,0 +1,92 @@
+"""Pooling, and its gradient."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..graph import Tensor
+from .expr import Expr, Value, arg, maximum, minimum, real, to_float, where
+from .scratch import zeros
+from .sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap
+from .tasks import Map, Strided, Task, lowers, views
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+def _window(node: Tensor) -> list[Slide]:
+    axes = range(len(node.params) // 3)
+    return [Slide(*(node.params[f"{name}{axis}"] for name in "ksp")) for axis in axes]
+
+
+def _number(window: Sequence[Slide], tap: Sequence[Expr]) -> Expr:
+    return tap[0] + tap[1] * arg(window[0].taps)
+
+
+class _Windows:
+    """Formulas over the part of an image that each element of `dst` sees."""
+
+    def __init__(self, dst: Strided, image: Strided, window: Sequence[Slide]) -> None:
+        self._dst, self._image, self._window = dst, image, window
+        self._sizes, self.index = in_memory_order(dst)
+        self._leaving = leaving_axes(image, window, dst.sizes)
+
+    def fold(self, initial: Value, padding: float, step: Callable[..., Expr]) -> Expr:
+        """`step(total, pixel, *tap)` for each tap."""
+
+        def visit(total: Expr, *tap: Expr) -> Expr:
+            seen = [slide.tap(at, k) for slide, at, k in zip(self._window, self.index, tap, strict=False)]
+            inside = self._image.contains(seen, self._leaving)
+            pixel = self._image.load([*seen, *self.index[len(seen) :]], inside)
+            return step(
+                total, pixel if inside is None or not padding else where(inside, pixel, padding), *tap
+            )
+
+        return over_window([slide.taps for slide in self._window], initial, visit)
+
+    def largest(self) -> Expr:
+        return self.fold(_LOWEST, _LOWEST, lambda top, x, *_: where(x.equals(x), maximum(x, top), x))
+
+    def task(self, value: Expr) -> Map:
+        lean = interior(self._image, self._window, self.index, self._leaving)
+        return Map(self._sizes, self._dst.store(self.index, value), interior=lean)
+
+
+@lowers("POOL_1D POOL_2D")
+def pool(node: Tensor) -> list[Task]:
+    (dst, image), window = views(node), _window(node)
+    windows = _Windows(dst, image, window)
+    if node.params.op == "max":
+        return [windows.task(windows.largest())]
+    total = windows.fold(0.0, 0.0, lambda total, x, *_: total + x)
+    if len(window) > 1 or not window[0].pad:
+        return [windows.task(total * real(1 / math.prod(slide.taps for slide in window)))]
+    first = windows.index[0] * arg(window[0].stride) - arg(window[0].pad)  # POOL_1D counts no padding
+    count = minimum(first + arg(window[0].taps), arg(image.sizes[0])) - maximum(first, 0)
+    return [windows.task(total / to_float(maximum(count, 1)))]
+
+
+@lowers("POOL_2D_BACK")
+def pool_2d_back(node: Tensor) -> list[Task]:
+    (dst, gradient, image), window = views(node), _window(node)
+    if 0 in gradient.sizes:
+        return zeros(dst)
+    taps, winners = math.prod(slide.taps for slide in window), Strided.scratch("i32", gradient.sizes)
+
+    def share(at: Sequence[Expr], tap: Sequence[Expr], outer: Sequence[Expr], exists: Expr | None) -> Expr:
+        given = gradient.load([*at, *outer], exists)
+        if node.params.op == "avg":
+            return given * real(1 / taps)
+        return where(winners.load([*at, *outer], exists).equals(_number(window, tap)), given, 0.0)
+
+    spread = overlap(dst, window, gradient.sizes, share)
+    if node.params.op == "avg":
+        return [spread]
+    windows = _Windows(winners, image, window)
+    top, nobody = windows.largest(), arg(taps)
+
+    def earliest(found: Expr, x: Expr, *tap: Expr) -> Expr:
+        if_it_wins = minimum(found, _number(window, tap))
+        return where(x.equals(x), where(x.equals(top), if_it_wins, found), if_it_wins)
+
+    return [windows.task(windows.fold(nobody, -math.inf, earliest)), spread]
