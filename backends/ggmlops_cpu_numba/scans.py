@@ -16,17 +16,7 @@ from .simd import LANES
 from .tasks import STACKED_COLUMNS, BandedScan
 
 _PARTIAL_SUMS = 4  # hide the latency of an addition
-_STEPS_AHEAD = 2
-
-
-def _stepping_loads(expr: Expr, seen: dict[Expr, None]) -> list[Expr]:
-    """The loads that each step makes anew."""
-    if expr in seen:
-        return []
-    seen[expr] = None
-    if expr.op == "load":
-        return [expr] if STEP in expr.free else []
-    return [load for arg in expr.args for load in _stepping_loads(arg, seen)]
+_STEPS_AHEAD = 8
 
 
 class _Printer(ScanPrinter, MapPrinter):
@@ -129,22 +119,22 @@ class _Printer(ScanPrinter, MapPrinter):
     @contextmanager
     def over_steps(self) -> Iterator[None]:
         """Tokens lie too far apart for the hardware to fetch them ahead."""
-        loads = _stepping_loads(self.task.total, {})
+        accesses = [each for each in (*self.task.loads, self.task.output) if STEP in each.args[0].free]
         with super().over_steps():
             with self.block(f"if t + {_STEPS_AHEAD} < {self.number(self.task.steps)}:"):
                 self.bind(STEP, f"(t + {_STEPS_AHEAD})")
                 self.bind(ROW, "top")
-                self._prefetch([load for load in loads if COLUMN not in load.free])
+                self._prefetch([each for each in accesses if COLUMN not in each.args[0].free])
                 with self.block(f"for column in range(0, {self._width}, {LANES}):"):
                     self.bind(COLUMN, "column")
-                    self._prefetch([load for load in loads if COLUMN in load.free])
+                    self._prefetch([each for each in accesses if COLUMN in each.args[0].free])
             yield
 
-    def _prefetch(self, loads: list[Expr]) -> None:
-        if not loads:
+    def _prefetch(self, accesses: list[Expr]) -> None:
+        if not accesses:
             self.line("pass")
-        for load in loads:
-            self.line(f"prefetch({self.pointer(load.detail.operand)} + {self.emit(load.args[0])})")
+        for access in accesses:
+            self.line(f"prefetch({self.pointer(access.detail.operand)} + {self.emit(access.args[0])})")
 
 
 @lru_cache(maxsize=4096)

@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from ggmlops.arrays import aligned
 from ggmlops.graph import Tensor
 from ggmlops.kernels import sorting
 from ggmlops.kernels.scanning import Scan
-from ggmlops.kernels.tasks import LOWERINGS, SCRATCH, Operand, Strided, Task
+from ggmlops.kernels.tasks import LOWERINGS, SCRATCH, Operand, Strided, Task, scratch_end
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
@@ -54,9 +53,8 @@ def _banded(task: Scan) -> BandedScan:
     width, height, *outer = task.sizes
     if width <= STACKED_COLUMNS:
         return BandedScan(task, None)
-    taken = max((each.offset + 4 * each.size for each in task.operands if each.slot == SCRATCH), default=0)
     size = math.prod([-(-width // 16) * 16, -(-height // 16) * 16, *outer])
-    return BandedScan(task, Operand(SCRATCH, "f32", size, aligned(taken)))
+    return BandedScan(task, Operand(SCRATCH, "f32", size, scratch_end([task])))
 
 
 def scan(node: Tensor) -> list[Task]:

@@ -153,7 +153,7 @@ def solve_tri(node: Tensor) -> list[Map]:
     """Substitution. A row of state is the unknowns for one right-hand side, and each step finds one."""
     x, a, b = views(node)
     if node.params.right:
-        x, a, b = (each.with_axes([each.axes[1], each.axes[0], *each.axes[2:]]) for each in (x, a, b))
+        x, a, b = x.turned, a.turned, b.turned
     (sides, n, *batch), outer = b.sizes, INDEX[2:4]
     is_backward = node.params.upper != node.params.right
     unknown = arg(n - 1) - STEP if is_backward else STEP

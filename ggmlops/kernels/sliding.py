@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..graph import Tensor
+from .elementwise import copy
 from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold, lift
 from .tasks import Map, Strided, all_of, lowers, views
 
 _UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
+_SHORT_FILTER, _TOKENS_WORTH_A_COPY = 9, 8
 
 
 def in_memory_order(dst: Strided) -> tuple[list[int], list[Expr]]:
@@ -125,12 +127,20 @@ def conv_2d_dw(node: Tensor) -> list[Map]:
 
 @lowers("SSM_CONV")
 def ssm_conv(node: Tensor) -> list[Map]:
+    """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
     dst, sx, weights = views(node)
-    (channel, token, sequence), taps = INDEX[:3], weights.sizes[0]
-    sx = sx.with_axes([sx.axes[1], sx.axes[0], sx.axes[2]])
+    sx, weights = sx.turned, weights.turned
+    tokens, taps, tasks = dst.sizes[1], weights.sizes[1], []
+    if tokens >= _TOKENS_WORTH_A_COPY:
+        packed = Strided.scratch("f32", weights.sizes)
+        tasks, weights = [copy(packed, weights)], packed
 
     def step(total: Expr, k: Expr) -> Expr:
-        return fma(sx.load([channel, token + k, sequence]), weights.load([k, channel]), total)
+        if k.op == "const":
+            value = sx.part(1, k.detail, tokens).load(INDEX[:3])
+        else:
+            value = sx.load([COLUMN, INDEX[1] + k, INDEX[2]])
+        return fma(value, weights.load([COLUMN, k]), total)
 
-    total = fold(taps if taps <= _UNROLLED_TAPS else arg(taps), 0.0, step)
-    return [Map(dst.sizes[:3], dst.store(INDEX[:3], total))]
+    total = fold(taps if taps <= _SHORT_FILTER else arg(taps), 0.0, step)
+    return [*tasks, Map(dst.sizes[:3], dst.store(INDEX[:3], total))]
