@@ -9,8 +9,8 @@ from ..descriptors import Draft, Op, Result, registry, require
 from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
-from ..types import FLOATS, Array
-from .sampling import layouts, permuted, sources, windowed
+from ..types import Array
+from .sampling import layouts, permuted, windowed
 
 __all__ = ["cumsum", "solve_tri", "ssm_conv"]
 
@@ -21,6 +21,12 @@ def unless_packed_f32(*tensors: Tensor) -> str | None:
     return f"ggml takes contiguous f32 here, not {unfit[0].layout}" if unfit else None
 
 
+def _cumsum_samples() -> Iterator[Tensor]:
+    shapes = ([10, 5, 4, 3], [33, 3, 2], [256, 2], [5001, 2], [2, 65536], [0, 3])
+    yield from (cumsum(new_tensor("f32", ne)) for ne in shapes)
+    yield from map(cumsum, (permuted("f32", [33, 3]), windowed("f16", [33, 3, 2]), windowed("bf16", [10, 5])))
+
+
 CUMSUM = registry.add(
     Op(
         "CUMSUM",
@@ -28,7 +34,7 @@ CUMSUM = registry.add(
         ("a",),
         lambda draft: Result.like(draft.src[0]),
         lambda node, a: a.cumsum(axis=3),
-        lambda: map(cumsum, sources(FLOATS)),
+        _cumsum_samples,
         beyond_ggml=lambda node: None if node.type == "f32" else f"ggml takes f32, not {node.type}",
         benchmarks=lambda: [cumsum(new_tensor("f32", ne)) for ne in ([151936], [2048, 16, 5, 4])],
     )
