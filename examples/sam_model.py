@@ -93,7 +93,7 @@ def position_bias(w: Weights, q: Tensor) -> Tensor:
     down = gg.mul_mat(gg.get_rel_pos(w.matrix("rel_pos_h"), height, height), q)
     tokens = width * height
     # One row of zeros stands for all: the bias, the model's largest tensor, is written once.
-    zeros = gg.view_3d(gg.tensor(np.zeros(tokens), w.type), tokens, tokens, count, 0, 0)
+    zeros = gg.view_3d(gg.tensor(np.zeros(tokens), w.type, "zeros"), tokens, tokens, count, 0, 0)
     return gg.add_rel_pos(zeros, across, down)
 
 

@@ -1,6 +1,8 @@
 """ggml's op set as a Python library."""
 
 from .backend import Verdict as Verdict
+from .checking.diff import diff as diff
+from .checking.diff_report import Diff as Diff
 from .descriptors import registry as registry
 from .discovery import devices as devices
 from .discovery import register_backend as register_backend

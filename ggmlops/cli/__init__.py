@@ -11,6 +11,7 @@ from ..errors import DeviceError, GraphError
 from .bench import bench
 from .capabilities import devices, ops, supports
 from .check import check
+from .diff import diff
 from .explain import explain
 from .options import with_libggml
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (devices, ops, supports, explain, check, bench):
+for command in (devices, ops, supports, explain, check, bench, diff):
     app.command()(with_libggml(command))
 
 

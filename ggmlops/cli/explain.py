@@ -1,6 +1,7 @@
 """The explain command."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -14,15 +15,24 @@ from ..planning.placement import place
 from ..planning.plan import schedule
 from ..planning.report import COLUMNS, rows, summary, totals
 from .nodes import graph_from_python, is_python_graph
-from .options import Devices, FormatOption, RewriteOption
+from .options import Devices, RewriteOption
 from .output import Format, Table, show
+from .page import cases_page, graph_page
+
+
+class ExplainFormat(StrEnum):
+    table = "table"
+    json = "json"
+    md = "md"
+    csv = "csv"
+    html = "html"
 
 
 def explain(
     graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or a file of cases.")],
     device: Devices = None,
     rewrite: RewriteOption = False,
-    format: FormatOption = Format.table,
+    format: Annotated[ExplainFormat, typer.Option(help="html draws the graph.")] = ExplainFormat.table,
 ) -> None:
     """Where would each node run? Devices go by priority. Exit status 1 means that some node falls back."""
     chosen = targets(device or DEFAULT_DEVICE)
@@ -30,14 +40,17 @@ def explain(
     raise typer.Exit(0 if explain_some(graph, chosen, rewrite, format) else 1)
 
 
-def _explain_graph(graph: str, devices: Sequence[Target], rewrite: bool, format: Format) -> bool:
+def _explain_graph(graph: str, devices: Sequence[Target], rewrite: bool, format: str) -> bool:
     planned = schedule(graph_from_python(graph), devices, rewrite=rewrite)
-    data = summary(planned)
-    show(format, {"device": devices[0].name, **data}, Table(COLUMNS, rows(data)), *totals(data))
+    if format == ExplainFormat.html:
+        print(graph_page(f"{graph} on {devices[0].name}", planned))
+    else:
+        data = summary(planned)
+        show(Format(format), {"device": devices[0].name, **data}, Table(COLUMNS, rows(data)), *totals(data))
     return not planned.placement.refusals
 
 
-def _explain_cases(file: str, devices: Sequence[Target], rewrite: bool, format: Format) -> bool:
+def _explain_cases(file: str, devices: Sequence[Target], rewrite: bool, format: str) -> bool:
     nodes = []
     for case in read_cases(Path(file)):
         device, reason = None, case.problem
@@ -53,5 +66,8 @@ def _explain_cases(file: str, devices: Sequence[Target], rewrite: bool, format: 
     line = (
         f"{first} run on {devices[0].name}, {len(nodes) - first - unanswered} fall back, {unanswered} unknown"
     )
-    show(format, {"device": devices[0].name, "nodes": nodes}, table, line)
+    if format == ExplainFormat.html:
+        print(cases_page(f"{file} on {devices[0].name}", [each.name for each in devices], nodes, line))
+    else:
+        show(Format(format), {"device": devices[0].name, "nodes": nodes}, table, line)
     return 0 < first == len(nodes)

@@ -1,0 +1,241 @@
+"""The first wrong node. Two devices run a graph a node at a time, on equal inputs and on their own."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..backend import DeviceInfo
+from ..descriptors import require
+from ..discovery import DEFAULT_DEVICE, open_device, targets
+from ..errors import GraphError
+from ..graph import Tensor, in_order
+from ..planning.placement import place
+from ..planning.plan import Inputs, Plan, as_tensors
+from ..types import FLOATS, Array
+from ..upstream import RealGgml
+from .cases import Case
+from .check import judge, tolerance
+from .diff_report import Diff, NodeDiff, OutputDiff, Status
+from .isolation import Bytes, alone, drawn_inputs, given_inputs, graph_on, values, whole_root
+from .known import excused
+from .reference import evaluate, expected, nmse
+
+REFERENCE = "reference"
+_MAKE_MASKS = ("DIAG_MASK_INF", "TOP_K_MASK")  # their infinities are meant
+_MOST_TO_ARBITRATE = 2**26  # elements in a tensor: the reference makes several f64 copies of it
+_DRIFT_MARGIN = 100  # in NMSE: a plan rounds elsewhere than its nodes alone do, so it drifts differently
+
+
+class _Crash(Exception):
+    """Its arguments are the side and the cause."""
+
+
+class _Side:
+    """A device with the CPU behind it, as in a plan; or NumPy's references."""
+
+    def __init__(self, name: str | DeviceInfo, rewrite: bool) -> None:
+        self._rewrite = rewrite
+        self._targets = [] if name == REFERENCE else [open_device(each).target for each in targets(name)]
+        self.name = self._targets[0].name if self._targets else REFERENCE
+        self.is_ggml = any(isinstance(each.backend, RealGgml) for each in self._targets)
+
+    def place(self, node: Tensor) -> tuple[str, str]:
+        """Where the node runs, and why not on the first device."""
+        if not self._targets:
+            return REFERENCE, ""
+        placement = place(in_order([node]), self._targets, self._rewrite)
+        return placement.devices[node].name, placement.reason(node)
+
+    def run(self, outputs: Sequence[Tensor], effects: Sequence[Tensor] = ()) -> list[Array]:
+        try:
+            if not self._targets:
+                return evaluate([*effects, *outputs])[len(effects) :]
+            names = [each.name for each in self._targets]
+            return list(Plan(list(outputs), names, "allow", list(effects), rewrite=self._rewrite).run())
+        except Exception as error:  # a backend under development can fail in any way
+            raise _Crash(self, error) from error
+
+    def step(self, node: Tensor, memory: Bytes) -> Array:
+        """The new bytes of the node's root."""
+        return self.run([whole_root(alone(node, memory))])[0].reshape(-1).view(np.uint8)
+
+
+@dataclass
+class _Walk:
+    """Both sides' memory as the graph runs. Bytes that are equal on the two are one array."""
+
+    tested: _Side
+    trusted: _Side
+    ours: dict[Tensor, Array]
+    theirs: dict[Tensor, Array]
+    max_nmse: float | None
+    has_fault: bool = False
+
+    def visit(self, index: int, node: Tensor) -> NodeDiff:
+        single = alone(node, self.theirs)
+        (device, reason), (against, other_reason) = self.tested.place(single), self.trusted.place(single)
+        status: Status = "passed" if (device, against) == (self.tested.name, self.trusted.name) else "refused"
+        limit = tolerance(node, self.max_nmse)
+        found = NodeDiff(index, node, device, against, limit, status, reason or other_reason)
+        try:
+            found = self._compare(found)
+        except _Crash as crash:
+            side, error = crash.args
+            if isinstance(error, GraphError) and not self.has_fault and side is self.trusted:
+                raise error from None  # the inputs are at fault, as with an index out of range
+            found = self._fault(found, "crashed", f"{type(error).__name__}: {error}", side.name, self.theirs)
+        return found
+
+    def _compare(self, found: NodeDiff) -> NodeDiff:
+        node, roots = found.node, [source.root for source in found.node.parents]
+        right = self.trusted.step(node, self.theirs)
+        own = right if found.device == found.against else _shared(self.tested.step(node, self.theirs), right)
+        error = drift = 0.0
+        if own is not right:
+            found, error = self._judge(found, values(node, own), values(node, right))
+            drift = error
+        if any(self.ours[root] is not self.theirs[root] for root in roots):
+            del own  # it may be very large
+            own = _shared(self.tested.step(node, self.ours), right)
+            drift = 0.0 if own is right else nmse(values(node, own), values(node, right))
+        if words := _new_non_finite(node, values(node, own), self.ours):
+            if found.is_fault:
+                found = replace(found, status="not finite", detail=f"{words}; {found.detail}")
+            else:
+                both = (
+                    f", as on {found.against}"
+                    if _new_non_finite(node, values(node, right), self.theirs)
+                    else ""
+                )
+                found = self._fault(found, "not finite", words + both, found.device, self.ours)
+        self.ours[node.root], self.theirs[node.root] = own, right
+        return replace(found, nmse=error, accumulated=drift)
+
+    def _judge(self, found: NodeDiff, got: Array, want: Array) -> tuple[NodeDiff, float]:
+        node = found.node
+        case = Case(node.op.name, "", node, max_nmse=self.max_nmse)
+        outcome = judge(case, got, want)
+        error = outcome.nmse or 0.0
+        if not outcome.is_fault:
+            return found, error
+        sources = [
+            each.layout.array(self.theirs[each.root], each.view_offs) if each and each is not node else None
+            for each in node.src
+        ]
+        for side, result, other in ((self.tested, got, want), (self.trusted, want, got)):
+            rest, difference = excused(node, sources, result, other) if side.is_ggml else (result, "")
+            if difference and not judge(case, rest, other).is_fault:
+                return replace(found, status="differs", detail=difference), error
+        culprit, detail = found.device, outcome.detail
+        is_small = max(each.layout.count for each in (node, *node.parents)) <= _MOST_TO_ARBITRATE
+        if is_small and not self.has_fault and REFERENCE not in (found.device, found.against):
+            truth = expected(node, sources)
+            if nmse(want, truth) > nmse(got, truth):
+                culprit = found.against
+            detail += f"; {culprit} is the further from the reference"
+        return self._fault(found, "failed", detail, culprit, self.theirs), error
+
+    def _fault(self, found: NodeDiff, status: Status, detail: str, culprit: str, memory: Bytes) -> NodeDiff:
+        """Only the first keeps its inputs, which may be large."""
+        case = None if self.has_fault else alone(found.node, memory)
+        self.has_fault = True
+        return replace(found, status=status, detail=detail, culprit=culprit, case=case)
+
+
+def _shared(memory: Array, other: Array) -> Array:
+    return other if np.array_equal(memory, other) else memory
+
+
+def _new_non_finite(node: Tensor, result: Array, memory: Bytes) -> str:
+    """NaN or infinity that starts at this node, in words. An infinity in a leaf is taken for a mask."""
+    if node.type not in FLOATS or np.isfinite(result).all():
+        return ""
+
+    def holders(test: Callable[[Array], Array]) -> list[Tensor]:
+        read = [each for slot, each in enumerate(node.src) if each and slot != node.op.writes]
+        return [each for each in read if each.type in FLOATS and test(values(each, memory[each.root])).any()]
+
+    if count := np.count_nonzero(np.isnan(result)):
+        sources = holders(np.isnan)
+        if not any(each.root.computes or each.in_place for each in sources):
+            origin = f", from {sources[0].root!r}" if sources else ""
+            return f"{count:,} of {result.size:,} values are NaN{origin}"
+    is_meant = node.op.name in _MAKE_MASKS or any(
+        each in (math.inf, -math.inf) for each in node.params.values()
+    )
+    if (count := np.count_nonzero(np.isinf(result))) and not is_meant and not holders(np.isinf):
+        return f"{count:,} of {result.size:,} values are infinite"
+    return ""
+
+
+def _as_one_plan(
+    walk: _Walk, outputs: Sequence[Tensor], effects: Sequence[Tensor], leaves: Bytes, loosest: float
+) -> list[OutputDiff]:
+    """Fusion, and memory that a kernel overruns, show only when the nodes run together."""
+    nodes = in_order([*effects, *outputs])
+    copies = graph_on(nodes, leaves)
+    results: Sequence[Array | None]
+    try:
+        results = walk.tested.run([copies[each] for each in outputs], [copies[each] for each in effects])
+        detail = ""
+    except _Crash as crash:
+        results, detail = [None] * len(outputs), f"{type(crash.args[1]).__name__}: {crash.args[1]}"
+    found = []
+    for output, result in zip(outputs, results, strict=True):
+        ours, theirs = (values(output, memory[output.root]) for memory in (walk.ours, walk.theirs))
+        drift, error = nmse(ours, theirs), math.inf if result is None else nmse(result, theirs)
+        limit = max(loosest, _DRIFT_MARGIN * drift)
+        found.append(OutputDiff(nodes.index(output), output, drift, error, limit, detail))
+    return found
+
+
+def diff(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Inputs | None = None,
+    *,
+    device: str | DeviceInfo,
+    against: str | DeviceInfo | None = None,
+    effects: Tensor | Sequence[Tensor] = (),
+    rewrite: bool = False,
+    max_nmse: float | None = None,
+    seed: int = 0,
+    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+) -> Diff:
+    """Run a graph on two devices, and find the first node that is out of tolerance or not finite.
+
+    `against` is a device or "reference"; by default the CPU, or for the CPU itself the reference. Inputs that
+    are left out are drawn from `seed`. `max_nmse` replaces the tolerance of every op that is not exact.
+    `progress` may wrap the nodes as they run, as `tqdm` does. No tensor with data is changed.
+    """
+    wanted, first = as_tensors(outputs, "outputs"), as_tensors(effects, "effects")
+    is_limit = max_nmse is None or (isinstance(max_nmse, numbers.Real) and 0 < max_nmse < math.inf)
+    require(is_limit, f"max_nmse must be a number above 0, got {max_nmse!r}")
+    require(isinstance(seed, numbers.Integral) and seed >= 0, f"seed must be 0 or more, got {seed!r}")
+    require(isinstance(rewrite, bool), f"rewrite must be True or False, got {rewrite!r}")
+    tested = _Side(device, rewrite)
+    trusted = _Side(against or (REFERENCE if tested.name == DEFAULT_DEVICE else DEFAULT_DEVICE), rewrite)
+    require(tested.name != trusted.name, f"{tested.name} would be compared with itself; name another device")
+
+    nodes = in_order([*first, *wanted])
+    leaves = given_inputs(nodes, {} if inputs is None else inputs)
+    missing = [node for node in nodes if node.is_input and node not in leaves]
+    leaves |= drawn_inputs(nodes, missing, seed) | {node: node.store.read() for node in nodes if node.store}
+    steps = [(index, node) for index, node in enumerate(nodes) if node.computes]
+    last_use = {each.root: node for _, node in steps for each in (node, *node.parents)}
+    kept = {output.root for output in wanted}
+
+    walk, rows = _Walk(tested, trusted, dict(leaves), dict(leaves), max_nmse), []
+    for index, node in progress(steps):
+        rows.append(walk.visit(index, node))
+        if rows[-1].status == "crashed":
+            break
+        for root in {each.root for each in (node, *node.parents)} - kept:
+            if last_use[root] is node:
+                del walk.ours[root], walk.theirs[root]
+    loosest = max([1e-7, *(row.limit for row in rows)])
+    ends = [] if walk.has_fault else _as_one_plan(walk, wanted, first, leaves, loosest)
+    return Diff(tested.name, trusted.name, rows, ends, missing)

@@ -1,0 +1,89 @@
+"""The diff command."""
+
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from ..checking import diff as finder
+from ..checking.check import LARGE_BYTES
+from ..checking.diff_report import COLUMNS, NodeDiff
+from ..descriptors import require
+from ..discovery import DEFAULT_DEVICE
+from ..errors import GraphError
+from ..types import Array
+from .nodes import graph_from_python, is_python_graph
+from .options import FormatOption, RewriteOption
+from .output import Format, Table, progress, show
+
+
+def diff(
+    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function.")],
+    device: Annotated[str, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]")] = DEFAULT_DEVICE,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DEVICE", help="Or 'reference'. Default: the CPU, or for the CPU the reference."
+        ),
+    ] = None,
+    input: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="Inputs that are left out are drawn.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the inputs that are drawn.")] = 0,
+    max_nmse: Annotated[float | None, typer.Option(help="One tolerance for every inexact op.")] = None,
+    rewrite: RewriteOption = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For the first wrong node. Default: node-N-OP.jsonl.")
+    ] = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Which is the first node that goes wrong? It is saved with its inputs, for check to replay."""
+    require(
+        is_python_graph(graph), "GRAPH must be file.py:function; `check --against` compares a file of cases"
+    )
+    if save:  # found out before the long run
+        require(
+            save.name.endswith((".jsonl", ".jsonl.gz")), f"--save takes a .jsonl or .jsonl.gz, got {save}"
+        )
+        require(save.parent.is_dir() and not save.is_dir(), f"cannot write {save}: it is no file in a folder")
+    inputs = dict(map(_input, input or ()))
+    require(len(inputs) == len(input or ()), "--input names one input twice")
+    found = finder.diff(
+        graph_from_python(graph),
+        inputs,
+        device=device,
+        against=against,
+        rewrite=rewrite,
+        max_nmse=max_nmse,
+        seed=seed,
+        progress=partial(progress, label=device),
+    )
+    first, lines = found.first, found.findings()
+    saved = first and (save or Path(f"node-{first.index}-{first.node.op.name}.jsonl"))
+    try:
+        if first and saved:
+            found.save(saved)
+            lines.append(f"saved with its inputs; replay it with: {_replay(first, saved)}")
+    finally:  # a full disk must not cost the findings
+        table = Table(COLUMNS, [each.cells() for each in found.nodes])
+        show(format, found.to_json() | {"saved": saved and str(saved)}, table, *lines)
+    raise typer.Exit(0 if found.ok else 1)
+
+
+def _input(text: str) -> tuple[str, Array]:
+    name, equals, file = text.partition("=")
+    require(equals, f"--input takes NAME=FILE.npy, got {text!r}")
+    try:
+        with Path(file).expanduser().open("rb") as opened:
+            return name, np.lib.format.read_array(opened)
+    except (OSError, ValueError, EOFError) as error:
+        raise GraphError(f"cannot read {file} as .npy: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _replay(first: NodeDiff, saved: Path) -> str:
+    device = first.device if first.culprit == finder.REFERENCE else first.culprit
+    is_large = max(each.layout.nbytes for each in (first.node, *first.node.parents)) >= LARGE_BYTES
+    return shlex.join(["ggmlops", "check", "-d", str(device), "--cases", str(saved), *["--large"] * is_large])

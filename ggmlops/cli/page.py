@@ -1,0 +1,239 @@
+"""A schedule as one HTML page, with no script.
+
+A node is a row and a value is a rail that runs down to its last reader, as in drawings of git's history.
+So a longer graph makes a longer page, not a denser one. The page is built as a tree: names can only be text.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+from ..errors import size_text
+from ..graph import Tensor
+from ..planning.report import summary, totals
+from ..planning.schedule import Schedule
+from ..planning.steps import Move, Run
+
+_PITCH, _DOT_Y = 12, 13  # pixels
+_MOST_RAILS = 24  # further values have a link and no line
+_COLOURS = 4
+
+
+def _tag(name: str, classes: str = "", *children: Element | str, **attributes: object) -> Element:
+    element = Element(name, {key: str(value) for key, value in attributes.items()})
+    if classes:
+        element.set("class", classes)
+    for child in children:
+        if not isinstance(child, str):
+            element.append(child)
+        elif len(element):
+            element[-1].tail = (element[-1].tail or "") + child
+        else:
+            element.text = (element.text or "") + child
+    return element
+
+
+def _breakable(name: str) -> list[Element | str]:
+    """A long name may wrap after its dots."""
+    return [part or Element("wbr") for part in re.split(r"(?<=\.)()", name)]
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[Element | str]]) -> Element:
+    head = _tag("tr", "", *(_tag("th", "", column) for column in columns))
+    return _tag("table", "", head, *(_tag("tr", "", *(_tag("td", "", cell) for cell in row)) for row in rows))
+
+
+def _document(title: str, *parts: Element) -> str:
+    head = _tag(
+        "head",
+        "",
+        _tag("meta", charset="utf-8"),
+        Element("meta", name="viewport", content="width=device-width"),
+        _tag("title", "", title),
+        _tag("style", "", files(__package__).joinpath("page.css").read_text(encoding="utf-8")),
+    )
+    page = _tag("html", "", head, _tag("body", "", _tag("h1", "", title), *parts), lang="en")
+    # ASCII is right whatever the encoding of standard output.
+    return f"<!doctype html>\n{tostring(page, 'us-ascii', 'html').decode()}"
+
+
+def _colours(devices: Sequence[str]) -> dict[str, str]:
+    """The CPU is orange when it is the fallback."""
+    colours = {name: f"d{index % _COLOURS}" for index, name in enumerate(devices)}
+    return colours | ({devices[-1]: "last"} if len(devices) > 1 else {})
+
+
+def cases_page(title: str, devices: Sequence[str], cases: Sequence[Mapping[str, Any]], verdict: str) -> str:
+    """Cases have no edges, so they are a table."""
+    colours = _colours(devices)
+
+    def cells(case: Mapping[str, Any]) -> list[Element | str]:
+        device = _tag("span", f"key {colours.get(case['device'], '')}", case["device"] or "unknown")
+        return [case["op"], case["name"], device, case["reason"]]
+
+    table = _table(("op", "case", "device", "reason"), [cells(case) for case in cases])
+    return _document(title, _tag("p", "", verdict), table)
+
+
+def _behind_views(tensor: Tensor) -> Tensor:
+    while tensor.op.is_view:
+        tensor = tensor.src[0]
+    return tensor
+
+
+class _Drawing:
+    """Only nodes that compute get a row. Leaves and views show where they are read."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        placement = self._placement = schedule.placement
+        self.data = summary(schedule)
+        self._about = dict(zip(placement.devices, self.data["nodes"], strict=True))
+        self._colours = _colours([target.name for target in placement.targets])
+        self._outputs = {_behind_views(output) for output in schedule.outputs}
+        self._splits: list[str] = []  # their headings
+        self._split_of: dict[Tensor, int] = {}
+        self._number_splits(schedule)
+        self._rows = sorted(
+            self._split_of, key=lambda node: (self._split_of[node], self._about[node]["index"])
+        )
+        self._last_reader = {_behind_views(each): node for node in self._rows for each in self._reads(node)}
+        self._rails: dict[Tensor, int] = {}  # of the values that are alive
+        self._widest = 0
+
+    def _number_splits(self, schedule: Schedule) -> None:
+        copied, launched = 0, dict[Tensor, int]()
+        for split in schedule.splits:
+            if not split.device:
+                copied = sum(step.dst.nbytes for step in split.steps if isinstance(step, Move))
+                continue
+            runs = [step for step in split.steps if isinstance(step, Run)]
+            launched |= {node: len(self._splits) for run in runs for node in run.nodes}
+            after = f", after copying {size_text(copied)}" if copied else ""
+            self._splits.append(f"Split {len(self._splits) + 1} on {split.device.name}{after}")
+            copied = 0
+        for node in self._about:
+            if node.computes:  # one with no launch stands with its sources
+                earlier = [self._split_of.get(_behind_views(each), 0) for each in self._reads(node)]
+                self._split_of[node] = max([launched.get(node, 0), *earlier])
+
+    def _reads(self, node: Tensor) -> list[Tensor]:
+        rewrite = self._placement.rewrites.get(node)
+        return [rewrite.result] if rewrite else node.parents
+
+    def _colour(self, node: Tensor) -> str:
+        return self._colours[self._about[node]["device"]]
+
+    def _link(self, index: int) -> Element:
+        return _tag("a", "", str(index), href=f"#n{index}")
+
+    def refusals(self) -> list[Element]:
+        by_reason = defaultdict(list)
+        for about in self._about.values():
+            if about["reason"]:
+                by_reason[about["device"], about["reason"]].append(about["index"])
+        rows: list[list[Element | str]] = [
+            [
+                str(len(found)),
+                self._link(found[0]),
+                _tag("span", f"key {self._colours[device]}", device),
+                reason,
+            ]
+            for (device, reason), found in by_reason.items()
+        ]
+        return [_tag("h2", "", "Reasons"), _table(("nodes", "first", "runs on", "why"), rows)] if rows else []
+
+    def overview(self) -> Element:
+        """The whole graph in one bar, which stays in sight."""
+        keys, ticks = [], []
+        for device, colour in self._colours.items():
+            count = sum(self._about[node]["device"] == device for node in self._rows)
+            keys.append(_tag("span", f"key {colour}", f"{device}: {count} of {len(self._rows)} nodes"))
+        for node in self._rows:
+            index = self._about[node]["index"]
+            label = f"{index} {node.op.name} {node.name or ''}"
+            ticks.append(_tag("a", self._colour(node), href=f"#n{index}", title=label, tabindex=-1))
+        hint = _tag("span", "faint", "Left to right in running order; click to go there.")
+        return _tag("nav", "", *keys, hint, _tag("div", "strip", *ticks))
+
+    def graph(self) -> Element:
+        head = [
+            _tag("span", "number" * (text == "#"), text)
+            for text in ("", "#", "op", "result", "name", "reads")
+        ]
+        rows = [_tag("div", "row head", *head), *self._each_row()]
+        return _tag("div", "", *rows, style=f"--rails: {(self._widest + 2) * _PITCH}px")
+
+    def _each_row(self) -> Iterator[Element]:
+        split = -1
+        for node in self._rows:
+            if self._splits and split != (split := self._split_of[node]):
+                rails, heading = _svg(*self._passing()), _tag("span", "", self._splits[split])
+                yield _tag("div", f"row split {self._colour(node)}", rails, heading)
+            yield self._row(node)
+
+    def _row(self, node: Tensor) -> Element:
+        about, notes = self._about[node], list[Element]()
+        if about["fused_into"] is not None:
+            notes.append(_tag("span", "faint", "fused into ", self._link(about["fused_into"])))
+        if node in self._outputs:
+            notes.append(_tag("b", "", "output"))
+        cells = [
+            self._join(node, is_hollow=about["fused_into"] is not None or node in self._placement.rewrites),
+            _tag("span", "number", str(about["index"])),
+            _tag("span", "op", node.op.name, title=", ".join(f"{k}={v}" for k, v in node.params.items())),
+            _tag("span", "layout", str(node.layout)),
+            _tag("span", "", *_breakable(node.name or "")),
+            _tag("span", "reads", *map(self._source, self._reads(node)), *notes),
+        ]
+        cells += [_tag("span", "reason", about["reason"])] if about["reason"] else []
+        return _tag("div", f"row {self._colour(node)}", *cells, id=f"n{about['index']}")
+
+    def _source(self, source: Tensor) -> Element:
+        origin = _behind_views(source)
+        about, view = self._about[origin], "" if origin is source else "view of "
+        if origin.computes:
+            return _tag("span", "", view, self._link(about["index"]), title=source.layout)
+        label = f"{view}{about['op']} {origin.name or origin.layout}"
+        return _tag("span", "" if origin.is_input else "faint", *_breakable(label), title=source.layout)
+
+    def _passing(self) -> list[Element]:
+        return [self._line(value, 0) for value in self._rails]
+
+    def _line(self, value: Tensor, top: int) -> Element:
+        x = _x(self._rails[value])
+        return _tag("line", self._colour(value), x1=x, x2=x, y1=top, y2="100%")
+
+    def _join(self, node: Tensor, is_hollow: bool) -> Element:
+        """Bring the sources' rails to the node's dot, end those that it reads last, and start its own."""
+        sources = {
+            each: self._rails[each] for each in map(_behind_views, self._reads(node)) if each in self._rails
+        }
+        freed = [self._rails.pop(each) for each in sources if self._last_reader[each] is node]
+        free = [rail for rail in range(_MOST_RAILS) if rail not in self._rails.values()]
+        rail, shapes = min(freed or free or [_MOST_RAILS]), self._passing()
+        for source, start in sources.items():
+            curve = f"M{_x(start)} 0Q{_x(start)} {_DOT_Y} {_x(rail)} {_DOT_Y}"
+            shapes.append(_tag("path", self._colour(source), d=curve))
+        if node in self._last_reader and rail < _MOST_RAILS:
+            self._rails[node] = rail
+            shapes.append(self._line(node, _DOT_Y))
+        self._widest = max(self._widest, rail)
+        return _svg(*shapes, _tag("circle", "hollow" * is_hollow, cx=_x(rail), cy=_DOT_Y, r=3.5))
+
+
+def _x(rail: int) -> int:
+    return (rail + 1) * _PITCH
+
+
+def _svg(*shapes: Element) -> Element:
+    return _tag("div", "rails", _tag("svg", "", *shapes))
+
+
+def graph_page(title: str, schedule: Schedule) -> str:
+    drawing = _Drawing(schedule)
+    lines = [_tag("p", "", line) for line in totals(drawing.data)]
+    parts = [*lines, *drawing.refusals(), _tag("h2", "", "Graph"), drawing.overview(), drawing.graph()]
+    return _document(title, *parts)
