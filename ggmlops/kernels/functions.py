@@ -44,6 +44,15 @@ def nearest(x: Expr) -> Expr:
     return with_sign_of(x, floor(fabs(x) + (0.5 - 2**-25)))
 
 
+def cos_sin_of_turns(turns: Expr) -> tuple[Expr, Expr]:
+    """Of the angle `2 pi * turns`. Whole turns drop out exactly, which is the costly part in radians."""
+    series = [(-1) ** k * math.tau ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
+    part = turns - nearest(turns)
+    size = fabs(part)
+    cosine, sine = (x * polynomial(x * x, series) for x in (0.25 - size, minimum(0.5 - size, size)))
+    return cosine, with_sign_of(part, sine)
+
+
 def expm1(x: Expr) -> Expr:
     series = fma(x * x, polynomial(x, [1 / math.factorial(n) for n in range(2, 9)]), x)
     return where(fabs(x) < 0.5, series, exp(x) - 1)

@@ -45,7 +45,7 @@ def tri(node: Tensor) -> list[Map]:
     (dst, src), triangle = (each.bits for each in views(node)), node.params.triangle
     gap = arg(not triangle.endswith("diag"))
     is_kept = ROW + gap <= COLUMN if triangle.startswith("upper") else ROW - gap >= COLUMN
-    return [Map(dst.sizes, dst.store(INDEX, src.load(INDEX, is_kept)))]
+    return [Map(dst.sizes, dst.store(INDEX, where(is_kept, src.load(INDEX), 0)))]
 
 
 @lowers("ROLL")

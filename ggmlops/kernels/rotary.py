@@ -9,7 +9,7 @@ from ..graph import Tensor
 from ..ops.rotary import SECTIONED, SECTIONS
 from .elementwise import copy
 from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, real, to_float, where
-from .functions import clamp, cos, exp, sin
+from .functions import clamp, cos_sin_of_turns, exp
 from .tasks import Map, Strided, lowers, views
 
 _TOKEN = INDEX[2]
@@ -73,14 +73,14 @@ def _turn(node: Tensor, pair: Expr, token: Expr) -> tuple[Expr, Expr]:
     frequency = exp(to_float(power) * real(-2 * math.log(p.freq_base) / p.n_dims))
     for each in factors:
         frequency = frequency / each.load([pair])
-    scale, gain = real(p.freq_scale), p.attn_factor
+    scale, gain = real(p.freq_scale / math.tau), p.attn_factor
     if p.ext_factor:
         low, high = _yarn_bounds(node)
         spared = 1 - clamp((to_float(pair) - real(low)) / real(max(high - low, 0.001)), 0, 1)
-        scale = fma(spared, real(p.ext_factor * (1 - p.freq_scale)), scale)
+        scale = fma(spared, real(p.ext_factor * (1 - p.freq_scale) / math.tau), scale)
         gain *= 1 - 0.1 * math.log(p.freq_scale)
-    angle = to_float(positions.load([token])) * (frequency * scale)
-    return cos(angle) * real(gain), sin(angle) * real(gain if node.op.name == "ROPE" else -gain)
+    cosine, sine = cos_sin_of_turns(to_float(positions.load([token])) * (frequency * scale))
+    return cosine * real(gain), sine * real(gain if node.op.name == "ROPE" else -gain)
 
 
 def _section(node: Tensor, pair: Expr) -> tuple[Expr, Expr]:

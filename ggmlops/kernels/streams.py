@@ -55,11 +55,15 @@ def pre(node: Tensor) -> list[Map]:
 
 @lowers("DSV4_HC_POST")
 def post(node: Tensor) -> list[Map]:
-    (dst, x, residual, weights, *mixing), token = views(node), INDEX[2]
+    (dst, x, residual, weights, *mixing), (width, streams, tokens, _) = views(node), node.ne
 
-    def add_stream(so_far: Expr, k: Expr) -> Expr:
-        return fma(residual.load([COLUMN, k, token]), mixing[0].load([ROW, k, token]), so_far)
+    def store(stream: Expr | int, token: Expr, count: Expr | int) -> Expr:
+        def add_stream(so_far: Expr, k: Expr) -> Expr:
+            return fma(residual.load([COLUMN, k, token]), mixing[0].load([stream, k, token]), so_far)
 
-    spread = x.load([COLUMN, token]) * weights.load([ROW, token])
-    value = fold(arg(node.ne[1]), spread, add_stream) if mixing else spread + residual.load(INDEX[:3])
-    return [Map(dst.sizes[:3], dst.store(INDEX[:3], value))]
+        index, spread = [COLUMN, stream, token], x.load([COLUMN, token]) * weights.load([stream, token])
+        return dst.store(index, fold(count, spread, add_stream) if mixing else spread + residual.load(index))
+
+    if streams == STREAMS:  # all at once, so that each source is read once
+        return [Map([width, tokens], *(store(stream, ROW, streams) for stream in range(streams)))]
+    return [Map([width, streams, tokens], store(ROW, INDEX[2], arg(streams)))]
