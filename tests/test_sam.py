@@ -16,7 +16,7 @@ import sam_images
 import sam_weights
 from ggmlops.checking.reference import nmse
 from sam_images import Point
-from support import INTERPRETER, ROOT, backend_of, need_module, python
+from support import INTERPRETER, ROOT, backend_of, need_device, need_module, python
 
 SIDE = 40  # five patches, which windows of three do not divide
 SMALL = {
@@ -99,6 +99,15 @@ def test_narrow_types_are_used_and_stay_close(folder, type, limit):
     plan = whole_model(folder, type=type)
     assert_close(plan.run(BATCH), by_transformers(folder), limit)
     assert plan.memory["cpu-numba"].data < 0.7 * (folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(("type", "limit"), [("f16", 1e-5), ("bf16", 1e-3)])
+def test_narrow_types_need_no_fallback_with_rewrites(folder, type, limit):
+    """opencl has the same kernels and refuses the same nodes here, but compiles far more slowly."""
+    plan = whole_model(folder, type=type, device=need_device("sycl-dpctl"), rewrite=True)
+    assert not plan.fallbacks
+    assert Counter(node.op.name for node in plan.rewritten) == GATED
+    assert_close(plan.run(BATCH), by_transformers(folder), limit)
 
 
 def test_f32_weights_stay_in_the_mapped_file(folder):
