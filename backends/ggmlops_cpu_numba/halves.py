@@ -14,6 +14,8 @@ _REBIAS = (127 - 15) << 23
 
 def widen(builder: Any, bits: Any, type: str) -> Any:
     integer, real = like(bits, I32), like(bits, F32)
+    if type == "f16" and has("f16c") and bits.type == I16:
+        return _widen_one(builder, bits)
     if type == "f16" and _HAS_F16:
         return builder.fpext(builder.bitcast(bits, like(bits, ir.HalfType())), real)
     top = builder.shl(builder.zext(bits, integer), integer(16))
@@ -24,6 +26,16 @@ def widen(builder: Any, bits: Any, type: str) -> Any:
     is_special = builder.icmp_unsigned(">=", moved, integer(0x1F << 23))
     magnitude = builder.select(is_special, builder.or_(moved, integer(0xFF << 23)), finite)
     return builder.bitcast(builder.or_(magnitude, builder.and_(top, integer(1 << 31))), real)
+
+
+def _widen_one(builder: Any, bits: Any) -> Any:
+    """Empty assembly stops LLVM from inserting the bits into a busy register, which it would wait for."""
+    eight = ir.VectorType(I16, 8)
+    first = builder.insert_element(ir.Constant(eight, None), bits, I32(0))
+    copies = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, 8), None))
+    opaque = builder.asm(ir.FunctionType(eight, [eight]), "", "=x,0", [copies], False)
+    halves = builder.bitcast(opaque, ir.VectorType(ir.HalfType(), 8))
+    return builder.fpext(builder.extract_element(halves, I32(0)), F32)
 
 
 def narrow(builder: Any, value: Any, type: str) -> Any:
