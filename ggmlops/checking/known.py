@@ -54,7 +54,8 @@ def _unwritten_states(node: Tensor, got: Array, *_: Array) -> Array:
     values = node.src[1 if is_ssm else 2]
     outputs, tokens = values.layout.count, values.ne[2]
     written = min(tokens, count if is_ssm or tokens <= count else 1)
-    return np.arange(got.size).reshape(got.shape) >= outputs + written * (got.size - outputs) // count
+    end: int = outputs + written * (got.size - outputs) // count
+    return np.arange(got.size).reshape(got.shape) >= end
 
 
 _SNAPSHOTS = Difference("ggml leaves some snapshots of the state unwritten", _unwritten_states)
