@@ -66,6 +66,8 @@ nodes = [gg.cast(extremes(), type) for type in ("f16", "bf16", "i32")]
 nodes += [gg.cast(extremes(type), "f32") for type in ("f16", "bf16")]
 nodes += [gg.cast(permuted("f32", [70, 67]), "f16"), gg.cont(permuted("f16", [70, 67]))]
 nodes += [gg.pad_circular(wide, 3), gg.repeat_back(gg.new_tensor("f16", [260, 3]), [1, 3])]
+a, b = gg.new_tensor("f16", [300, 150]), gg.new_tensor("f32", [300, 23])
+nodes += [gg.mul_mat(a, b), gg.flash_attn_ext(b, a, a, gg.new_tensor("f16", [150, 23]), 0.2)]
 for node in nodes:
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome

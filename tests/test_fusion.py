@@ -84,7 +84,7 @@ def test_one_launch_gives_what_several_do(device, build):
 @pytest.mark.parametrize("columns", [1, 37])
 def test_a_product_takes_its_bias_activation_and_residual(device, columns):
     result = gg.gelu(gg.mul_mat(data(24, 40), data(24, columns, 2)) + data(40)) + data(40, columns, 2)
-    if backend_of(device) == "cuda-torch":
+    if backend_of(device) in ("cpu-numba", "cuda-torch"):
         assert launches([result], device) == ["MUL_MAT+ADD+GELU+ADD"]
     assert launches([result], device)[-1].endswith("ADD+GELU+ADD")
     fused, apart = (gg.compute(result, device=device, fallback="error", fuse=fuse) for fuse in (True, False))

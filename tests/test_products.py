@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from support import run_on
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.discovery import open_device
+from ggmlops_clc.program import GPU
+from support import need_device, run_on
 
 F32_ERROR = 1e-10
 
@@ -91,3 +95,34 @@ def test_attention_with_very_long_rows(device):
     q, k, v = noise(4200, 4, 1), noise(4200, 9, 1), noise(1300, 9, 1)
     node = gg.flash_attn_ext(*map(gg.tensor, (q, k, v)), None, 0.05)
     assert nmse(run_on(device, node), attention(q, k, v, 0, 0.05)) < F32_ERROR
+
+
+@pytest.mark.parametrize(("k", "m", "n"), [(400, 270, 800), (50, 2, 1100), (50, 1100, 3), (8, 2100, 2050)])
+def test_a_fused_product_meets_the_right_elements(k, m, n):
+    """Several blocks each way, either operand read in place, and a result large enough to be streamed."""
+    a, b, bias, residual = noise(k, m), noise(k, n, seed=1), noise(m), noise(m, n, seed=2)
+    node = gg.relu(gg.mul_mat(gg.tensor(a), gg.tensor(b)) + gg.tensor(bias)) + gg.tensor(residual)
+    assert nmse(run_on("cpu-numba", node), np.maximum(b.astype(float) @ a.T + bias, 0) + residual) < F32_ERROR
+
+
+def _masked_attention(queries, size):
+    q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, 400, 1])
+    return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [400, queries]), 0.5)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        gg.mul_mat(gg.new_tensor("f16", [300, 21]), gg.new_tensor("f32", [300, 1])),
+        gg.mul_mat(gg.new_tensor("f32", [37, 70]), gg.new_tensor("f32", [37, 65])),
+        gg.mul_mat(gg.new_tensor("f32", [19, 2000]), gg.new_tensor("f32", [19, 2000])),
+        _masked_attention(70, 40),
+        _masked_attention(3, 136),
+    ],
+    ids=["dots", "square", "large", "attention", "few queries"],
+)
+def test_each_blocking_for_a_gpu(monkeypatch, node):
+    device = open_device(need_device("opencl"))
+    monkeypatch.setattr(device, "_tuning", GPU)
+    outcome = check_case(Case.of(node), device)
+    assert outcome.status == "passed", outcome.detail

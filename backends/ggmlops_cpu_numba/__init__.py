@@ -1,11 +1,17 @@
 """cpu-numba: compiled, threaded, vectorised kernels for every valid node."""
 
 from ggmlops.gates import KernelBackend
+from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
 
 from .gate import kernels
 
 backend = KernelBackend(
-    "cpu-numba", kernels, "ggmlops_cpu_numba.device", "pip install numba", aliases=("cpu",), fuses=(Map,)
+    "cpu-numba",
+    kernels,
+    "ggmlops_cpu_numba.device",
+    "pip install numba",
+    aliases=("cpu",),
+    fuses=(Map, MatMul),
 )
 supports_op = backend.supports_op

@@ -21,49 +21,31 @@ from .matrices import (
     applier,
     apply,
     matrix_at,
-    merge,
     moved,
     record,
     row_stager,
     stage,
     stager,
 )
-from .memory import Address, load, stack, store
+from .memory import Address, load, pointer, stack, store
 from .products import piece_size, split, wanted_items
-from .simd import LANES, Lanes, fma, from_bits, lane_max, lane_sum, ramp, splat, to_int, where
+from .simd import LANES, fma, from_bits, lane_sum, ramp, splat, where
+from .softmax import INFINITY, Scoring, decay, weigh
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 
 _LONGEST = 512 if has("avx512f") else 256  # block of keys
 _PITCH = 576 + LANES  # of a strip, which also holds the rows of q and of the result
 _STAGED = LANES * _PITCH
 _PANELS = 2**16  # elements of a block of K, or of V
-_TALLEST, _LEAST_HEIGHT = 176 * ROWS, 16 * ROWS  # a band
-_FEW_QUERIES = 2
-_INFINITY = np.float32(np.inf)
+_LEAST_HEIGHT, _TALLEST = 16 * ROWS, 176 * ROWS  # a band
+_FEW_QUERIES = 4
 
-# The arguments: six records, then numbers. A mask or sinks with no reader is absent.
+# The arguments: six records, then numbers. A mask or sinks with no reader is absent. The helper is the
+# multiplier, or for a few queries the reader of their weights.
 _DST, _Q, _K, _V, _MASK, _SINKS = range(0, 6 * RECORD, RECORD)
-_SIZE, _VALUE_SIZE, _QUERIES, _KEYS, _HEADS, _BAND, _BLOCK, _MULTIPLY = range(6 * RECORD, 6 * RECORD + 8)
-_MASK_HEADS, _MASK_BATCH, _SCALE, _SOFTCAP, _SLOPES = range(_MULTIPLY + 1, _MULTIPLY + 6)
-
-
-@inline
-def exp(x: Lanes) -> Lanes:
-    """For x up to 0. What would be subnormal is 0."""
-    whole = fma(x, 1.442695041, 12582912.0) - np.float32(12582912.0)
-    rest = fma(whole, -0.693147181, x)
-    power = fma(
-        fma(fma(fma(fma(rest, 0.008290315, 0.04189793), rest, 0.16667636), rest, 0.4999915), rest, 0.9999997),
-        rest,
-        1.0,
-    )
-    return where(x < -87.0, 0.0, power * from_bits(to_int(where(x > -88.0, whole, 0.0)) + 127 << 23))
-
-
-@inline
-def tanh(x: Lanes) -> Lanes:
-    decay = exp(where(x < 0, x + x, -2.0 * x))
-    return where(x < 0, decay - 1.0, 1.0 - decay) / (1.0 + decay)
+_SIZE, _VALUE_SIZE, _QUERIES, _KEYS, _HEADS, _BAND, _BLOCK, _HELPER = range(6 * RECORD, 6 * RECORD + 8)
+_MASK_HEADS, _MASK_BATCH, _SCALE, _SOFTCAP, _WHOLE, _LOG_OF_BASE = range(_HELPER + 1, _HELPER + 7)
+_ABSENT = [0] * (RECORD - 2) + [1, 1]
 
 
 @inline
@@ -75,7 +57,7 @@ def _live_keys(live: Address, staged: Address, mask: Matrix, keys: int, queries:
         count = splat(0.0)
         for key in range(0, keys, LANES):
             at = ramp(key)
-            seen = where((load(staged, at, True) == -_INFINITY) | (at >= keys), load(live, at, True), 1.0)
+            seen = where((load(staged, at, True) == -INFINITY) | (at >= keys), load(live, at, True), 1.0)
             store(live, at, seen, True)
             count += seen
         if lane_sum(count) == keys:
@@ -98,61 +80,34 @@ def _drop_dead_values(panels: Address, live: Address, width: int, keys: int) -> 
 
 
 @inline
-def _finish_scores(scores: Address, mask: Address, keys: int, numbers: Any) -> Lanes:
-    """Scale, cap and mask a row, and give its highest score."""
-    scale, softcap, slope, has_mask = numbers
-    if softcap != 0:
-        for key in range(0, keys, LANES):
-            store(scores, ramp(key), tanh(load(scores, ramp(key), True) * (scale / softcap)), True)
-        scale = softcap
-    highest = splat(-_INFINITY)
-    for key in range(0, keys, LANES):
-        at = ramp(key)
-        score = load(scores, at, True) * scale
-        if has_mask:
-            bias = load(mask, at, True)
-            score = where(bias == -_INFINITY, bias, fma(bias, slope, score))
-        if key + LANES > keys:
-            score = where(at < keys, score, -_INFINITY)
-        store(scores, at, score, True)
-        highest = where(score > highest, score, highest)
-    return lane_max(highest)
+def _merge(dst: Matrix, keep: float, row: Address, gain: float, columns: int) -> None:
+    """The first row of `dst` becomes `keep * itself + gain * row`. With `keep` 0 it is not read."""
+    out = pointer(dst.address, "f32")
+    for column in range(0, columns, LANES):
+        at = ramp(column)
+        new = load(row, at, True) * gain
+        if keep != 0:
+            new = fma(load(out, at, at < columns), keep, new)
+        store(out, at, new, at < columns)
 
 
 @inline
-def _weigh(scores: Address, masks: Address, state: Any, keys: int, rows: int, numbers: Any) -> None:
-    """Turn a strip of scores into weights, and update the rows' highest scores and totals of weights.
-
-    The result is always normalised. Its new value is `keeps` * the old + `gains` * the weighted values.
-    """
-    peaks, totals, keeps, gains = state
-    at, inside = ramp(0), ramp(0) < rows
-    for row in range(rows):
-        store(keeps, row, _finish_scores(scores + row * _PITCH, masks + row * _PITCH, keys, numbers), True)
-    old, new = load(peaks, at, inside), load(keeps, at, inside)
-    peak = where(new > old, new, old)
-    store(peaks, at, peak, inside)
-    peak = where(peak == -_INFINITY, 0.0, peak)
-    store(keeps, at, peak, True)
-    for row in range(rows):
-        line, shift, total = scores + row * _PITCH, load(keeps, row, True), splat(0.0)
-        for key in range(0, keys, LANES):
-            weight = exp(load(line, ramp(key), True) - shift)
-            store(line, ramp(key), weight, True)
-            total += weight
-        store(gains, row, lane_sum(total), True)
-    kept = load(totals, at, inside) * exp(old - peak)
-    total = kept + load(gains, at, inside)
-    store(totals, at, total, inside)
-    gain = where(total == 0, 0.0, 1.0 / total)
-    store(keeps, at, kept * gain, True)
-    store(gains, at, gain, True)
+def _scoring(args: Any, head: int) -> Scoring:
+    power = np.float32(head + 1 if head < args[_WHOLE] else head - args[_WHOLE] + 0.5)
+    slope = decay(from_bits(args[_LOG_OF_BASE]) * power)
+    return Scoring(from_bits(args[_SCALE]), from_bits(args[_SOFTCAP]), slope, args[_MASK] != 0)
 
 
 @inline
-def _slope(args: Any, head: int) -> Lanes:
-    whole, log_of_base = args[_SLOPES], from_bits(args[_SLOPES + 1])
-    return exp(log_of_base * np.float32(head + 1 if head < whole else head - whole + 0.5))
+def _start(args: Any, head: int, peaks: Address, totals: Address, queries: int) -> None:
+    """The sink is the first score. With none, the first real score wipes out its weight of 1."""
+    store(peaks, 0, -INFINITY, True)
+    if args[_SINKS]:
+        stage(peaks, 0, moved(matrix_at(args, _SINKS, 0, 0), head, 0), 1, 1)
+    sink = load(peaks, 0, True)
+    for row in range(0, queries, LANES):
+        store(peaks, ramp(row), sink, True)
+        store(totals, ramp(row), 1.0, True)
 
 
 def _attend(is_tiled: bool) -> Callable[..., None]:
@@ -160,75 +115,73 @@ def _attend(is_tiled: bool) -> Callable[..., None]:
 
     def attend(args: Any, begin: int, end: int) -> None:
         key_panels, value_panels = stack("f32", room), stack("f32", room)
-        strip, scores, masks = stack("f32", _STAGED), stack("f32", _STAGED), stack("f32", _STAGED)
+        strip, scores, biases = stack("f32", _STAGED), stack("f32", _STAGED), stack("f32", _LONGEST)
         peaks, totals = stack("f32", _TALLEST), stack("f32", _TALLEST)
         keeps, gains, live = stack("f32", LANES), stack("f32", LANES), stack("f32", _LONGEST)
         clear(strip, rows_at_once * _PITCH)
-        size, value_size, band, block = args[_SIZE], args[_VALUE_SIZE], args[_BAND], max(args[_BLOCK], 1)
+        size, value_size, band, helper = args[_SIZE], args[_VALUE_SIZE], args[_BAND], args[_HELPER]
+        block = max(args[_BLOCK], 1)  # `range` must not be able to raise
         for item in range(begin, end):
             rest, level = split(item, (args[_QUERIES] + band - 1) // band)
             i3, head = split(rest, args[_HEADS])
-            height = min(band, args[_QUERIES] - level * band)
+            height, how = min(band, args[_QUERIES] - level * band), _scoring(args, head)
             dst = moved(matrix_at(args, _DST, head, i3), 0, level * band)
             q = moved(matrix_at(args, _Q, head, i3), 0, level * band)
             k, v = matrix_at(args, _K, head, i3), matrix_at(args, _V, head, i3)
             mask = matrix_at(args, _MASK, head % args[_MASK_HEADS], i3 % args[_MASK_BATCH])
-            mask, has_mask = moved(mask, 0, level * band), mask.reader != 0
-            numbers = from_bits(args[_SCALE]), from_bits(args[_SOFTCAP]), _slope(args, head), has_mask
-
-            store(keeps, 0, -_INFINITY, True)
-            if args[_SINKS]:
-                stage(keeps, 0, moved(matrix_at(args, _SINKS, 0, 0), head, 0), 1, 1)
-            for row in range(0, height, LANES):
-                store(peaks, ramp(row), load(keeps, 0, True), True)
-                store(totals, ramp(row), 1.0, True)
-
-            is_written = False
+            mask, is_written = moved(mask, 0, level * band), False
+            _start(args, head, peaks, totals, height)
             for start in range(0, args[_KEYS], block):
                 skipped, keys = 0, min(block, args[_KEYS] - start)
-                if has_mask:
-                    skipped, keys = _live_keys(live, masks, moved(mask, start, 0), keys, height)
+                if how.has_mask:
+                    skipped, keys = _live_keys(live, biases, moved(mask, start, 0), keys, height)
                 first, keys = start + skipped, keys - skipped
                 if keys == 0:
                     continue
                 if is_tiled:
                     pack(key_panels, moved(k, first, 0), keys, size)
                     pack(value_panels, moved(v, 0, first), value_size, keys)
-                    if has_mask:
+                    if how.has_mask:
                         _drop_dead_values(value_panels, live + skipped, value_size, keys)
                 for top in range(0, height, rows_at_once):
                     rows, below = min(rows_at_once, height - top), top + rows_at_once
+                    ahead = soon(moved(q, 0, below), size), soon(moved(dst, 0, top), value_size)
                     if is_tiled:
                         stage(strip, _PITCH, moved(q, 0, top), size, rows)
-                        ahead = soon(moved(q, 0, below), size) + soon(moved(dst, 0, top), value_size)
-                        multiply(args[_MULTIPLY], scores, strip, key_panels, (_PITCH, keys, size), ahead)
+                        multiply(
+                            helper, (scores, _PITCH), (strip, _PITCH), key_panels, keys, size, False, ahead
+                        )
                     else:
                         apply(scores, moved(k, 0, first), moved(q, 0, top), size, keys)
-                    if has_mask:
-                        stage(masks, _PITCH, moved(mask, first, top), keys, rows)
-                    _weigh(scores, masks, (peaks + top, totals + top, keeps, gains), keys, rows, numbers)
+                    if how.has_mask:
+                        ahead = soon(moved(mask, first, below), keys), ahead[1]
+                    state = peaks + top, totals + top, keeps, gains, biases
+                    weigh(scores, _PITCH, moved(mask, first, top), state, keys, rows, how)
                     for left in range(0, value_size, _PITCH):
                         width = min(_PITCH, value_size - left)
                         if is_tiled:
-                            next_mask = soon(
-                                moved(mask if has_mask else q, first * has_mask, below), keys * has_mask
-                            )
-                            sizes = _PITCH, width, keys
-                            multiply(
-                                args[_MULTIPLY], strip, scores, value_panels, sizes, next_mask + next_mask
-                            )
+                            out, weights = (strip, _PITCH), (scores, _PITCH)
+                            multiply(helper, out, weights, value_panels, width, keys, False, ahead)
                         else:
-                            weights = Matrix(args[_MULTIPLY], address(scores), 4, 0)
-                            apply(strip, moved(v, first, left), weights, keys, width)
+                            apply(
+                                strip,
+                                moved(v, first, left),
+                                Matrix(helper, address(scores), 4, 0),
+                                keys,
+                                width,
+                            )
                         for row in range(rows):
                             keep, gain = load(keeps, row, is_written), load(gains, row, True)
-                            merge(moved(dst, left, top + row), keep, strip + row * _PITCH, gain, width)
+                            _merge(moved(dst, left, top + row), keep, strip + row * _PITCH, gain, width)
                 is_written = True
-            if not is_written:
-                clear(strip, _PITCH)
-                for row in range(height):
-                    for left in range(0, value_size, _PITCH):
-                        merge(moved(dst, left, row), 0, strip, 0, min(_PITCH, value_size - left))
+            for row in range(0 if is_written else height):
+                for column in range(0, value_size, LANES):
+                    store(
+                        pointer(moved(dst, 0, row).address, "f32"),
+                        ramp(column),
+                        0.0,
+                        ramp(column) < value_size,
+                    )
 
     return attend
 
@@ -240,18 +193,17 @@ def _bits(number: float) -> int:
 def launch(task: Attention, call: Call) -> Launch:
     dst, q, k, v, mask = task.dst, task.q, task.k, task.v, task.mask
     (size, queries, heads, batch), (value_size, keys) = q.sizes, v.sizes[:2]
+    assert dst.strides[0] == 1 or value_size == 1, "a result is packed"
     widest = max(size, value_size)
     is_tiled = queries > _FEW_QUERIES and widest <= _PITCH
     if is_tiled:
         k = k.turned
-        readers, inner = [stager(q), stager(k), stager(v)], multiplier()
+        readers, helper = [stager(q), stager(k), stager(v)], multiplier()
         longest = min(_LONGEST, _PANELS // piece_size(widest, 1, WIDTH) // WIDTH * WIDTH)
     else:
         v = v.turned
-        readers, inner = (
-            [row_stager(q), applier(k), applier(v, skips_zeros=True)],
-            stager(Strided.scratch("f32", (1, 1))),
-        )
+        readers = [row_stager(q), applier(k), applier(v, skips_zeros=True)]
+        helper = stager(Strided.scratch("f32", (1, 1)))
         longest = _LONGEST
     block = piece_size(keys, math.ceil(keys / longest), WIDTH)
     levels = min(math.ceil(wanted_items() / (heads * batch)), queries // _LEAST_HEIGHT)
@@ -261,24 +213,11 @@ def launch(task: Attention, call: Call) -> Launch:
     for tensor, reader in zip((q, k, v), readers, strict=True):
         args += record(tensor, call, reader, dst)
     for each in (mask, task.sinks):
-        args += record(each, call, row_stager(each), each) if each else [0] * (RECORD - 2) + [1, 1]
+        args += record(each, call, row_stager(each), each) if each else _ABSENT
+    args += [size, value_size, queries, keys, heads, band, block, helper]
+    args += mask.sizes[2:] if mask else (1, 1)
     whole = 2 ** int(math.log2(heads))
-    args += [
-        size,
-        value_size,
-        queries,
-        keys,
-        heads,
-        band,
-        block,
-        inner,
-        *(mask.sizes[2:] if mask else (1, 1)),
-    ]
-    args += [
-        _bits(task.scale),
-        _bits(task.softcap),
-        whole,
-        _bits(-max(task.max_bias, 0) / whole * math.log(2)),
-    ]
+    log_of_base = -max(task.max_bias, 0) / whole * math.log(2)
+    args += [_bits(task.scale), _bits(task.softcap), whole, _bits(log_of_base)]
     work = (size + value_size + LANES) * keys * (queries + ROWS) * heads * batch // 16
     return Launch(native(_attend, is_tiled), args, math.ceil(queries / band) * heads * batch, work)

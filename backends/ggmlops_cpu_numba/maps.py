@@ -1,7 +1,7 @@
 """The template for Map tasks: tiles of rows, sixteen columns at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ggmlops.kernels.blocks import Table
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.products import PRODUCT
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
 
@@ -34,6 +35,13 @@ def stage(tile: Address, src: Address, pitch: int, rows: int, columns: int) -> N
             transpose(block, _PITCH, src + (column * pitch + row), pitch, columns - column, rows - row)
 
 
+def _streamed(task: Map) -> Expr | None:
+    """The store that should go past the cache."""
+    main, width = task.stores[0], task.sizes[0]
+    is_large = width * task.rows * TYPES[main.detail.operand.type].size >= _STREAM_BYTES
+    return main if is_large and width >= 4 * LANES and COLUMN in main.free else None
+
+
 class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
@@ -51,9 +59,7 @@ class MapPrinter(Printer):
         pieces, bands = -(-width // span), -(-height // band)
         self.items = pieces * bands * math.prod(outer)
 
-        main = task.stores[0]
-        is_large = width * task.rows * TYPES[main.detail.operand.type].size >= _STREAM_BYTES
-        self._streamed = main if is_large and width >= 4 * LANES and COLUMN in main.free else None
+        self._streamed = _streamed(task)
         for load, tile in self._staged.items():
             self.line(f"{tile} = stack({load.detail.operand.type!r}, {_STAGED_ROWS * _PITCH})")
         with self.block("for item in range(begin, end):"):
@@ -178,6 +184,31 @@ class MapPrinter(Printer):
         return f"lane_{expr.detail}({total})"
 
 
+class _Finisher(MapPrinter):
+    """For a product, which calls it with some of its sums. `begin` is the address of the job's words."""
+
+    def __init__(self, task: Map, is_turned: bool) -> None:
+        Printer.__init__(self, task)
+        self._staged, self._streamed = {}, _streamed(task)
+        self._place = (
+            "(i0 - first) * pitch + (i1 - top)" if is_turned else "i0 + ((i1 - top) * pitch - first)"
+        )
+        for index, name in enumerate(("sums", "pitch", "first", "last", "top", "bottom", "i2", "i3")):
+            self.line(f"{name} = load(pointer(begin, 'i64'), {index}, True)")
+        for axis in (2, 3):
+            self.bind(INDEX[axis], f"i{axis}")
+        self.hoist(task.stores)
+        with self.block("for i1 in range(top, bottom):"):
+            self.bind(ROW, "i1")
+            self.row()
+
+    def stores(self, stores: Sequence[Expr]) -> None:
+        if any(PRODUCT in store.free for store in stores):
+            self.line(f"product = load(pointer(sums, 'f32'), {self._place}, mask)")
+            self.bind(PRODUCT, "product")
+        super().stores(stores)
+
+
 def function_of(source: str) -> Callable[..., None]:
     names: dict[str, Any] = vars(simd) | vars(maths) | vars(memory)
     names |= {"stage": stage, "f32": np.float32, "inf": math.inf, "nan": math.nan}
@@ -196,6 +227,13 @@ class _Program(NamedTuple):
 def _program(task: Map) -> _Program:
     printer = MapPrinter(task)
     return _Program(native(function_of, printer.source()), printer.numbers, printer.items)
+
+
+@lru_cache(maxsize=4096)
+def finisher(task: Map, is_turned: bool) -> tuple[int, list[int]]:
+    """The function that stores a product's sums, and the numbers that follow its operands."""
+    printer = _Finisher(task, is_turned)
+    return native(function_of, printer.source()), printer.numbers
 
 
 def launch(task: Map, call: Call) -> Launch:

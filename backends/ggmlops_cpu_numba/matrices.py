@@ -7,7 +7,6 @@ address, so that one compiled kernel serves every mix of operands.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -17,6 +16,7 @@ from ggmlops.types import TYPES
 
 from .compiler import address_of, inline, native
 from .memory import Address, load, pointer, prefetch, stack, store, transpose
+from .pool import call_native
 from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
 
 RECORD = 8  # words that `record` gives
@@ -55,18 +55,22 @@ def address(_: Any, p: Any) -> Any:
 
 
 @builtin
-def invoke(_: Any, function: Any, words: Any) -> Any:
-    """Call a native function on a tuple of integers and pointers."""
+def spill(_: Any, words: Any) -> Any:
+    """The address of a copy, on the stack, of a tuple of integers and pointers."""
 
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
-        args = cgutils.alloca_once(builder, I64, len(words))
-        for index, word in enumerate(cgutils.unpack_tuple(builder, values[1])):
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        room = cgutils.alloca_once(builder, I64, len(words))
+        for index, word in enumerate(cgutils.unpack_tuple(builder, values[0])):
             number = word if word.type == I64 else builder.ptrtoint(word, I64)
-            builder.store(number, builder.gep(args, [I64(index)]))
-        kind = ir.FunctionType(ir.VoidType(), [args.type, I64, I64])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [args, I64(0), I64(0)])
+            builder.store(number, builder.gep(room, [I64(index)]))
+        return builder.ptrtoint(room, I64)
 
-    return types.void(types.int64, words), codegen
+    return types.int64(words), codegen
+
+
+@inline
+def invoke(function: int, words: tuple[Any, ...]) -> None:
+    call_native(function, spill(words), 0, 0)
 
 
 def _layout(tensor: Strided) -> str:
@@ -172,13 +176,14 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
     def add_dots(args: Any, _begin: int, _end: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
         step, pitch, columns, last = args[3] // size, args[4] // size, args[5], args[6] - 1
-        whole = columns & -LANES
-        for row in range(0, last + 1, 4):
+        whole, quarter = columns & -LANES, last // 4 + 1
+        # Four rows share each load of the vector. They lie far apart, so that each starts a long stream.
+        for row in range(quarter):
             lines = (
                 src + row * pitch,
-                src + min(row + 1, last) * pitch,
-                src + min(row + 2, last) * pitch,
-                src + min(row + 3, last) * pitch,
+                src + min(row + quarter, last) * pitch,
+                src + min(row + 2 * quarter, last) * pitch,
+                src + min(row + 3 * quarter, last) * pitch,
             )
             sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
             for column in range(0, whole, LANES):
@@ -187,7 +192,8 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
                 x = load(vector, ramp(whole), True)
                 sums = add(sums, lines, places(whole, step), x, ramp(whole) < columns)
             for line, total in enumerate(sums):
-                store(out, row + line, load(out, row + line, True) + lane_sum(total), True)
+                at = row + line * quarter
+                store(out, at, load(out, at, True) + lane_sum(total), True)
 
     return add_dots
 
@@ -213,20 +219,3 @@ def _add_columns(type: str, skips_zeros: bool) -> Callable[..., None]:
                 store(out, high, load(out, high, high < rows) + high_sum, high < rows)
 
     return add_columns
-
-
-@inline
-def merge(dst: Matrix, keep: float, row: Address, gain: float, columns: int) -> None:
-    """The first row of an f32 matrix becomes `keep * itself + gain * row`. With `keep` 0 it is not read."""
-    out, step = pointer(dst.address, "f32"), dst.step // 4
-    if step != 1:
-        for column in range(columns):
-            old = load(out, column * step, keep != 0)
-            store(out, column * step, fma(old, keep, load(row, column, True) * gain), True)
-        return
-    for column in range(0, columns, LANES):
-        at = ramp(column)
-        new = load(row, at, True) * gain
-        if keep != 0:
-            new = fma(load(out, at, at < columns), keep, new)
-        store(out, at, new, at < columns)

@@ -34,7 +34,7 @@ _NativeFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes
 
 
 @builtin
-def _call(_: Any, function: Any, args: Any, begin: Any, end: Any) -> Any:
+def call_native(_: Any, function: Any, args: Any, begin: Any, end: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [I64] * 3)
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
@@ -97,7 +97,9 @@ def _take_chunks(mailbox: Any) -> None:
         if left > 0:  # the launch cannot change until this chunk is finished
             items, chunks = mailbox[_ITEMS], mailbox[_CHUNKS]
             chunk = chunks - left
-            _call(mailbox[_FUNCTION], mailbox[_ARGS], items * chunk // chunks, items * (chunk + 1) // chunks)
+            call_native(
+                mailbox[_FUNCTION], mailbox[_ARGS], items * chunk // chunks, items * (chunk + 1) // chunks
+            )
             _atomic("add", mailbox, _FINISHED, 1)
 
 
@@ -107,7 +109,7 @@ def _replay() -> Callable[..., None]:
         for row in range(0, launches * _ROW, _ROW):
             chunks = table[row + _CHUNKS]
             if chunks == 1 or mailbox_address == 0:
-                _call(table[row + _FUNCTION], table[row + _ARGS], 0, table[row + _ITEMS])
+                call_native(table[row + _FUNCTION], table[row + _ARGS], 0, table[row + _ITEMS])
                 continue
             for field in range(_ROW):
                 mailbox[field] = table[row + field]

@@ -1,4 +1,7 @@
-"""MatMul. A block of `a` is packed as f32 to stay in the second cache, and strips of `b` pass by it."""
+"""MatMul. A block of `a` is packed as f32 to stay in the second cache, and strips of `b` pass by it.
+
+Sums gather on the stack. Each finished strip goes to the task's formulas, which store it.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,35 +11,39 @@ from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 from ggmlops.threads import thread_count
 
-from .compiler import Launch, has, inline, native
+from . import maps
+from .compiler import Launch, address_of, has, inline, native
 from .matrices import (
     RECORD,
     Matrix,
+    address,
     applier,
     apply,
     matrix_at,
-    merge,
     moved,
     record,
     row_stager,
+    spill,
     stage,
     stager,
 )
-from .memory import stack
+from .memory import Address, stack
+from .pool import call_native
 from .simd import LANES
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 
 _BLOCK_WIDTH, _BLOCK_DEPTH = (256, 384) if has("avx512f") else (128, 256)
 _PITCH = _BLOCK_DEPTH + LANES
-_PANELS, _STAGED = _BLOCK_WIDTH * _BLOCK_DEPTH, LANES * _PITCH
-_LEAST_HEIGHT = 32 * ROWS  # rows of `b` that repay the packing
+_LEAST_HEIGHT, _TALLEST = 32 * ROWS, 720  # a band of `b`: it must repay the packing, and fit the stack
+_PANELS, _STAGED, _SUMS = _BLOCK_WIDTH * _BLOCK_DEPTH, LANES * _PITCH, _TALLEST * _BLOCK_WIDTH
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
 _FEW_WIDTH, _FEW_ELEMENTS = 1024, 2**16
+_FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
 _ITEMS_PER_THREAD = 8
 
-# The arguments: three records, then numbers.
-_DST, _A, _B = range(0, 3 * RECORD, RECORD)
-_K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY = range(3 * RECORD, 3 * RECORD + 7)
+# The arguments: two records, numbers, and after the finisher its own arguments.
+_A, _B = 0, RECORD
+_K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY, _FINISHER = range(2 * RECORD, 2 * RECORD + 8)
 
 
 @inline
@@ -46,50 +53,60 @@ def split(number: int, base: int) -> tuple[int, int]:
 
 
 @inline
-def _block(args: Any, item: int) -> tuple[Matrix, Matrix, Matrix, int, int]:
-    """An item's corner of dst, its a, its corner of b, its first column and its height."""
+def _block(args: Any, item: int) -> tuple[Matrix, Matrix, int, int, int, int, tuple[int, int]]:
+    """An item's a and b, its range of columns and of rows, and its place in the batch."""
     span, band = args[_SPAN], args[_BAND]
     rest, piece = split(item, (args[_M] + span - 1) // span)
     rest, level = split(rest, (args[_N] + band - 1) // band)
     i3, i2 = split(rest, args[_COUNT])
     left, top = piece * span, level * band
-    dst, a, b = matrix_at(args, _DST, i2, i3), matrix_at(args, _A, i2, i3), matrix_at(args, _B, i2, i3)
-    return moved(dst, left, top), a, moved(b, 0, top), left, min(band, args[_N] - top)
+    a, b = matrix_at(args, _A, i2, i3), matrix_at(args, _B, i2, i3)
+    return a, b, left, min(left + span, args[_M]), top, min(top + band, args[_N]), (i2, i3)
+
+
+@inline
+def _finish(
+    args: Any, sums: Address, pitch: int, box: tuple[int, int, int, int], batch: tuple[int, int]
+) -> None:
+    job = (address(sums), pitch, box[0], box[1], box[2], box[3], batch[0], batch[1])
+    call_native(args[_FINISHER], address(args) + 8 * (_FINISHER + 1), spill(job), 0)
 
 
 def _by_tiles() -> Callable[..., None]:
     def by_tiles(args: Any, begin: int, end: int) -> None:
-        panels = stack("f32", _PANELS)
-        strip, sums = stack("f32", _STAGED), stack("f32", _STAGED)
+        panels, strip, band = stack("f32", _PANELS), stack("f32", _STAGED), stack("f32", _SUMS)
         clear(strip, ROWS * _PITCH)
         blocks = (args[_K] + _BLOCK_DEPTH - 1) // _BLOCK_DEPTH
         stride = max(padded((args[_K] + blocks - 1) // blocks), 1)  # `range` must not be able to raise
         for item in range(begin, end):
-            dst, a, b, left, height = _block(args, item)
-            width = min(args[_SPAN], args[_M] - left)
+            a, b, left, right, top, bottom, batch = _block(args, item)
+            width, pitch = right - left, padded(right - left)
             for k in range(0, args[_K], stride):
                 depth = min(stride, args[_K] - k)
                 pack(panels, moved(a, left, k), width, depth)
-                for top in range(0, height, ROWS):
-                    rows = min(ROWS, height - top)
-                    stage(strip, _PITCH, moved(b, k, top), depth, rows)
-                    ahead = soon(moved(b, k, top + ROWS), depth) + soon(moved(dst, 0, top), width)
-                    multiply(args[_MULTIPLY], sums, strip, panels, (_PITCH, width, depth), ahead)
-                    for row in range(rows):
-                        merge(moved(dst, 0, top + row), min(k, 1), sums + row * _PITCH, 1, width)
+                for row in range(top, bottom, ROWS):
+                    rows, sums = min(ROWS, bottom - row), band + (row - top) * pitch * (blocks > 1)
+                    stage(strip, _PITCH, moved(b, k, row), depth, rows)
+                    next_sums = Matrix(0, address(sums + ROWS * pitch), 4, 4 * pitch)
+                    ahead = soon(moved(b, k, row + ROWS), depth), soon(next_sums, width)
+                    multiply(
+                        args[_MULTIPLY], (sums, pitch), (strip, _PITCH), panels, width, depth, k > 0, ahead
+                    )
+                    if k + depth == args[_K]:
+                        _finish(args, sums, pitch, (left, right, row, row + rows), batch)
 
     return by_tiles
 
 
-def _by_rows() -> Callable[..., None]:
+def _by_rows(is_turned: bool) -> Callable[..., None]:
     def by_rows(args: Any, begin: int, end: int) -> None:
-        sums = stack("f32", _FEW_WIDTH)
+        sums = stack("f32", _FEW_SUMS)
         for item in range(begin, end):
-            dst, a, b, left, height = _block(args, item)
-            width = min(args[_SPAN], args[_M] - left)
+            a, b, left, right, _, height, batch = _block(args, item)
             for row in range(height):
-                apply(sums, moved(a, 0, left), moved(b, 0, row), args[_K], width)
-                merge(moved(dst, 0, row), 0, sums, 1, width)
+                apply(sums + row * _FEW_WIDTH, moved(a, 0, left), moved(b, 0, row), args[_K], right - left)
+            box = (0, height, left, right) if is_turned else (left, right, 0, height)
+            _finish(args, sums, _FEW_WIDTH, box, batch)
 
     return by_rows
 
@@ -105,30 +122,25 @@ def wanted_items() -> int:
 
 
 def launch(task: MatMul, call: Call) -> Launch:
-    dst, a, b = task.dst, task.a, task.b
-    m, n = dst.sizes[:2]
-    if m < n if min(m, n) <= _FEW_ROWS else dst.strides[1] == 1:  # vectors run along m
-        dst, a, b = dst.turned, b, a
-    k, (m, n, *batch) = a.sizes[0], dst.sizes
+    (m, n, *batch), k = task.dst.sizes, task.a.sizes[0]
+    is_turned = m < n and m <= _FEW_ROWS  # then it is `b` that is read in place
+    a, b, m, n = (task.b, task.a, n, m) if is_turned else (task.a, task.b, m, n)
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / matrices)
     if n <= _FEW_ROWS:
-        function, readers, inner = native(_by_rows), (applier(a), row_stager(b)), 0
+        function, readers, inner = native(_by_rows, is_turned), (applier(a), row_stager(b)), 0
         # The rows of `b` after the first should find `a` in the cache.
-        span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 else _FEW_WIDTH
+        span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
         span, band = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES), n
         work = k * m * n // 4
     else:
-        a = a.turned
+        a, across = a.turned, math.ceil(m / _BLOCK_WIDTH)
         function, readers, inner = native(_by_tiles), (stager(a), stager(b)), multiplier()
-        levels = min(math.ceil(pieces / math.ceil(m / _BLOCK_WIDTH)), n // _LEAST_HEIGHT) or 1
-        span = piece_size(m, max(math.ceil(m / _BLOCK_WIDTH), pieces // levels), WIDTH)
-        band = piece_size(n, levels, ROWS)
+        levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
+        span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
-    records = [
-        *record(dst, call, 0, dst),
-        *record(a, call, readers[0], dst),
-        *record(b, call, readers[1], dst),
-    ]
-    items = math.ceil(m / span) * math.ceil(n / band) * matrices
-    return Launch(function, [*records, k, m, n, batch[0], span, band, inner], items, work * matrices)
+    finisher, numbers = maps.finisher(task.finishing, is_turned)
+    args = [*record(a, call, readers[0], task.dst), *record(b, call, readers[1], task.dst)]
+    args += [k, m, n, batch[0], span, band, inner, finisher]
+    args += [address_of(operand.region(call)) for operand in task.finishing.operands] + numbers
+    return Launch(function, args, math.ceil(m / span) * math.ceil(n / band) * matrices, work * matrices)

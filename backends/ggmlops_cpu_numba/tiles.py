@@ -18,6 +18,8 @@ WIDTH = 4 * LANES if has("avx512f") else LANES
 _VECTORS = WIDTH // LANES
 _STEPS_PER_LINE = 16  # along the depth, for each cache line that is fetched ahead in each row
 
+Strip = tuple[Address, int]  # f32 rows, and their pitch
+
 
 @inline
 def padded(count: int) -> int:
@@ -33,7 +35,7 @@ def pack(panels: Address, matrix: Matrix, width: int, depth: int) -> None:
 
 
 def _sum_tile(builder: Any, vectors: int, values: Any) -> None:
-    out, out_pitch, strip, pitch, panel, depth, (ahead, ahead_pitch, ahead_bytes) = values
+    out, out_pitch, strip, pitch, panel, depth, adds, (ahead, ahead_pitch, ahead_bytes) = values
     fma = float_intrinsic("fmuladd")
 
     def vector_at(base: Any, offset: Any, index: int) -> Any:
@@ -59,11 +61,16 @@ def _sum_tile(builder: Any, vectors: int, values: Any) -> None:
                 x = repeated(builder, builder.load(builder.gep(line, [k])))
                 for column, total in zip(columns, row_sums, strict=True):
                     builder.store(fma(builder, column, x, builder.load(total)), total)
-    for row, row_sums in enumerate(sums):
-        for index, total in enumerate(row_sums):
-            builder.store(
-                builder.load(total), vector_at(out, builder.mul(out_pitch, I64(row)), index), align=64
-            )
+    places = [
+        (vector_at(out, builder.mul(out_pitch, I64(row)), index), total)
+        for row, row_sums in enumerate(sums)
+        for index, total in enumerate(row_sums)
+    ]
+    with builder.if_then(adds):
+        for place, total in places:
+            builder.store(builder.fadd(builder.load(place, align=64), builder.load(total)), total)
+    for place, total in places:
+        builder.store(builder.load(total), place, align=64)
 
 
 @builtin
@@ -82,12 +89,14 @@ def _tile(_: Any, width: Any, operands: Any) -> Any:
 
 def _multiply() -> Callable[..., None]:
     def multiply(args: Any, _begin: int, _end: int) -> None:
-        out, strip, panels = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "f32")
-        pitch, width, depth = args[3], args[4], args[5]
+        out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
+        width, depth, adds = args[5], args[6], args[7] != 0
         for column in range(0, width, WIDTH):
-            at = 6 if column == 0 else 9
+            at = 8 if column == 0 else 11
             ahead, panel = (args[at], args[at + 1], args[at + 2]), panels + column * padded(depth)
-            _tile(min(WIDTH, width - column), (out + column, pitch, strip, pitch, panel, depth, ahead))
+            _tile(
+                min(WIDTH, width - column), (out + column, args[1], strip, args[3], panel, depth, adds, ahead)
+            )
 
     return multiply
 
@@ -104,13 +113,13 @@ def soon(matrix: Matrix, columns: int) -> tuple[int, int, int]:
 
 @inline
 def multiply(
-    function: int, out: Address, strip: Address, panels: Address, sizes: tuple[int, int, int], ahead: Any
+    function: int, out: Strip, strip: Strip, panels: Address, width: int, depth: int, adds: bool, ahead: Any
 ) -> None:
-    """`out = strip @ panels`, for ROWS rows. `sizes` are the pitch of both strips, the width and the depth.
+    """`out = strip @ panels` for ROWS rows, or `out +=` if it `adds`. `out` must be aligned.
 
     `function` is `multiplier()`, and `ahead` is two results of `soon`, the more urgent first.
     """
-    invoke(function, (out, strip, panels) + sizes + ahead)  # noqa: RUF005 (Numba has no star in a tuple)
+    invoke(function, out + strip + (panels, width, depth, 1 if adds else 0) + ahead[0] + ahead[1])
 
 
 @inline
