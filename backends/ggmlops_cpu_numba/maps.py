@@ -46,6 +46,7 @@ class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
         "fma": "fma({0}, {1}, {2})",
+        "shr32": "shr32({0}, {1})",
         "quotient": "{0} / {1}",
         **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", "to_bits", *PRIMITIVES)},
     }

@@ -238,6 +238,16 @@ def to_bits(_: Any, x: Any) -> Any:
     return lanewise([x], ["float"], "int", lambda b, x: b.sext(b.bitcast(x, like(x, I32)), like(x, I64)))
 
 
+@builtin
+def shr32(_: Any, x: Any, count: Any) -> Any:
+    """Shifts the lowest 32 bits. Told so, LLVM keeps all sixteen lanes in one register."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        return builder.zext(builder.lshr(*(builder.trunc(v, like(v, I32)) for v in values)), values[0].type)
+
+    return lanewise([x, count], ["int", "int"], "int", emit)
+
+
 def _across(x: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         vector = values[0]

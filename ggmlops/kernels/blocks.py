@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import Call, Region
 from ..types import DTYPES, TYPES, Array
-from .expr import Expr, Value, from_bits, lift
+from .expr import Expr, Value, apply, from_bits, lift
 from .tasks import CONSTANT, Operand, Strided, all_of
 
 LANES = 16  # neighbours that share a scale, and whose codes mostly lie in one run of bytes
@@ -72,7 +72,9 @@ class Block:
 
 
 def bits(value: Value, start: Value, count: int) -> Expr:
-    return lift(value) >> start & (2**count - 1)
+    """A field that lies within the lowest 32 bits."""
+    shifted = apply("shr32", value, start) if isinstance(start, Expr) else lift(value) >> start
+    return shifted & (2**count - 1)
 
 
 def counted(code: Expr, lowest: int = 0) -> Expr:

@@ -12,6 +12,7 @@ from .tasks import Map, Operand
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _SYMBOLS |= {"and": "&", "or": "|", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
 OPERATORS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _SYMBOLS.items()}
+OPERATORS["shr32"] = OPERATORS["shr"]  # a backend with wider integers may drop the upper bits first
 
 
 class Printer(ABC):
