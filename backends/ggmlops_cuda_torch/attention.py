@@ -9,9 +9,9 @@ from ggmlops.backend import Call, Replay
 
 from .access import converted, wait_for_turn
 from .compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
+from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
 from .tasks import TiledAttention, padded
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _MARKS_AT_ONCE = tl.constexpr(128)
 
 
@@ -39,17 +39,11 @@ def _mark_blocks(
 def _marked_range(marks: tl.tensor, blocks: tl.tensor) -> tl.tuple:
     first, last = tl.cast(blocks, tl.int32), tl.cast(0, tl.int32)
     for start in range(0, blocks, _MARKS_AT_ONCE):
-        numbers = start + tl.arange(0, _MARKS_AT_ONCE)
-        is_open = tl.load(marks + numbers, numbers < blocks, other=0) != 0
-        first = tl.minimum(first, tl.min(tl.where(is_open, numbers, first)))
-        last = tl.maximum(last, tl.max(tl.where(is_open, numbers + 1, 0)))
+        which = start + tl.arange(0, _MARKS_AT_ONCE)
+        is_open = tl.load(marks + which, which < blocks, other=0) != 0
+        first = tl.minimum(first, tl.min(tl.where(is_open, which, first)))
+        last = tl.maximum(last, tl.max(tl.where(is_open, which + 1, 0)))
     return first, last
-
-
-@jit
-def _alibi_slope(head: tl.tensor, heads: tl.tensor, max_bias: tl.tensor) -> tl.tensor:
-    whole = tl.exp2(tl.floor(tl.log2(tl.cast(heads, tl.float32) + 0.5)))
-    return tl.exp2(-max_bias / whole * tl.where(head < whole, head + 1.0, head - whole + 0.5))
 
 
 @jit
@@ -59,7 +53,7 @@ def _attend(
     sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
-    MASK_UNIT: tl.constexpr, HAS_CAP: tl.constexpr,
+    MASK_UNIT: tl.constexpr, WHOLE_BLOCKS: tl.constexpr, HAS_CAP: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_turn(OVERLAPS)
@@ -83,23 +77,19 @@ def _attend(
         mask += row_starts // MASK_UNIT * MASK_UNIT
         marks += ((volume * mask_planes[0] + plane) * down + band) * blocks
         first, last = _marked_range(marks, blocks)
-        slope = _alibi_slope(head, heads, max_bias) * _LOG2_E
+        slope = mask_factor(head, heads, max_bias)
 
-    # Scores are in powers of two. `top` starts finite, so that a wholly masked row gives 0 and not NaN.
-    top, weight = tl.full((QUERIES,), -3e38, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    top, weight = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, V_WIDTH), tl.float32)
     for block in range(first, last):
         at = block * KEYS + ks
-        is_key = at < keys
+        is_key = (at < keys) | WHOLE_BLOCKS
         is_read = is_key
         if mask is not None:
             is_read = at < keys * tl.load(marks + block)
         key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0)
         scores = tl.dot(query, converted(key, OPERAND), input_precision=METHOD)
-        if HAS_CAP:
-            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
-        else:
-            scores *= scale * _LOG2_E
+        scores = scaled(scores, scale, softcap, HAS_CAP)
         if mask is not None:
             bias = tl.load(mask + at[None, :] * mask_steps[0], is_key[None, :] & (qs < queries), other=0)
             scores += slope * converted(bias, tl.float32)
@@ -113,18 +103,10 @@ def _attend(
         )
 
     if sinks is not None:
-        weight += tl.exp2(converted(tl.load(sinks + head * sink_step), tl.float32) * _LOG2_E - top)
+        weight += tl.exp2(converted(tl.load(sinks + head * sink_step), tl.float32) * LOG2_E - top)
     total *= tl.where(weight == 0, 0.0, 1 / weight)[:, None]
     dst += es * dst_steps[0] + qs * dst_steps[1] + head * dst_steps[2] + image * dst_steps[3]
     tl.store(dst, converted(total, dst.dtype.element_ty), (qs < queries) & (es < v_width))
-
-
-@jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the quotient would cancel, so the series takes over."""
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
-    return tl.where(square < 0.02, series, 1 - 2 / (tl.exp2(x * (2 * _LOG2_E)) + 1))
 
 
 def launch(tiled: TiledAttention, call: Call) -> Replay:
@@ -132,16 +114,13 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
     (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
     tensors = task.dst, task.q, task.k, task.v, task.mask, tiled.marks, task.sinks
     memory = [each and typed(each.operand, call) for each in tensors]
-    groups = [(heads // each.sizes[2], images // each.sizes[3]) for each in (task.k, task.v)]
-    mask_planes, mask_steps = (task.mask.sizes[2:], task.mask.strides) if task.mask else ((1, 1), (0,) * 4)
-    steps = *(each.strides for each in tensors[:4]), mask_steps, task.sinks.strides[0] if task.sinks else 0
-    numbers = (k_width, v_width, queries, keys, heads), (*groups, mask_planes), steps
-    floats = float(task.scale), max(float(task.max_bias), 0.0), float(task.softcap)
+    mask_heads, mask_steps = (task.mask.sizes[2], task.mask.strides) if task.mask else (1, (0,) * 4)
     shared = {"QUERIES": tile.queries, "KEYS": tile.keys, "INT": index_type(tiled.operands)}
     options = shared | {
         "K_WIDTH": padded(k_width),
         "V_WIDTH": padded(v_width),
         "MASK_UNIT": math.gcd(8, keys, *mask_steps[1:]),
+        "WHOLE_BLOCKS": keys % tile.keys == 0,
         "HAS_CAP": task.softcap != 0,
         **dot_options(task.precision, memory[0]),
         "enable_fp_fusion": True,
@@ -149,8 +128,8 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "num_stages": tile.stages,
     }
     programs = triton.cdiv(queries, tile.queries) * heads * images
-    attend = KernelLaunch(_attend, (programs,), [*memory, *numbers, *floats], options)
+    attend = KernelLaunch(_attend, (programs,), [*memory, *numbers(task)], options)
     if not tiled.marks:
         return attend
-    args = [memory[5], memory[4], (keys, queries, mask_planes[0]), mask_steps]
+    args = [memory[5], memory[4], (keys, queries, mask_heads), mask_steps]
     return in_turn([KernelLaunch(_mark_blocks, (tiled.marks.operand.size,), args, shared), attend])

@@ -21,9 +21,9 @@ from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import QUANTISED, TYPES, Array
 
-from . import attention, maps, matmul, scans
+from . import attention, maps, matmul, scans, split_attention
 from .compiler import DTYPES, in_turn
-from .tasks import TiledAttention
+from .tasks import SplitAttention, TiledAttention
 from .waves import Work, copy_touches, in_waves, task_touches
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
@@ -31,8 +31,9 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Scan: scans.launch,
     MatMul: matmul.launch,
     TiledAttention: attention.launch,
+    SplitAttention: split_attention.launch,
 }
-_SMALL_BYTES = 2**16
+_SMALL_BYTES, _PINNED_BYTES = 2**16, 2**20
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _capture_lock = threading.Lock()  # torch allows one capture at a time
 
@@ -113,7 +114,11 @@ class CudaDevice(Device):
 
     def read(self, buffer: torch.Tensor, offset: int, nbytes: int) -> Array:
         with self._failures():
-            return buffer[offset : offset + nbytes].to("cpu", copy=True).numpy()
+            if not self._is_gpu or nbytes > _PINNED_BYTES:
+                return buffer[offset : offset + nbytes].to("cpu", copy=True).numpy()
+            # torch recycles pinned memory, so this saves both the driver's staging and the page faults.
+            pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+            return pinned.copy_(buffer[offset : offset + nbytes]).numpy()
 
     def view(self, region: Region, tensor: Tensor) -> torch.Tensor:
         raw: torch.Tensor = region.buffer[region.offset : region.offset + tensor.layout.nbytes]

@@ -17,7 +17,8 @@ from ggmlops.types import TYPES
 from . import access
 from .compiler import KernelLaunch, jit_source, typed
 
-_LOADS_IN_FLIGHT = 4
+_LOADS_IN_FLIGHT = 8
+_FEW_ELEMENTS = 2**15
 _MANY_STORES = 16
 
 
@@ -31,7 +32,7 @@ def _fill(n: int, step: int) -> float:
     return n / (-(-n // step) * step)
 
 
-def choose_tile(task: Map) -> Tile:
+def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
     """One of a few shapes, so that few kernels are compiled: the widest that wastes little."""
     width = task.sizes[0]
     if task.reduces_rows:
@@ -41,8 +42,13 @@ def choose_tile(task: Map) -> Tile:
         return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
     if task.transposed:
         return Tile(64, 64)
-    elements = 4096 // max(2, *(TYPES[operand.type].size for operand in task.operands))
-    widths = (elements, 256, 64, 16, 4)
+    if on_gpu and task.elements <= _FEW_ELEMENTS:
+        elements = 128  # one for each thread: only the latency counts
+    elif task.has_loops:
+        elements = 512
+    else:  # a GPU starts under one program a nanosecond, so each must write some kilobytes
+        elements = 4096 // max(2, TYPES[task.stores[0].detail.operand.type].size)
+    widths = [n for n in (elements, 256, 64, 16, 4) if n <= elements]
     if task.rows == 1:
         return Tile(1, elements)
     columns = next((n for n in widths if _fill(width, n) >= 0.75), 16 if width > 4 else 4)
@@ -238,7 +244,7 @@ def finishing(product: MatMul, tile: Tile, call: Call) -> tuple[Any, tuple[Any, 
 def launch(
     task: Map, call: Call, tile: Tile | None = None, template: type[MapPrinter] = MapPrinter
 ) -> KernelLaunch:
-    tile = tile or choose_tile(task)
+    memory = [typed(operand, call) for operand in task.operands]
+    tile = tile or choose_tile(task, memory[0].is_cuda)
     kernel, numbers, programs = _program(task, tile, template)
-    args = [*(typed(operand, call) for operand in task.operands), *numbers]
-    return KernelLaunch(kernel, (programs,), args, {"num_warps": tile.warps})
+    return KernelLaunch(kernel, (programs,), [*memory, *numbers], {"num_warps": tile.warps})

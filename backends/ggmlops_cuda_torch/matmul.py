@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     stages: int = 3
 
 
-_ENOUGH_PROGRAMS = 100  # about one for each multiprocessor of a large GPU
+_ENOUGH_PROGRAMS = 96  # about one for each multiprocessor of a large GPU
 _GROUP = tl.constexpr(8)
 
 
@@ -30,13 +30,15 @@ def choose_tile(task: MatMul) -> Tile:
     """The largest tile that the matrices fill and that still keeps the GPU busy."""
     (m, n, *batch), is_narrow = task.dst.sizes, task.precision != "f32"
     if n == 1:
-        return Tile(4, 1, 1024, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
+        return Tile(2, 1, 1024, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
     if is_narrow and task.b.operand.type != "f32":
         # The widest tile leaves one program to a multiprocessor, which pays only on a long sum.
-        long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 4096 else []
+        long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 2048 else []
         tiles = [*long, Tile(128, 128, 64), Tile(64, 64, 64), Tile(32, 16, 64)]
     else:
         tiles = [Tile(128, 128, 32, 8), Tile(64, 64, 32), Tile(32, 16, 64)]
+    if max(m, n) <= 16 and task.a.sizes[0] <= 256:
+        return Tile(16, 16, 64, 1, 1)
     for tile in tiles:
         programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * batch[0] * batch[1]
         if programs >= _ENOUGH_PROGRAMS and 2 * m > tile.m and 2 * n > tile.n:

@@ -22,12 +22,13 @@ class Tile(NamedTuple):
     prefetches: bool = False
 
 
-def choose_tile(rows: int, lanes: int) -> Tile:
-    """A small matrix is bound by latency, so it is spread as thinly as it goes."""
-    if rows * lanes >= 2**21:
-        return Tile(8, 128)
-    width = min(max(triton.next_power_of_2(lanes), 32), 512)
-    return Tile(4, width, min(width // 32, 8), prefetches=True)
+# More rows share each load of the column, and more lanes read longer runs of memory.
+_LARGE = {"q8_0": Tile(8, 256, 8), "q4_0": Tile(16, 128)}
+
+
+def choose_tile(type: str, rows: int, lanes: int) -> Tile:
+    """A small matrix is bound by latency, so it is spread thinly, with all its loads in flight at once."""
+    return _LARGE.get(type, Tile(8, 128)) if rows * lanes >= 2**21 else Tile(2, 128, 4, 4, prefetches=True)
 
 
 @jit
@@ -70,7 +71,7 @@ def _product(
 def launch(task: MatMul, call: Call) -> KernelLaunch:
     dot, words = BLOCK_DOTS[task.a.operand.type], task.a.bits
     (m, n, heads, images), (count, blocks, _, a_heads, a_images) = task.dst.sizes, words.sizes
-    tile, a = choose_tile(m, blocks * dot.lanes), typed(words.operand, call)
+    tile, a = choose_tile(task.a.operand.type, m, blocks * dot.lanes), typed(words.operand, call)
     finish, finish_args = maps.finishing(task, maps.Tile(1, tile.rows), call)
     args = (
         (m, n, blocks),

@@ -16,6 +16,8 @@ DECODING = Decoding("f16", panel=2**26, few_columns=4, wide=True)
 BLOCK_DOT_TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
 _COLUMNS_WORTH_DECODING = 8
 _ROWS_WORTH_A_COPY = 256
+_FEW_QUERIES = 2
+_BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 16384, 32, 1024
 _ELEMENTS_WORTH_A_TABLE = 2**19
 
 
@@ -67,7 +69,9 @@ def choose_tile(task: Attention) -> AttentionTile:
         return AttentionTile(16, 16, stages=1)
     if queries <= 16 or row_bytes > 256:
         return AttentionTile(16, 64, stages=2)
-    return AttentionTile(64, 64, stages=2 if task.precision == "f32" else 5)
+    if task.precision == "f32":
+        return AttentionTile(64, 64, stages=2)
+    return AttentionTile(128, 64, 8, 5) if queries >= 2048 else AttentionTile(64, 64, stages=5)
 
 
 @dataclass(frozen=True)
@@ -87,10 +91,32 @@ class TiledAttention:
         return self.task.operands + ([self.marks.operand] if self.marks else [])
 
 
+@dataclass(frozen=True)
+class SplitAttention:
+    """Each query's keys go in blocks of `keys`, dealt round to its splits. Each split leaves a part."""
+
+    task: Attention
+    keys: int
+    parts: Strided
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*self.task.operands, self.parts.operand]
+
+
+def _split(task: Attention, offset: int) -> SplitAttention:
+    width, rows = padded(task.v.sizes[0]), math.prod(task.q.sizes[1:])
+    keys = min(_BLOCK_ELEMENTS // max(width, padded(task.k.sizes[0])), 256)
+    splits = min(-(-task.k.sizes[1] // keys), _MOST_SPLITS, -(-_ENOUGH_SPLITS // rows))
+    return SplitAttention(task, keys, Strided.scratch("f32", [width + 4, splits, rows], offset))
+
+
 def flash_attn_ext(node: Tensor) -> list[Task]:
     *staging, task = products.flash_attn_ext(node, DECODING)
     if not isinstance(task, Attention):
         return [task]
+    if task.q.sizes[1] <= _FEW_QUERIES:
+        return [*staging, _split(task, scratch_end(staging))]
     tile, marks = choose_tile(task), None
     if task.mask:
         blocks = -(-task.k.sizes[1] // tile.keys), -(-task.q.sizes[1] // tile.queries)

@@ -1,0 +1,50 @@
+"""What the attention kernels share. Scores are in powers of two, since that is the exponential a GPU has."""
+
+import math
+from typing import Any
+
+import triton.language as tl
+
+from ggmlops.kernels.products import Attention
+
+from .compiler import jit
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LOWEST = tl.constexpr(-3e38)  # a finite start for a maximum, so that a wholly masked row gives 0 and not NaN
+
+
+def numbers(task: Attention) -> list[Any]:
+    """A kernel's arguments `sizes`, `groups`, `steps`, `scale`, `max_bias` and `softcap`."""
+    (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
+    groups = [(heads // each.sizes[2], images // each.sizes[3]) for each in (task.k, task.v)]
+    mask_planes, mask_steps = (task.mask.sizes[2:], task.mask.strides) if task.mask else ((1, 1), (0,) * 4)
+    steps = [each.strides for each in (task.dst, task.q, task.k, task.v)]
+    return [
+        (k_width, v_width, queries, keys, heads),
+        (*groups, mask_planes),
+        (*steps, mask_steps, task.sinks.strides[0] if task.sinks else 0),
+        *map(float, (task.scale, max(task.max_bias, 0), task.softcap)),
+    ]
+
+
+@jit
+def scaled(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
+    if HAS_CAP:
+        products = _tanh(products * (scale / softcap))
+        scale = softcap
+    return products * (scale * LOG2_E)
+
+
+@jit
+def mask_factor(head: tl.tensor, heads: tl.tensor, max_bias: tl.tensor) -> tl.tensor:
+    """ALiBi's slope, which is 1 without it."""
+    whole = tl.exp2(tl.floor(tl.log2(tl.cast(heads, tl.float32) + 0.5)))
+    return tl.exp2(-max_bias / whole * tl.where(head < whole, head + 1.0, head - whole + 0.5)) * LOG2_E
+
+
+@jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the quotient would cancel, so the series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.02, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
