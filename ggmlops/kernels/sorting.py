@@ -85,7 +85,8 @@ def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Ex
 
 def _largest(dst: Strided, entries: _Entries) -> list[Map]:
     """The index of each row's first entry. A long row goes in parts, and then their winners do."""
-    tasks, spare, outer = [], _Spare(dst.sizes[1:]), INDEX[2:5]
+    tasks: list[Map] = []
+    spare, outer = _Spare(dst.sizes[1:]), INDEX[2:5]
     while True:
         width = min(entries.count, _ARGMAX_PART)
         parts = -(-entries.count // width)
@@ -118,7 +119,8 @@ def sort(node: Tensor) -> list[Map]:
     entries, (wanted, *outer) = _Entries.of(src, descends(node)), dst.sizes
     if wanted == 1:
         return _largest(dst, entries)
-    tasks, spare = [], _Spare(dst.sizes[1:])
+    tasks: list[Map] = []
+    spare = _Spare(dst.sizes[1:])
     run, runs = 1, entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN
     while True:
         key, index = entries.key(*INDEX[:4]), entries.index(*INDEX[:4])

@@ -182,7 +182,7 @@ def _shared_axis_op(
     sources: str,
     step: Callable[..., tuple[Array, Array]],
     draw: Callable[[Tensor, np.random.Generator], dict[int, Array]],
-    **defaults: float,
+    **defaults: Any,
 ) -> Op:
     """`step` takes the node, the state, and a token of each other source. Only "tf" has no tokens."""
     names = sources.split()

@@ -178,8 +178,8 @@ def _infer_mask(draft: Draft) -> Result:
 
 
 def _pick_count(node: Tensor) -> int:
-    mask, _, score, blocks = (*node.src, None, None)[:4]
-    return int(blocks.ne[1] if blocks else (score or mask).ne[0])
+    score, blocks = (*node.src, None, None)[2:4]
+    return int(blocks.ne[1] if blocks else (score or node).ne[0])
 
 
 def _mask_reference(
@@ -225,7 +225,7 @@ def _mask_samples() -> Iterator[Tensor]:
 
 
 def _mask_beyond_ggml(node: Tensor) -> str | None:
-    mask, _, score = (*node.src, None)[:3]
+    mask, score = node.src[0], (*node.src, None)[2]
     if mask.type == "bf16" or mask.layout.strides[0] != 1:
         return f"ggml's mask must have packed rows of f32 or f16, not {mask.layout}"
     return f"ggml's score must be f32, not {score.type}" if score and score.type != "f32" else None
