@@ -50,6 +50,8 @@ kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "
 
 # Products: these lower to MatMul and Attention, the two tasks that each backend writes by hand
 kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
+kernels.add("MUL_MAT_ID", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS])
+kernels.add("OUT_PROD LIGHTNING_INDEXER", FLOATS + QUANTISED)
 kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
 kernels.add("CONV_2D CONV_3D CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D", FLOATS)
 

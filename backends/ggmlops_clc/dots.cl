@@ -13,6 +13,7 @@ KERNEL void run(PARAMETERS) {
     MATRIX(dst, i2, rest);
     MATRIX(a, i2, rest);
     MATRIX(b, i2, rest);
+    FOLLOW_ROUTE(i2 + count * rest);  // with one row
     a += column * a_stride1;
     b += row * b_stride1;
 

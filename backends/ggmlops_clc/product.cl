@@ -10,7 +10,10 @@ KERNEL void run(PARAMETERS) {
     MATRIX(dst, i2, rest);
     MATRIX(a, i2, rest);
     MATRIX(b, i2, rest);
-    int width = min(m - left, (long)WIDTH), height = min(n - top, (long)HEIGHT);
+    FOLLOW_ROUTE(i2 + count * rest);
+    top += start;
+    if (top >= stop) return;
+    int width = min(m - left, (long)WIDTH), height = min(stop - top, (long)HEIGHT);
 
     lanes sums[TILES][ROWS];
     clear(sums, width, height);

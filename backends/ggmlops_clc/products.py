@@ -71,11 +71,16 @@ def _program(
 def product(task: MatMul, tuning: Tuning) -> Program:
     dst, a, b = task.dst, task.a, task.b
     is_thin = min(dst.sizes[:2]) <= _FEW_ROWS and a.strides[0] == b.strides[0] == 1
+    if task.routes and dst.sizes[1] > 1:
+        is_thin = False
     if is_thin and dst.sizes[0] < dst.sizes[1]:
         dst, a, b = dst.turned, b, a
     m, n, *batch = dst.sizes
     matrices, tensors = math.prod(batch), {"dst": dst, "a": a, "b": b}
     numbers: dict[str, Any] = {"k": a.sizes[0], "m": m, "n": n, "count": batch[0]}
+    if routes := task.routes:
+        tensors["routes"] = routes.table.with_axes([(3, 1), (1, 3), (1, 0), (1, 0)])
+        numbers |= {"first_matrix": routes.first, "matrices": routes.matrices, "matrix_step": routes.step}
     blocking = _GPU_SQUARE if tuning.is_gpu else _CPU_PRODUCT
     if is_thin:
         outputs = m * n * matrices

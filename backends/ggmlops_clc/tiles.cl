@@ -50,6 +50,18 @@ typedef union { lanes all; float each[LANES]; } opened;
     TYPED(name##_type, name); \
     name += (i2) / name##_group2 * name##_stride2 + (i3) / name##_group3 * name##_stride3
 
+// Move `a` to the matrix that a product's route chooses, and set `start` and `stop` to its rows.
+#ifdef routes_type
+#define FOLLOW_ROUTE(number) \
+    TYPED(i32, routes); \
+    routes += 3 * (number); \
+    long chosen = (long)routes[0] - first_matrix, exists = chosen >= 0 && chosen < matrices; \
+    long start = routes[1], stop = exists ? routes[2] : start; \
+    a += exists ? chosen * matrix_step : 0
+#else
+#define FOLLOW_ROUTE(number) long start = 0, stop = n
+#endif
+
 // Copy `columns` x `lines` elements, of which `columns` lie along `axis` (0 or 1), from a corner of an
 // operand. Neighbouring items take neighbours in memory. What else a tile reaches becomes 0.
 #define STAGE(staged, length, most_lines, name, axis, first_column, first_line, columns, lines) { \

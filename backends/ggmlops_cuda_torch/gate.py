@@ -1,8 +1,12 @@
 """What cuda-torch runs."""
 
+from functools import partial
+
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
+from ggmlops.kernels.products import out_prod
+from ggmlops.kernels.scoring import lightning_indexer
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
 from ggmlops.ops.rotary import ROPE_MODES
 from ggmlops.types import FLOATS, QUANTISED
@@ -26,6 +30,15 @@ kernels.add(
     prec_src=[*OPERANDS],
     hint=[*HINTS],
 )
+kernels.add(
+    "MUL_MAT_ID",
+    (*FLOATS, *QUANTISED, "i32"),
+    tasks.mul_mat_id,
+    prec_acc=[*ACCUMULATORS],
+    prec_src=[*OPERANDS],
+)
+kernels.add("OUT_PROD", FLOATS + QUANTISED, partial(out_prod, how=tasks.DECODING))
+kernels.add("LIGHTNING_INDEXER", FLOATS + QUANTISED, partial(lightning_indexer, how=tasks.DECODING))
 kernels.add(
     "FLASH_ATTN_EXT",
     (*FLOATS, *QUANTISED, "i32"),

@@ -12,6 +12,7 @@ from ggmlops.kernels.products import MatMul
 from . import maps, matvec
 from .access import converted, wait_for_turn
 from .compiler import KernelLaunch, dot_options, index_type, jit, typed
+from .routes import arguments, follow
 
 
 class Tile(NamedTuple):
@@ -50,7 +51,7 @@ def choose_tile(task: MatMul) -> Tile:
 def _product(
     a: tl.tensor, b: tl.tensor,
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
-    finish_args: tl.tuple, FINISH: tl.constexpr,
+    finish_args: tl.tuple, routes: tl.tuple, FINISH: tl.constexpr, IS_ROUTED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,6 +71,11 @@ def _product(
     a += ks[:, None] * a_steps[0] + ms * a_steps[1]
     b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
     wait_for_turn(OVERLAPS)
+    if IS_ROUTED:
+        offset, first, n = follow(routes, matrix)
+        if first + (top + within % bands) * TILE_N >= n:
+            return
+        a, b, ns = a + offset, b + first.to(INT) * b_steps[1], ns + first
     total = tl.zeros((TILE_K if TILE_N == 1 else TILE_N, TILE_M), tl.float32)
     for start in range(0, k, TILE_K):
         in_k = (ks < k - start) | WHOLE_K
@@ -96,6 +102,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     finish, finish_args = maps.finishing(task, maps.Tile(tile.n, tile.m), call)
     options = {
         "FINISH": finish,
+        "IS_ROUTED": task.routes is not None,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
@@ -106,4 +113,6 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "num_stages": tile.stages,
     }
     programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * heads * images
-    return KernelLaunch(_product, (programs,), [*memory, *numbers, finish_args], options)
+    return KernelLaunch(
+        _product, (programs,), [*memory, *numbers, finish_args, arguments(task, call)], options
+    )

@@ -12,6 +12,7 @@ from . import maps
 from .access import prefetch, wait_for_turn
 from .block_dots import BLOCK_DOTS, RESTORE
 from .compiler import KernelLaunch, index_type, jit, typed
+from .routes import arguments, follow
 
 
 class Tile(NamedTuple):
@@ -35,7 +36,7 @@ def choose_tile(type: str, rows: int, lanes: int) -> Tile:
 def _product(
     a: tl.tensor, b: tl.tensor,
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
-    finish_args: tl.tuple, FINISH: tl.constexpr,
+    finish_args: tl.tuple, routes: tl.tuple, FINISH: tl.constexpr, IS_ROUTED: tl.constexpr,
     DOT: tl.constexpr, BLOCK: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, UNROLL: tl.constexpr,
     INT: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -53,10 +54,12 @@ def _product(
         + image // images_per_a * a_steps[2]
     )
     b += column * b_steps[0] + head * b_steps[1] + image * b_steps[2]
-    if OVERLAPS and LINES > 0:
+    if OVERLAPS and LINES > 0 and not IS_ROUTED:
         line_words: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
         prefetch(a + tl.minimum(tl.arange(0, LINES)[:, None] * line_words, blocks * WORDS - 1))
     wait_for_turn(OVERLAPS)
+    if IS_ROUTED:  # with one column
+        a += follow(routes, matrix)[0]
 
     # Lanes go first: where a load shows no order, as of a block's scale, Triton lays threads along axis 0.
     slots = tl.arange(0, WIDTH)[:, None]
@@ -81,6 +84,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     )
     options = {
         "FINISH": finish,
+        "IS_ROUTED": task.routes is not None,
         "DOT": dot.function,
         "BLOCK": task.a.block,
         "WORDS": count,
@@ -94,4 +98,9 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "num_stages": 1,
     }
     programs = triton.cdiv(m, tile.rows) * n * heads * images
-    return KernelLaunch(_product, (programs,), [a, typed(task.b.operand, call), *args, finish_args], options)
+    return KernelLaunch(
+        _product,
+        (programs,),
+        [a, typed(task.b.operand, call), *args, finish_args, arguments(task, call, count)],
+        options,
+    )

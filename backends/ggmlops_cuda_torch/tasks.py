@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import products, reduction, rotary
+from ggmlops.kernels import experts, products, reduction, rotary
 from ggmlops.kernels.elementwise import copy
 from ggmlops.kernels.products import Attention, Decoding, MatMul
 from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
@@ -34,10 +34,18 @@ def mul_mat(node: Tensor) -> list[Task]:
     return [copy(narrow, task.b), replace(task, b=narrow)]
 
 
+def mul_mat_id(node: Tensor) -> list[Task]:
+    return experts.mul_mat_id(node, DECODING, _has_block_dot(*views(node)[1:3]))
+
+
+def _has_block_dot(a: Strided, b: Strided) -> bool:
+    is_plain = a.sizes[0] > 0 and a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32"
+    return a.operand.type in BLOCK_DOT_TYPES and is_plain
+
+
 def _suits_block_dots(dst: Strided, a: Strided, b: Strided) -> bool:
     columns = math.prod(dst.sizes[1:]) // math.prod(a.sizes[2:])
-    is_plain = a.sizes[0] > 0 and a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32"
-    return a.operand.type in BLOCK_DOT_TYPES and is_plain and columns <= _COLUMNS_WORTH_DECODING
+    return _has_block_dot(a, b) and columns <= _COLUMNS_WORTH_DECODING
 
 
 def repeat_back(node: Tensor) -> list[Map]:

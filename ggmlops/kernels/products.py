@@ -19,6 +19,20 @@ PRODUCT = variable("float", *INDEX[:4])
 _WORTH_A_COPY = 256  # rows of `b` that repay rounding it once, ahead of the panels
 
 
+class Routes(NamedTuple):
+    """Lets data choose the matrix of `a` for each matrix of the result, and which rows of `b` meet it.
+
+    `table` is packed i32, with three numbers for each (i, j): the matrix, and the start and the stop of the
+    rows. `a` is the matrix numbered `first`, and the others follow it `step` apart. A route to none of those
+    `matrices` does nothing. Rows are numbered as in `b` and `dst`, whose size says only how many a route may have.
+    """
+
+    table: Strided
+    first: int
+    matrices: int
+    step: int
+
+
 @dataclass(frozen=True)
 class MatMul:
     """`dst[m,n,i,j] = sum over k of a[k,m,i',j'] * b[k,n,i,j]`, summed in f32, at any strides.
@@ -33,6 +47,7 @@ class MatMul:
     precision: str = "f32"  # both operands may be rounded to this type
     # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
     finish: Map | None = None
+    routes: Routes | None = None
 
     @property
     def flops(self) -> int:
@@ -44,7 +59,8 @@ class MatMul:
 
     @property
     def operands(self) -> list[Operand]:
-        return [*self.finishing.operands, self.a.operand, self.b.operand]
+        table = [self.routes.table.operand] if self.routes else []
+        return [*self.finishing.operands, self.a.operand, self.b.operand, *table]
 
 
 def product(dst: Strided, a: Strided, b: Strided, precision: str = "f32") -> Task:
@@ -114,10 +130,27 @@ def mul_mat(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     (dst, a, b), least = views(node), node.params.prec_src
     if a.operand.type in QUANTISED or b.operand.type in QUANTISED:
         return quantised_product(dst, a, b, how.at_least(least, b.operand.type))
+    return [product(dst, a, b, rounding(a, b, least))]
+
+
+def rounding(a: Strided, b: Strided, least: str) -> str:
+    """The precision of a product of floats, for a node's `prec_src`."""
     narrow = a.operand.type
     # bf16 ranks above f16 for its range: asking for it forbids f16.
     may_round = b.operand.type == narrow or (least != "f32" and (least, narrow) != ("bf16", "f16"))
-    return [product(dst, a, b, narrow if may_round else "f32")]
+    return narrow if may_round else "f32"
+
+
+@lowers("OUT_PROD")
+def out_prod(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
+    dst, a, b = views(node)
+    if a.operand.type not in QUANTISED or a.sizes[1] == 0:
+        return [product(dst, a.turned, b.turned, rounding(a, b, "f32"))]
+    tasks: list[Task] = []
+    for start, part in panels(a, 0, how.panel):
+        values = Strided.scratch("f32", part.sizes)
+        tasks += [copy(values, part), product(dst.part(0, start, part.sizes[0]), values.turned, b.turned)]
+    return tasks
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from .arithmetic import *
 from .attention import *
 from .convolution import *
 from .copies import *
+from .experts import *
 from .gated import *
 from .generators import *
 from .gradients import *

@@ -5,14 +5,14 @@ from itertools import product
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, QUANTISED, Array
 from .sampling import layouts, windowed
 
-__all__ = ["mul_mat"]
+__all__ = ["mul_mat", "out_prod"]
 
 # The least precision that a kernel may use. More is always allowed.
 ACCUMULATORS = {"default": 0, "f32": 10, "bf16": 15, "f16": 20}
@@ -31,13 +31,22 @@ def divides(small: int, large: int) -> bool:
     return large % small == 0 if small else large == 0
 
 
-def _infer_mul_mat(draft: Draft) -> Result:
-    a, b = draft.src
-    require(a.ne[0] == b.ne[0], f"a {a.layout} and b {b.layout} must have the same ne[0]")
+def unless_transposed(node: Tensor) -> str | None:
+    is_transposed = node.src[0].nb[0] > node.src[0].nb[1]
+    return f"ggml's {node.op.sources[0]} cannot be transposed" if is_transposed else None
+
+
+def _require_groups(a: Tensor, b: Tensor) -> None:
     for axis in (2, 3):
         require(
             divides(a.ne[axis], b.ne[axis]), f"ne[{axis}] of a {a.layout} must divide that of b {b.layout}"
         )
+
+
+def _infer_mul_mat(draft: Draft) -> Result:
+    a, b = draft.src
+    require(a.ne[0] == b.ne[0], f"a {a.layout} and b {b.layout} must have the same ne[0]")
+    _require_groups(a, b)
     return Result("f32", (a.ne[1], *b.ne[1:])[: max(b.rank, 1, a.rank if a.rank > 2 else 0)])
 
 
@@ -97,9 +106,7 @@ MUL_MAT = registry.add(
         types=FLOATS + QUANTISED,
         tolerance=5e-4,
         draw=_draw_hadamard,
-        beyond_ggml=lambda node: (
-            "ggml's a cannot be transposed" if node.src[0].nb[0] > node.src[0].nb[1] else None
-        ),
+        beyond_ggml=unless_transposed,
         benchmarks=lambda: (
             [_product((type, "f32"), 768, 3072, 4096) for type in ("f32", "f16")]
             + [_product((type, "f32"), 4096, 4096, n) for type in ("q8_0", "q4_K") for n in (1, 512)]
@@ -118,3 +125,48 @@ def mul_mat(
     quantised: it stays so in memory, and a kernel may work in f16 or 8 bits, as far as `prec_src` allows.
     """
     return MUL_MAT(a, b, prec_acc=prec_acc, prec_src=prec_src, hint=hint)
+
+
+def _infer_out_prod(draft: Draft) -> Result:
+    a, b = draft.src
+    require_type("b", b.type, FLOATS)
+    require(a.ne[1] == b.ne[1], f"a {a.layout} and b {b.layout} must have the same ne[1]")
+    _require_groups(a, b)
+    return Result("f32", (a.ne[0], b.ne[0], *b.ne[2:])[: max(a.rank, b.rank, 2)])
+
+
+def _outer(type: str, m: int, n: int, k: int) -> Tensor:
+    return out_prod(new_tensor(type, [m, k]), new_tensor("f32", [n, k]))
+
+
+def _out_prod_samples() -> Iterator[Tensor]:
+    yield from (out_prod(new_tensor("f32", [35, 24, 2, 1]), b) for b in layouts("f32", (19, 24, 4, 3)))
+    yield from (out_prod(a, new_tensor("bf16", [19, 24, 4, 3])) for a in layouts("f16", (35, 24, 2, 3)))
+    yield from (
+        _outer("f32", *sizes) for sizes in ((33, 5, 1), (33, 1, 7), (65536, 2, 2), (3, 4, 0), (0, 4, 3))
+    )
+    yield out_prod(windowed("q8_0", [96, 7, 2]), new_tensor("f32", [5, 7, 4]))
+
+
+OUT_PROD = registry.add(
+    Op(
+        "OUT_PROD",
+        "The sum of the outer products of the rows of a [M,K] and b [N,K]: f32 [M,N].",
+        ("a", "b"),
+        _infer_out_prod,
+        lambda node, a, b: b.swapaxes(2, 3) @ shared_by_groups(a, b.shape[:2]),
+        _out_prod_samples,
+        types=FLOATS + QUANTISED,
+        tolerance=5e-4,
+        beyond_ggml=unless_transposed,
+        benchmarks=lambda: [_outer("f32", 768, 3072, 512)],
+    )
+)
+
+
+def out_prod(a: Tensor, b: Tensor) -> Tensor:
+    """`b.T @ a` in NumPy's terms: `a` `[M,K]`, which may be quantised, and `b` `[N,K]` give f32 `[M,N]`.
+
+    The outer axes are shared as in `mul_mat`, whose gradients this computes.
+    """
+    return OUT_PROD(a, b)

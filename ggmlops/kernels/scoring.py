@@ -1,0 +1,38 @@
+"""LIGHTNING_INDEXER: a product scores every key for every head, and a formula sums the heads."""
+
+from ..graph import Tensor
+from ..types import QUANTISED
+from .expr import INDEX, Expr, arg, fma, fold, maximum
+from .products import IN_F32, Decoding, product
+from .scratch import Steps
+from .tasks import Map, Strided, Task, lowers, views
+
+
+def _sum_heads(dst: Strided, scores: Strided, weights: Strided, mask: Strided) -> Map:
+    key, token, _, stream = INDEX[:4]
+
+    def add(total: Expr, head: Expr) -> Expr:
+        score = maximum(0.0, scores.load([key, head, token, stream]))
+        return fma(score, weights.load([head, token, 0, stream]), total)
+
+    bias = mask.load([key, token, 0, stream % arg(mask.sizes[3])])
+    return Map(dst.sizes, dst.store(INDEX, fold(arg(scores.sizes[1]), 0.0, add) + bias))
+
+
+@lowers("LIGHTNING_INDEXER")
+def lightning_indexer(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
+    (dst, q, k, weights, mask), tasks = views(node), Steps()
+    (keys, tokens, _, streams), (size, heads) = dst.sizes, q.sizes[:2]
+    k = k.with_axes([k.axes[axis] for axis in (0, 2, 1, 3)])
+    if k.operand.type in QUANTISED and size:
+        k = tasks.copied(k, how.type)
+    precision = "f16" if k.operand.type == "f16" else "f32"  # bf16 is too coarse for the queries
+    band = max(how.panel // max(keys * heads * streams, 1), 1)  # the scores are many times the result
+    for first in range(0, tokens, band):
+        count = min(band, tokens - first)
+        scores = Strided.scratch("f32", [keys, heads, count, streams], tasks.taken)
+        if heads:
+            tasks.append(product(scores, k, q.part(2, first, count), precision))
+        out, gains, bias = (each.part(1, first, count) for each in (dst, weights, mask))
+        tasks.append(_sum_heads(out, scores, gains, bias))
+    return tasks
