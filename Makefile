@@ -11,13 +11,18 @@ HAS_SYCL = $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 HAS_CUDA = $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 COMMA = ,
 
-.PHONY: run test lint clean
+.PHONY: run test conformance lint clean
 
 run: $(VENV)/.run  # make run ARGS="photo.jpg --device opencl"
 	$(BIN)/python examples/seamless.py $(ARGS)
 
 test: $(VENV)/.dev  # make test ARGS="-k opencl"
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+conformance: $(VENV)/.run  # make conformance CASES=FILE ARGS="--device opencl --shard 1/4"
+	$(if $(CASES),,$(error name a file of cases: make conformance CASES=FILE))
+	@$(BIN)/ggmlops check --cases "$(CASES)" --large --jobs $(JOBS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

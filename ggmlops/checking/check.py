@@ -49,7 +49,8 @@ class Outcome:
         small = (
             {"shrunk": self.shrunk.to_json() | {"ggml_line": self.shrunk.ggml_line}} if self.shrunk else {}
         )
-        return head | {"detail": self.detail, "nmse": finite, "case": record} | small
+        lost = {"unreachable": True} if self.is_unreachable else {}
+        return head | {"detail": self.detail, "nmse": finite, "case": record} | small | lost
 
 
 def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outcome | None:

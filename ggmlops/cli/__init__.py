@@ -14,6 +14,7 @@ from .check import check
 from .diff import diff
 from .explain import explain
 from .options import with_libggml
+from .results import merge
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (devices, ops, supports, explain, check, bench, diff):
+for command in (devices, ops, supports, explain, check, merge, bench, diff):
     app.command()(with_libggml(command))
 
 

@@ -1,26 +1,25 @@
 """The check command."""
 
 import json
+import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..checking import workers
 from ..checking.cases import Case, CaseFileError, samples, to_record, write_cases
-from ..checking.check import CheckRun, Outcome, check_case
+from ..checking.check import CheckRun, Outcome
 from ..checking.ops_format import omissions
-from ..checking.shrink import Shrinker
+from ..checking.results import selection_of
 from ..discovery import DEFAULT_DEVICE, open_device
 from ..upstream import RealGgml, numbering
 from .options import Against, CasesFile, Devices, FormatOption, Ops, select_cases
-from .output import Format, Table, progress, show
-
-_MOST_REASONS = 12
+from .output import Format, progress
+from .results import show_runs
 
 
 def check(
@@ -39,36 +38,45 @@ def check(
     save_faults: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Likewise, the smallest case of each fault.")
     ] = None,
+    shard: Annotated[
+        str,
+        typer.Option(metavar="I/N", help="Run the I-th of N parts of the cases; `merge` joins the results."),
+    ] = "1/1",
+    jobs: Annotated[
+        int | None,
+        typer.Option("--jobs", "-j", min=1, metavar="N", help="Run the cases in N worker processes."),
+    ] = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Is the device right, and does its gate tell the truth? Fallback is off."""
-    chosen, other = select_cases(cases, op, samples), open_device(against) if against else None
-    devices, runs = [open_device(name) for name in device or [DEFAULT_DEVICE]], []
+    number, count = _parsed(shard)
+    if jobs and cases and cases.exists() and not cases.is_file():
+        raise CaseFileError(f"each worker of --jobs reads {cases}, so it must be a regular file")
+    load = partial(select_cases, cases, op, samples)
+    chosen, other = load(), open_device(against) if against else None
+    devices = [open_device(name) for name in device or [DEFAULT_DEVICE]]
+    indices, selection, runs, saved = workers.shard(chosen, number, count), selection_of(chosen), [], []
     _require_own_files([cases, save_cases, save_faults])
-    _save(save_cases, chosen)
+    _save(save_cases, [chosen[index] for index in indices])
     for opened in devices:
-        run_one = partial(check_case, device=opened, against=other, seed=seed, large=large)
-        shrinker, outcomes = Shrinker(run_one), []
-        for outcome in map(run_one, progress(chosen, opened.name)):
-            outcomes.append(
-                replace(outcome, shrunk=shrinker.shrink(outcome)) if shrink and outcome.is_fault else outcome
-            )
-        runs.append(CheckRun(opened, other, seed, outcomes))
-    data = {"runs": [run.to_json() for run in runs]} if format == Format.json else {}
-    reports = [line for run in runs for line in _reports(run)]
-    show(
-        format,
-        data,
-        _by_op(runs),
-        _reasons(runs),
-        _differences(runs),
-        _faults(runs),
-        *reports,
-        *map(_verdict, runs),
-    )
+        checker = workers.Checker(load, opened.name, other.name if other else None, seed, large, shrink)
+        finished = checker.in_workers(chosen, indices, jobs) if jobs else checker.here(chosen, indices)
+        outcomes = dict(pair for _, pair in zip(progress(indices, opened.name), finished, strict=True))
+        runs.append(CheckRun(opened, other, seed, [outcomes[index] for index in indices]))
+        data = runs[-1].to_json()
+        numbered = [{"index": index, **case} for index, case in zip(indices, data.pop("cases"), strict=True)]
+        saved.append(data | selection | {"cases": numbered})
+    show_runs(format, saved, *(line for run in runs for line in _reports(run)))
     faults = [each.shrunk or each for run in runs for each in run.outcomes if each.is_fault]
     _save(save_faults, {id(each): each.case for each in faults}.values())
     raise typer.Exit(0 if all(run.ok for run in runs) else 1)
+
+
+def _parsed(shard: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise typer.BadParameter(f"must be I/N, with I from 1 to N; got {shard!r}", param_hint="--shard")
+    return int(found[1]), int(found[2])
 
 
 def _require_own_files(paths: list[Path | None]) -> None:
@@ -86,40 +94,6 @@ def _save(path: Path | None, cases: Iterable[Case]) -> None:
         print(f"ggmlops: {count} left out of {path}: {reason!r:.200}", file=sys.stderr)
 
 
-def _by_op(runs: list[CheckRun]) -> Table:
-    statuses, rows = list(runs[0].counts), []
-    for run in runs:
-        counted = Counter((outcome.case.op, outcome.status) for outcome in run.outcomes)
-        for name in sorted({name for name, _ in counted}):
-            rows.append([run.device.name, name, *(counted[name, status] for status in statuses)])  # type: ignore[index]
-    return Table(("device", "op", *statuses), rows)
-
-
-def _reasons(runs: list[CheckRun]) -> Table:
-    left_out = Counter(
-        (run.device.name, outcome.status, outcome.detail)
-        for run in runs
-        for outcome in run.outcomes
-        if outcome.status in ("refused", "skipped")
-    )
-    rows = [(device, f"{count} {status}", why) for (device, status, why), count in left_out.most_common()]
-    if len(rows) > _MOST_REASONS:
-        rows[_MOST_REASONS:] = [
-            ("", "", f"and {len(rows) - _MOST_REASONS} more reasons; --format json has all")
-        ]
-    return Table(("device", "not run", "why"), rows)
-
-
-def _differences(runs: list[CheckRun]) -> Table:
-    rows = [
-        (run.device.name, f"{outcome.case.op} {outcome.case.name}", outcome.detail)
-        for run in runs
-        for outcome in run.outcomes
-        if outcome.status == "differs"
-    ]
-    return Table(("device", "differs", "why"), rows)
-
-
 def _reports(run: CheckRun) -> Iterator[str]:
     """Each small case once, in the lines that a bug report needs."""
     found: dict[int, list[Outcome]] = {}
@@ -135,19 +109,3 @@ def _reports(run: CheckRun) -> Iterator[str]:
         if isinstance(run.device.backend, RealGgml) and (line := small.ggml_line):
             lacks = f" (without {' and '.join(omissions(node))})" if omissions(node) else ""
             yield f"  test-backend-ops --test-file, for ggml {numbering().version}{lacks}: {line}"
-
-
-def _faults(runs: list[CheckRun]) -> Table:
-    rows = [
-        (run.device.name, outcome.status, f"{outcome.case.op} {outcome.case.name}", outcome.detail)
-        for run in runs
-        for outcome in run.outcomes
-        if outcome.is_fault
-    ]
-    return Table(("device", "fault", "case", "what happened"), rows)
-
-
-def _verdict(run: CheckRun) -> str:
-    counts = ", ".join(f"{count} {status}" for status, count in run.counts.items())
-    ran_none = not any(run.counts[status] for status in ("passed", "failed", "crashed", "differs"))
-    return f"{run.device.name} ({run.device.info.description}): {counts}{'; no case ran' if ran_none else ''}"
