@@ -15,7 +15,12 @@ from .errors import UnsupportedOpError as UnsupportedOpError
 from .gguf_files import GgufFile as GgufFile
 from .gguf_files import load_gguf as load_gguf
 from .graph import Tensor as Tensor
+from .leaves import dup_tensor as dup_tensor
 from .leaves import new_tensor as new_tensor
+from .leaves import new_tensor_1d as new_tensor_1d
+from .leaves import new_tensor_2d as new_tensor_2d
+from .leaves import new_tensor_3d as new_tensor_3d
+from .leaves import new_tensor_4d as new_tensor_4d
 from .leaves import set_name as set_name
 from .leaves import tensor as tensor
 from .leaves import tensor_from_bytes as tensor_from_bytes

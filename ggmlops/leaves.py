@@ -23,6 +23,32 @@ def new_tensor(type: str, ne: Sequence[int], name: str | None = None) -> Tensor:
         raise GraphError(f"new_tensor: {str(error).removeprefix('NONE: ')}") from None
 
 
+def new_tensor_1d(type: str, ne0: int, name: str | None = None) -> Tensor:
+    """An input with one axis."""
+    return new_tensor(type, [ne0], name)
+
+
+def new_tensor_2d(type: str, ne0: int, ne1: int, name: str | None = None) -> Tensor:
+    """An input with two axes."""
+    return new_tensor(type, [ne0, ne1], name)
+
+
+def new_tensor_3d(type: str, ne0: int, ne1: int, ne2: int, name: str | None = None) -> Tensor:
+    """An input with three axes."""
+    return new_tensor(type, [ne0, ne1, ne2], name)
+
+
+def new_tensor_4d(type: str, ne0: int, ne1: int, ne2: int, ne3: int, name: str | None = None) -> Tensor:
+    """An input with four axes."""
+    return new_tensor(type, [ne0, ne1, ne2, ne3], name)
+
+
+def dup_tensor(src: Tensor, name: str | None = None) -> Tensor:
+    """A packed input with the type and the shape of `src`. `dup` is the op that copies."""
+    require(isinstance(src, Tensor), f"dup_tensor: needs a Tensor, got a {type(src).__name__}")
+    return replace(new_tensor(src.type, src.ne, name), rank=src.rank)
+
+
 def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tensor:
     """A tensor with data, from NumPy, torch, any DLPack object or nested lists.
 

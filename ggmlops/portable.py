@@ -17,7 +17,7 @@ from .types import FLOATS, INTEGERS, PLAIN, QUANTISED, WRITTEN
 kernels = KernelTable()
 
 # Elementwise
-kernels.add("ADD", FLOATS + WRITTEN)
+kernels.add("ADD", FLOATS + QUANTISED)
 kernels.add("SUB MUL DIV SCALE CLAMP", FLOATS)
 kernels.add(UNARY_OPS, FLOATS)
 kernels.add(GLU_OPS, FLOATS, swapped=(False, True))

@@ -68,10 +68,11 @@ def formula(node: Tensor) -> list[Map]:
         return elementwise(dst, sources, lambda *values: FORMULAS[node.op.name](node, *values))
 
     dst, first, *others = views(node)
-    if dst.block == 1:
-        return [task(dst, first, *others)]
     values = Strided.scratch("f32", dst.sizes)  # a block's new scale depends on all of its results
-    return [decode(values, first), task(values, values, *others), encode(dst, values)]
+    before, first = ([decode(values, first)], values) if first.block > 1 else ([], first)
+    if dst.block == 1:
+        return [*before, task(dst, first, *others)]
+    return [*before, task(values, first, *others), encode(dst, values)]
 
 
 @lowers(GLU_OPS)

@@ -24,7 +24,7 @@ class Routes(NamedTuple):
 
     `table` is packed i32, with three numbers for each (i, j): the matrix, and the start and the stop of the
     rows. `a` is the matrix numbered `first`, and the others follow it `step` apart. A route to none of those
-    `matrices` does nothing. Rows are numbered as in `b` and `dst`, whose size says only how many a route may have.
+    `matrices` does nothing. The second size of `b` and `dst` is only the most rows that a route may have.
     """
 
     table: Strided

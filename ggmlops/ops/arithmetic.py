@@ -10,12 +10,13 @@ from ..descriptors import Draft, Op, Result, registry, require, require_type, un
 from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..params import Param
-from ..types import FLOATS, WRITTEN, Array
+from ..types import FLOATS, QUANTISED, WRITTEN, Array, require_written
 from .sampling import ORDINARY, extremes, layouts, permuted, sources, windowed
 from .tiling import repeat, tiled, tiles
 
 __all__ = [
     "add",
+    "add_cast",
     "add_inplace",
     "clamp",
     "clamp_inplace",
@@ -39,6 +40,19 @@ def _infer_binary(draft: Draft) -> Result:
     return Result(a.type, a.ne[: max(a.rank, b.rank)])
 
 
+def _infer_sum(draft: Draft) -> Result:
+    result = _infer_binary(draft)
+    require_written(type := draft.type or result.type)
+    require_type("the result", type, FLOATS + WRITTEN)
+    return Result(type, result.ne)
+
+
+def _unless_ggml_casts(node: Tensor) -> str | None:
+    a, b = node.src
+    is_taken = node.type == a.type or (a.type != "f32" and a.ne[0] == b.ne[0])
+    return None if is_taken else "ggml's add_cast takes no f32 a, and does not tile b along the rows"
+
+
 def _draw_divisor(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
     shape = node.src[1].ne[::-1]
     return {1: random.uniform(0.5, 2, shape) * random.choice([-1, 1], shape)}
@@ -58,23 +72,26 @@ def _binary(
             yield op(new_tensor(first, [35, 4]), new_tensor(second, [35]))
         for type in ("q4_1", "f8_e4m3") if quantised else ():
             yield op(windowed(type, [64, 3]), new_tensor("f32", [32]), in_place=True)
+        for type in ("f16", "q4_K") if quantised else ():
+            yield add_cast(new_tensor(type, [256, 3]), new_tensor("f32", [256]), "f32")
 
     op = Op(
         name,
         f"a {symbol} b, with b tiled to a's shape.",
         ("a", "b"),
-        _infer_binary,
+        _infer_sum if quantised else _infer_binary,
         lambda node, a, b: function(a, tiled(b, a.shape)),
         samples,
         types=FLOATS + quantised,
         draw=_draw_divisor if symbol == "/" else None,
         benchmarks=lambda: [op(new_tensor("f32", [3072, 4096, 2]), new_tensor("f32", [3072]))],
+        beyond_ggml=_unless_ggml_casts,
         has_inplace=True,
     )
     return registry.add(op)
 
 
-ADD = _binary("ADD", "+", np.add, WRITTEN)
+ADD = _binary("ADD", "+", np.add, QUANTISED)
 SUB = _binary("SUB", "-", np.subtract)
 MUL = _binary("MUL", "*", np.multiply)
 DIV = _binary("DIV", "/", np.divide)
@@ -83,6 +100,11 @@ DIV = _binary("DIV", "/", np.divide)
 def add(a: Tensor, b: Tensor) -> Tensor:
     """`a + b`, with `b` tiled to the shape of `a`. The sum is quantised if `a` is."""
     return ADD(a, b)
+
+
+def add_cast(a: Tensor, b: Tensor, type: str) -> Tensor:
+    """`add`, with the sum in another type. `a` may have any quantised type."""
+    return ADD(a, b, type=type)
 
 
 def add_inplace(a: Tensor, b: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ MUL_MAT_ID = registry.add(
 def mul_mat_id(
     as_: Tensor, b: Tensor, ids: Tensor, *, prec_acc: str = "default", prec_src: str = "default"
 ) -> Tensor:
-    """`y[:,u,t] = as_[:,:,ids[u,t]] @ b[:, u % R, t]`, for experts `[K,M,E]` and `b` `[K,R,T]`: f32 `[M,U,T]`.
+    """`y[:,u,t] = as_[:,:,ids[u,t]] @ b[:, u % R, t]`, for `as_` `[K,M,E]` and `b` `[K,R,T]`: f32 `[M,U,T]`.
 
     Types and precision are as in `mul_mat`. An index that names no expert reads nothing outside `as_`, and
     the plan raises a GraphError when it is waited for or its results are read.

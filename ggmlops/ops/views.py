@@ -22,6 +22,7 @@ __all__ = [
     "view_2d",
     "view_3d",
     "view_4d",
+    "view_tensor",
 ]
 
 
@@ -99,6 +100,12 @@ VIEW = registry.add(
 def _view(a: Tensor, ne: list[int], nb: list[int], offset: int) -> Tensor:
     size = TYPES[a.type].size if isinstance(a, Tensor) else 0
     return VIEW(a, ne=ne, nb=[size, *nb], offset=offset)
+
+
+def view_tensor(src: Tensor) -> Tensor:
+    """A view of all of `src`, with the same strides."""
+    require(isinstance(src, Tensor), f"view_tensor: needs a Tensor, got a {type(src).__name__}")
+    return VIEW(src, ne=ne_of(src), nb=src.nb)
 
 
 def view_1d(a: Tensor, ne0: int, offset: int = 0) -> Tensor:
