@@ -10,6 +10,7 @@ from typing import Any
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 from ggmlops.threads import thread_count
+from ggmlops.types import TYPES
 
 from . import maps
 from .compiler import Launch, address_of, has, inline, native
@@ -27,7 +28,7 @@ from .matrices import (
     stage,
     stager,
 )
-from .memory import Address, stack
+from .memory import Address, load, pointer, stack
 from .pool import call_native
 from .simd import LANES
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
@@ -43,7 +44,8 @@ _ITEMS_PER_THREAD = 8
 
 # The arguments: two records, numbers, and after the finisher its own arguments.
 _A, _B = 0, RECORD
-_K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY, _FINISHER = range(2 * RECORD, 2 * RECORD + 8)
+_K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY = range(2 * RECORD, 2 * RECORD + 7)
+_TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _FINISHER = range(_MULTIPLY + 1, _MULTIPLY + 7)
 
 
 @inline
@@ -56,12 +58,20 @@ def split(number: int, base: int) -> tuple[int, int]:
 def _block(args: Any, item: int) -> tuple[Matrix, Matrix, int, int, int, int, tuple[int, int]]:
     """An item's a and b, its range of columns and of rows, and its place in the batch."""
     span, band = args[_SPAN], args[_BAND]
-    rest, piece = split(item, (args[_M] + span - 1) // span)
+    rest, route = split(item, args[_ROUTES])  # the few routes that are taken lie together: deal them out
+    rest, piece = split(rest, (args[_M] + span - 1) // span)
     rest, level = split(rest, (args[_N] + band - 1) // band)
-    i3, i2 = split(rest, args[_COUNT])
+    i3, i2 = split(rest + route, args[_COUNT])
     left, top = piece * span, level * band
     a, b = matrix_at(args, _A, i2, i3), matrix_at(args, _B, i2, i3)
-    return a, b, left, min(left + span, args[_M]), top, min(top + band, args[_N]), (i2, i3)
+    stop = args[_N]
+    if args[_TABLE]:
+        fields = pointer(args[_TABLE], "i32") + 3 * route
+        chosen = load(fields, 0, True) - args[_FIRST]
+        a = Matrix(a.reader, a.address + chosen * args[_STEP], a.step, a.pitch)
+        top += load(fields, 1, True)
+        stop = load(fields, 2, True) if 0 <= chosen < args[_MATRICES] else top
+    return a, b, left, min(left + span, args[_M]), top, min(top + band, stop), (i2, i3)
 
 
 @inline
@@ -80,6 +90,8 @@ def _by_tiles() -> Callable[..., None]:
         stride = max(padded((args[_K] + blocks - 1) // blocks), 1)  # `range` must not be able to raise
         for item in range(begin, end):
             a, b, left, right, top, bottom, batch = _block(args, item)
+            if top >= bottom:
+                continue
             width, pitch = right - left, padded(right - left)
             for k in range(0, args[_K], stride):
                 depth = min(stride, args[_K] - k)
@@ -121,12 +133,19 @@ def wanted_items() -> int:
     return 1 if threads == 1 else threads * _ITEMS_PER_THREAD
 
 
+def _routing(task: MatMul, call: Call) -> list[int]:
+    if (routes := task.routes) is None:
+        return [0, 1, 0, 0, 0]
+    table, step = address_of(routes.table.operand.region(call)), routes.step * TYPES[task.a.operand.type].size
+    return [table, math.prod(task.dst.sizes[2:]), routes.first, routes.matrices, step]
+
+
 def launch(task: MatMul, call: Call) -> Launch:
     (m, n, *batch), k = task.dst.sizes, task.a.sizes[0]
-    is_turned = m < n and m <= _FEW_ROWS  # then it is `b` that is read in place
+    is_turned = m < n and m <= _FEW_ROWS and not task.routes  # then it is `b` that is read in place
     a, b, m, n = (task.b, task.a, n, m) if is_turned else (task.a, task.b, m, n)
     matrices = math.prod(batch)
-    pieces = math.ceil(wanted_items() / matrices)
+    pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
     if n <= _FEW_ROWS:
         function, readers, inner = native(_by_rows, is_turned), (applier(a), row_stager(b)), 0
         # The rows of `b` after the first should find `a` in the cache.
@@ -141,6 +160,6 @@ def launch(task: MatMul, call: Call) -> Launch:
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
     finisher, numbers = maps.finisher(task.finishing, is_turned)
     args = [*record(a, call, readers[0], task.dst), *record(b, call, readers[1], task.dst)]
-    args += [k, m, n, batch[0], span, band, inner, finisher]
+    args += [k, m, n, batch[0], span, band, inner, *_routing(task, call), finisher]
     args += [address_of(operand.region(call)) for operand in task.finishing.operands] + numbers
     return Launch(function, args, math.ceil(m / span) * math.ceil(n / band) * matrices, work * matrices)
