@@ -16,7 +16,8 @@ def _sum_heads(dst: Strided, scores: Strided, weights: Strided, mask: Strided) -
         return fma(score, weights.load([head, token, 0, stream]), total)
 
     bias = mask.load([key, token, 0, stream % arg(mask.sizes[3])])
-    return Map(dst.sizes, dst.store(INDEX, fold(arg(scores.sizes[1]), 0.0, add) + bias))
+    heads = scores.sizes[1]
+    return Map(dst.sizes, dst.store(INDEX, fold(arg(heads) if heads else 0, 0.0, add) + bias))
 
 
 @lowers("LIGHTNING_INDEXER")
