@@ -8,6 +8,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
+from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.known import excused
 from ggmlops.discovery import backends, open_device
 from ggmlops.kernels.scanning import WIDEST_STATE
@@ -36,7 +37,7 @@ def test_snapshots_go_back_in_time(device, tokens, K, values):
 
 def test_only_ggmls_unwritten_snapshots_are_excused():
     node, ours = counter(2, 4), np.array([1.0, 2, 2, 1, 0, 0])
-    rest, _ = excused(node, [ours], np.full(6, 9.0), ours)
+    rest, _ = excused(node, Fixture(node).sources, np.full(6, 9.0), ours)
     assert rest.tolist() == [9, 9, 9, 9, 0, 0]
 
 
