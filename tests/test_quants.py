@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.discovery import open_device
 from ggmlops.quants import decode, encode
 from ggmlops.quants.noise import random_blocks
 from ggmlops.types import QUANTISED, TYPES, WRITTEN, dtype_of
@@ -55,6 +58,13 @@ def test_decoding_equals_the_gguf_package(type):
 def test_random_blocks_are_lively_noise(type):
     values = decode(random_blocks(type, (2000,), np.random.default_rng(0)), type)
     assert np.abs(values).max() < 1.1 and values.std() > 0.1
+
+
+def test_a_tie_in_q8_0_is_no_fault_of_ggml(libggml):
+    """Its encoders for x86 and Arm round 2.5 to 2, and its portable one to 3."""
+    node = gg.cast(gg.tensor([127, 2.5] + [1] * 30), "q8_0")
+    assert gg.compute(node)[1] == 3
+    assert not check_case(Case.of(node), open_device("ggml:CPU")).is_fault
 
 
 def test_a_tensor_quantises_and_reads_back():

@@ -35,6 +35,13 @@ def _wholly_masked(node: Tensor, got: Array, want: Array, *_: Array) -> Array:
     return np.asarray((np.isnan(got) & (want == 0)).all(-1, keepdims=True))
 
 
+def _other_q8_tie(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+    """One step off, and rarely: any other way of rounding would move far more codes."""
+    theirs, ours = got.reshape(-1, 32), want.reshape(-1, 32)
+    is_near = np.abs(theirs - ours) <= np.abs(ours).max(1, keepdims=True) / 126
+    return np.asarray(is_near.reshape(got.shape) & ((got != want).mean() < 0.05))
+
+
 def select_alike(a: Array, got: Array, want: Array, *, in_order: bool = True) -> Array:
     """For each index in `got`, whether its row is distinct indices into `a` that select what `want`'s do.
 
@@ -65,6 +72,8 @@ _TIES = Difference(
 _NOT_FINITE = Difference("ggml's activations promise nothing for NaN or an infinity", _not_finite)
 
 # By the name of the op, or of its group.
+_Q8_TIES = Difference("ggml's fast q8_0 encoder rounds ties otherwise than its reference", _other_q8_tie)
+
 DIFFERENCES = {
     "CLAMP": Difference("ggml may give either bound for NaN, or if min > max", _clamped_otherwise),
     "CPY": Difference("ggml's cast to i32 neither saturates nor turns NaN into 0", _beyond_i32),

@@ -74,7 +74,7 @@ class Block:
 def bits(value: Value, start: Value, count: int) -> Expr:
     """A field that lies within the lowest 32 bits."""
     shifted = apply("shr32", value, start) if isinstance(start, Expr) else lift(value) >> start
-    return shifted & (2**count - 1)
+    return shifted & (1 << count) - 1
 
 
 def counted(code: Expr, lowest: int = 0) -> Expr:

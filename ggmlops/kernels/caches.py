@@ -71,7 +71,7 @@ def _stage(dst: Strided, src: Strided, rows: Strided | None, seen: Strided | Non
         values = [(COLUMN, src.load([COLUMN, *origin], readable))]
     stores = [dst.store([position, key, *plane], value, exists) for position, value in values]
     sizes = (LANES if src.block > 1 else size, min(keys, _CHUNK) * spans, chunks, *outer)
-    return Map(sizes, *stores, *report, only_if=seen and _is_within_reach(seen, chunk))
+    return Map(sizes, *stores, *report, only_if=_is_within_reach(seen, chunk) if seen else None)
 
 
 def _is_within_reach(seen: Strided, chunk: Expr) -> Expr:

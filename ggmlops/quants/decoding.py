@@ -92,7 +92,8 @@ def _tq1_0(x: Array) -> Array:
 
 
 def _signed_entries(type: str, scales: Array, entries: Array, signs: Array) -> Array:
-    return _flat(_scaled(scales, _codebook(type)[entries])) * (1 - 2 * _real(_unpacked(signs, 1)))
+    sizes = _flat(_scaled(scales, _codebook(type)[entries]))
+    return np.where(_unpacked(signs, 1), -sizes, sizes)
 
 
 def _even_signs(seven: Array) -> Array:
@@ -101,7 +102,7 @@ def _even_signs(seven: Array) -> Array:
 
 
 def _odd_scales(x: Array, codes: Array, unit: float) -> Array:
-    return _real(x["d"]) * _real(2 * codes + 1) * np.float32(unit)
+    return np.asarray(_real(x["d"]) * _real(2 * codes + 1) * np.float32(unit))
 
 
 def _iq2_xxs(x: Array) -> Array:
