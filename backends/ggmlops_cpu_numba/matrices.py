@@ -20,13 +20,13 @@ from .pool import call_native
 from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
 
 RECORD = 8  # words that `record` gives
-_DEPTH = 4096  # of a vector that stays in the first cache
+VECTOR_DEPTH = 4096  # of a vector that stays in the first cache
 
 
 class Matrix(NamedTuple):
     reader: int
     address: int
-    step: int  # bytes from column to column
+    step: int  # bytes from column to column, or from block to block
     pitch: int  # bytes from row to row
 
 
@@ -144,13 +144,13 @@ def applier(tensor: Strided, skips_zeros: bool = False) -> int:
 
 
 @inline
-def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int) -> None:
+def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int, block: int = 1) -> None:
     """`out[row]` = that row of the matrix . the first row of `vector`, reading the matrix in place."""
-    staged = stack("f32", _DEPTH)
+    staged = stack("f32", VECTOR_DEPTH)
     for row in range(0, rows, LANES):
         store(out, ramp(row), 0.0, True)
-    for first in range(0, columns, _DEPTH):
-        count, corner = min(_DEPTH, columns - first), moved(matrix, first, 0)
+    for first in range(0, columns, VECTOR_DEPTH):
+        count, corner = min(VECTOR_DEPTH, columns - first), moved(matrix, first // block, 0)
         stage(staged, 0, moved(vector, first, 0), count, 1)
         invoke(matrix.reader, (out, staged, corner.address, matrix.step, matrix.pitch, count, rows))
 

@@ -1,4 +1,4 @@
-"""MatMul. A block of `a` is packed as f32 to stay in the second cache, and strips of `b` pass by it.
+"""MatMul. A block of `a` is packed, as f32 or as bytes, to stay in the second cache, and strips of `b` pass by it.
 
 Sums gather on the stack. Each finished strip goes to the task's formulas, which store it.
 """
@@ -12,7 +12,7 @@ from ggmlops.kernels.products import MatMul
 from ggmlops.threads import thread_count
 from ggmlops.types import TYPES
 
-from . import maps
+from . import block_rows, block_tiles, maps
 from .compiler import Launch, address_of, has, inline, native
 from .matrices import (
     RECORD,
@@ -33,14 +33,15 @@ from .pool import call_native
 from .simd import LANES
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 
-_BLOCK_WIDTH, _BLOCK_DEPTH = (256, 384) if has("avx512f") else (128, 256)
-_PITCH = _BLOCK_DEPTH + LANES
+# The width and the depth of a packed block of `a`.
+_IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
+_IN_BYTES = (576 if has("avx512f") else 192), block_tiles.DEPTH
 _LEAST_HEIGHT, _TALLEST = 32 * ROWS, 720  # a band of `b`: it must repay the packing, and fit the stack
-_PANELS, _STAGED, _SUMS = _BLOCK_WIDTH * _BLOCK_DEPTH, LANES * _PITCH, _TALLEST * _BLOCK_WIDTH
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
 _FEW_WIDTH, _FEW_ELEMENTS = 1024, 2**16
 _FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
 _ITEMS_PER_THREAD = 8
+_BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
 
 # The arguments: two records, numbers, and after the finisher its own arguments.
 _A, _B = 0, RECORD
@@ -82,12 +83,19 @@ def _finish(
     call_native(args[_FINISHER], address(args) + 8 * (_FINISHER + 1), spill(job), 0)
 
 
-def _by_tiles() -> Callable[..., None]:
+def _by_tiles(block: int) -> Callable[..., None]:
+    """`block` is the number of elements in a block of `a`."""
+    widest, deepest = _IN_BYTES if block > 1 else _IN_FLOATS
+    strip_pitch, multiple = deepest + LANES, max(block, LANES)
+    panel_room, strip_room, sums_room = widest * deepest, LANES * strip_pitch, _TALLEST * widest
+
     def by_tiles(args: Any, begin: int, end: int) -> None:
-        panels, strip, band = stack("f32", _PANELS), stack("f32", _STAGED), stack("f32", _SUMS)
-        clear(strip, ROWS * _PITCH)
-        blocks = (args[_K] + _BLOCK_DEPTH - 1) // _BLOCK_DEPTH
-        stride = max(padded((args[_K] + blocks - 1) // blocks), 1)  # `range` must not be able to raise
+        panels, strip, band = stack("f32", panel_room), stack("f32", strip_room), stack("f32", sums_room)
+        clear(strip, ROWS * strip_pitch)
+        blocks = (args[_K] + deepest - 1) // deepest
+        stride = max(
+            ((args[_K] + blocks - 1) // blocks + multiple - 1) & -multiple, 1
+        )  # `range` must not raise
         for item in range(begin, end):
             a, b, left, right, top, bottom, batch = _block(args, item)
             if top >= bottom:
@@ -95,14 +103,21 @@ def _by_tiles() -> Callable[..., None]:
             width, pitch = right - left, padded(right - left)
             for k in range(0, args[_K], stride):
                 depth = min(stride, args[_K] - k)
-                pack(panels, moved(a, left, k), width, depth)
+                pack(panels, moved(a, left, k // block), width, depth)
                 for row in range(top, bottom, ROWS):
                     rows, sums = min(ROWS, bottom - row), band + (row - top) * pitch * (blocks > 1)
-                    stage(strip, _PITCH, moved(b, k, row), depth, rows)
+                    stage(strip, strip_pitch, moved(b, k, row), depth, rows)
                     next_sums = Matrix(0, address(sums + ROWS * pitch), 4, 4 * pitch)
                     ahead = soon(moved(b, k, row + ROWS), depth), soon(next_sums, width)
                     multiply(
-                        args[_MULTIPLY], (sums, pitch), (strip, _PITCH), panels, width, depth, k > 0, ahead
+                        args[_MULTIPLY],
+                        (sums, pitch),
+                        (strip, strip_pitch),
+                        panels,
+                        width,
+                        depth,
+                        k > 0,
+                        ahead,
                     )
                     if k + depth == args[_K]:
                         _finish(args, sums, pitch, (left, right, row, row + rows), batch)
@@ -110,13 +125,20 @@ def _by_tiles() -> Callable[..., None]:
     return by_tiles
 
 
-def _by_rows(is_turned: bool) -> Callable[..., None]:
+def _by_rows(is_turned: bool, block: int) -> Callable[..., None]:
     def by_rows(args: Any, begin: int, end: int) -> None:
         sums = stack("f32", _FEW_SUMS)
         for item in range(begin, end):
             a, b, left, right, _, height, batch = _block(args, item)
             for row in range(height):
-                apply(sums + row * _FEW_WIDTH, moved(a, 0, left), moved(b, 0, row), args[_K], right - left)
+                apply(
+                    sums + row * _FEW_WIDTH,
+                    moved(a, 0, left),
+                    moved(b, 0, row),
+                    args[_K],
+                    right - left,
+                    block,
+                )
             box = (0, height, left, right) if is_turned else (left, right, 0, height)
             _finish(args, sums, _FEW_WIDTH, box, batch)
 
@@ -142,19 +164,24 @@ def _routing(task: MatMul, call: Call) -> list[int]:
 
 def launch(task: MatMul, call: Call) -> Launch:
     (m, n, *batch), k = task.dst.sizes, task.a.sizes[0]
-    is_turned = m < n and m <= _FEW_ROWS and not task.routes  # then it is `b` that is read in place
+    block, type = task.a.block, task.a.operand.type
+    is_turned = m < n and m <= _FEW_ROWS and block == 1 and not task.routes  # then `b` is read in place
     a, b, m, n = (task.b, task.a, n, m) if is_turned else (task.a, task.b, m, n)
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
     if n <= _FEW_ROWS:
-        function, readers, inner = native(_by_rows, is_turned), (applier(a), row_stager(b)), 0
+        function, inner = native(_by_rows, is_turned, block), 0
+        readers = native(block_rows.applier, type) if block > 1 else applier(a), row_stager(b)
         # The rows of `b` after the first should find `a` in the cache.
         span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
         span, band = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES), n
         work = k * m * n // 4
     else:
-        a, across = a.turned, math.ceil(m / _BLOCK_WIDTH)
-        function, readers, inner = native(_by_tiles), (stager(a), stager(b)), multiplier()
+        a, across = a.turned, math.ceil(m / (_IN_BYTES if block > 1 else _IN_FLOATS)[0])
+        function = native(_by_tiles, block)
+        readers = native(block_tiles.packer, type) if block > 1 else stager(a), stager(b)
+        inner = native(block_tiles.multiplier, type) if block > 1 else multiplier()
+        pieces = -(-pieces // _BYTE_ITEMS) if block > 1 else pieces
         levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
         span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16

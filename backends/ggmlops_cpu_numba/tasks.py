@@ -4,13 +4,30 @@ import math
 from dataclasses import dataclass
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import sorting
+from ggmlops.kernels import experts, products, sorting
 from ggmlops.kernels.scanning import Scan
-from ggmlops.kernels.tasks import LOWERINGS, SCRATCH, Operand, Strided, Task, scratch_end
+from ggmlops.kernels.tasks import LOWERINGS, SCRATCH, Operand, Strided, Task, scratch_end, views
+from ggmlops.types import FLOATS
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
 STACKED_COLUMNS = 512
+BYTE_TYPES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "q4_K", "q5_K", "q6_K")
+
+
+def _multiplies_bytes(node: Tensor) -> bool:
+    a, b = node.src[:2]
+    is_plain = a.type in BYTE_TYPES and a.layout.strides[0] == 1 and b.type in FLOATS
+    return bool(is_plain and node.params.prec_src in ("default", "q8", "q4"))
+
+
+def mul_mat(node: Tensor) -> list[Task]:
+    return [products.product(*views(node))] if _multiplies_bytes(node) else products.mul_mat(node)
+
+
+def mul_mat_id(node: Tensor) -> list[Task]:
+    takes_blocks = _multiplies_bytes(node)
+    return experts.mul_mat_id(node, takes_blocks=takes_blocks, for_many=takes_blocks)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
     """A kernel that overlaps starts while the one before it runs, and must touch no memory until this."""
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()  # any sooner, and waiting kernels would crowd out the working one
+        tl.extra.cuda.gdc_launch_dependents()  # any sooner, and waiting kernels crowd out the working one
 
 
 @jit

@@ -20,8 +20,10 @@ _CHUNK = 256  # pairs that are counted together
 
 
 @lowers("MUL_MAT_ID")
-def mul_mat_id(node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False) -> list[Task]:
-    """With `takes_blocks`, the backend's MatMul multiplies this quantised `a` by a single column itself."""
+def mul_mat_id(
+    node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False, for_many: bool = False
+) -> list[Task]:
+    """With `takes_blocks`, the backend's MatMul takes this quantised `a` for one column, or `for_many`."""
     (dst, a, b, ids), least = views(node), node.params.prec_src
     if a.sizes[0] == 0:
         return zeros(dst)
@@ -33,7 +35,7 @@ def mul_mat_id(node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False)
             _by_dots(dst, a, b, ids, how) if is_quantised and not takes_blocks else _by_pairs(dst, a, b, ids)
         )
     how = how.at_least(least, b.operand.type) if is_quantised else how
-    return _by_experts(dst, a, b, ids, how, how.type if is_quantised else rounding(a, b, least))
+    return _by_experts(dst, a, b, ids, how, how.type if is_quantised else rounding(a, b, least), for_many)
 
 
 def _routed(dst: Strided, a: Strided, b: Strided, table: Strided, first: int = 0) -> MatMul:
@@ -58,7 +60,7 @@ def _by_pairs(dst: Strided, a: Strided, b: Strided, ids: Strided) -> list[Task]:
 
 
 def _by_experts(
-    dst: Strided, a: Strided, b: Strided, ids: Strided, how: Decoding, precision: str
+    dst: Strided, a: Strided, b: Strided, ids: Strided, how: Decoding, precision: str, takes_blocks: bool
 ) -> list[Task]:
     (k, m, experts, _), (used, tokens), tasks = a.sizes, ids.sizes[:2], Steps()
     pairs = used * tokens
@@ -78,7 +80,7 @@ def _by_experts(
         ]
         tasks.append(replace(_routed(bands[0], matrices, bands[1], table, first), precision=precision))
 
-    if a.operand.type not in QUANTISED:
+    if a.operand.type not in QUANTISED or takes_blocks:
         multiply(sums, a, 0)
     else:
         for first, some in panels(a, 2, how.panel):

@@ -1,0 +1,112 @@
+"""A quantised matrix times a few columns. Each is rounded to bytes, and the rows stream by it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ggmlops.types import TYPES
+
+from .blocks import FORMATS, GROUP, UNIT, by_word, quantised
+from .matrices import VECTOR_DEPTH
+from .memory import load, pointer, stack, store
+from .simd import F32, I32, builtin, lane_sum, llvm_call, splat
+from .vectors import Bytes, Vec, byte_dots
+
+_STREAMS = 4
+_AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
+_SCALES = VECTOR_DEPTH // GROUP
+
+
+@builtin
+def quantise(_: Any, values: Any, codes: Any, scale: Any, zero: Any) -> Any:
+    """One group of f32."""
+
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        source, *places = (Bytes(builder, each) for each in args[:3])
+        for place, vector in zip(places, quantised(source.load(F32, GROUP), zero.literal_value), strict=True):
+            place.store(vector)
+
+    return types.void(values, codes, scale, zero), codegen
+
+
+def _add_step(
+    type: str, sums: Sequence[Vec], blocks: Sequence[Bytes], x: Bytes, scales: Bytes, is_half: bool
+) -> list[Vec]:
+    """If only one block of 32 is left, it is taken twice at half the scale."""
+    format, second, sums = FORMATS[type], 0 if is_half else TYPES[type].size, list(sums)
+    rows = zip(*(format.units(block, block + second) for block in blocks), strict=True)
+    for number, units in enumerate(rows):
+        if is_half:
+            codes, scale = x.load(I32, 8)[[*range(8)] * 2], scales.load(F32, 1)[by_word(0)] * 0.5
+        else:
+            codes, scale = x.load(I32, 16, UNIT * number), scales.load(F32, 2, 8 * number)[by_word(0, 1)]
+        weights = byte_dots(codes.filled(0), codes.filled(0x01010101), codes, False)
+        for row, unit in enumerate(units):
+            dots = byte_dots(weights * -format.zero, unit.codes, codes, format.zero == 128)
+            sums[row] = dots.cast("sitofp", F32).fma(unit.scales * scale, sums[row])
+            if unit.offsets:
+                sums[row] = unit.offsets.fma(weights.cast("sitofp", F32) * scale, sums[row])
+    return sums
+
+
+@builtin
+def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: Any, scales: Any) -> Any:
+    """Add to each row's sums the block, or the pair of blocks, `at` bytes into it."""
+
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        blocks = [Bytes(builder, line) + args[4] for line in cgutils.unpack_tuple(builder, args[3])]
+        for block in blocks:
+            for line in range(0, step_sizes(type.literal_value)[1] - 8, 64):
+                place = (block + (_AHEAD + line)).pointer
+                llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+        before = [Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[2])]
+        after = _add_step(
+            type.literal_value, before, blocks, *(Bytes(builder, p) for p in args[5:]), is_half.literal_value
+        )
+        return context.make_tuple(builder, sums, [each.value for each in after])
+
+    return sums(type, is_half, sums, lines, types.int64, x, scales), codegen
+
+
+def step_sizes(type: str) -> tuple[int, int]:
+    """The elements and the bytes that `Format.units` decodes."""
+    blocks = max(UNIT // TYPES[type].block, 1)
+    return blocks * TYPES[type].block, blocks * TYPES[type].size
+
+
+def applier(type: str) -> Callable[..., None]:
+    """Adds to each row's result its product with one column of f32."""
+    (elements, nbytes), may_be_odd = step_sizes(type), TYPES[type].block < UNIT
+
+    def apply(args: Any, _begin: int, _end: int) -> None:
+        out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
+        pitch, columns, last = args[4], args[5], args[6] - 1
+        x, scales = stack("i8", VECTOR_DEPTH), stack("f32", _SCALES)
+        for group in range(columns // GROUP):
+            quantise(vector + group * GROUP, x + group * GROUP, scales + group, 0)
+        steps, quarter = columns // elements, last // _STREAMS + 1
+        # Four rows share each load of the column. They lie far apart, so that each starts a long stream.
+        for row in range(quarter):
+            lines = (
+                src + row * pitch,
+                src + min(row + quarter, last) * pitch,
+                src + min(row + 2 * quarter, last) * pitch,
+                src + min(row + 3 * quarter, last) * pitch,
+            )
+            sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+            for step in range(steps):
+                k = step * elements
+                sums = _step(
+                    type, False, sums, lines, step * nbytes, x + k, scales + step * (elements // GROUP)
+                )
+            if may_be_odd and columns % elements:
+                k = steps * elements
+                sums = _step(type, True, sums, lines, steps * nbytes, x + k, scales + k // GROUP)
+            for line, total in enumerate(sums):
+                at = row + line * quarter
+                store(out, at, load(out, at, True) + lane_sum(total), True)
+
+    return apply
