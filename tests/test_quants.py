@@ -61,7 +61,7 @@ def test_random_blocks_are_lively_noise(type):
 
 
 def test_a_tie_in_q8_0_is_no_fault_of_ggml(libggml):
-    """Its encoders for x86 and Arm round 2.5 to 2, and its portable one to 3."""
+    """Its encoder for x86 rounds 2.5 to 2, and its reference to 3."""
     node = gg.cast(gg.tensor([127, 2.5] + [1] * 30), "q8_0")
     assert gg.compute(node)[1] == 3
     assert not check_case(Case.of(node), open_device("ggml:CPU")).is_fault

@@ -35,7 +35,7 @@ def _wholly_masked(node: Tensor, got: Array, want: Array, *_: Array) -> Array:
     return np.asarray((np.isnan(got) & (want == 0)).all(-1, keepdims=True))
 
 
-def _other_q8_tie(node: Tensor, a: Array, got: Array, want: Array) -> Array:
+def _other_q8_tie(node: Tensor, got: Array, want: Array, *_: Array) -> Array:
     """One step off, and rarely: any other way of rounding would move far more codes."""
     theirs, ours = got.reshape(-1, 32), want.reshape(-1, 32)
     is_near = np.abs(theirs - ours) <= np.abs(ours).max(1, keepdims=True) / 126
@@ -91,7 +91,9 @@ DIFFERENCES = {
 
 def excused(node: Tensor, sources: Sequence[Array | None], got: Array, want: Array) -> tuple[Array, str]:
     """ggml's result with our answer wherever a known difference explains its own, and that difference."""
-    if (difference := DIFFERENCES.get(node.op.group or node.op.name)) is None:
+    is_encoding_q8 = node.type == "q8_0" and any(source.type != "q8_0" for source in node.parents)
+    difference = _Q8_TIES if is_encoding_q8 else DIFFERENCES.get(node.op.group or node.op.name)
+    if difference is None:
         return got, ""
     values = [
         decode(each, source.type) for source, each in zip(node.src, sources, strict=True) if each is not None
