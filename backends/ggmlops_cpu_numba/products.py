@@ -1,4 +1,4 @@
-"""MatMul. A block of `a` is packed, as f32 or as bytes, to stay in the second cache, and strips of `b` pass by it.
+"""MatMul. A block of `a` is packed, as f32 or bytes, for the second cache, and strips of `b` pass by it.
 
 Sums gather on the stack. Each finished strip goes to the task's formulas, which store it.
 """
