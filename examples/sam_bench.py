@@ -125,9 +125,13 @@ def bench(folder: Path | None, image: Image.Image | None, type: str, options: di
         side = load(folder).encoder.image_size
         noise = np.random.default_rng(0).standard_normal((3, side, side), np.float32)
         pixels = (normalised(image, side) if image else noise)[None]
+        print("Loading and warming up.", file=sys.stderr)
         ours.submit(_start, partial(Encoder, folder, type, pixels, options)).result()
         theirs.submit(_start, partial(_peer, "Encoder", folder, type, pixels, on_gpu)).result()
-        turns = [[each.submit(_turn).result() for each in (ours, theirs)] for _ in range(ROUNDS)]
+        turns = []
+        for number in range(1, ROUNDS + 1):
+            print(f"Turn {number} of {ROUNDS}.", file=sys.stderr)
+            turns.append([each.submit(_turn).result() for each in (ours, theirs)])
         reports = [each.submit(_report).result() for each in (ours, theirs)]
     print(f"The image encoder at {side} x {side} in {type}, the median of {ROUNDS} turns each:")
     _show(reports, np.median(turns, axis=0))

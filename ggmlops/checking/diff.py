@@ -11,7 +11,7 @@ import numpy as np
 from ..backend import DeviceInfo
 from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, open_device, targets
-from ..errors import GraphError
+from ..errors import DeviceError, GraphError
 from ..graph import Tensor, in_order
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan, as_tensors
@@ -31,7 +31,13 @@ _DRIFT_MARGIN = 100  # in NMSE: a plan rounds elsewhere than its nodes alone do,
 
 
 class _Crash(Exception):
-    """Its arguments are the side and the cause."""
+    def __init__(self, side: "_Side", error: Exception) -> None:
+        is_reported = isinstance(error, DeviceError)
+        words = (
+            str(error).removeprefix(f"{side.name}: ") if is_reported else f"{type(error).__name__}: {error}"
+        )
+        super().__init__(words)
+        self.side, self.error = side, error
 
 
 class _Side:
@@ -82,13 +88,11 @@ class _Walk:
         limit = tolerance(node, self.max_nmse)
         found = NodeDiff(index, node, device, against, limit, status, reason or other_reason)
         try:
-            found = self._compare(found)
+            return self._compare(found)
         except _Crash as crash:
-            side, error = crash.args
-            if isinstance(error, GraphError) and not self.has_fault and side is self.trusted:
-                raise error from None  # the inputs are at fault, as with an index out of range
-            found = self._fault(found, "crashed", f"{type(error).__name__}: {error}", side.name, self.theirs)
-        return found
+            if isinstance(crash.error, GraphError) and not self.has_fault and crash.side is self.trusted:
+                raise crash.error from None  # the inputs are at fault, as with an index out of range
+            return self._fault(found, "crashed", str(crash), crash.side.name, self.theirs)
 
     def _compare(self, found: NodeDiff) -> NodeDiff:
         node, roots = found.node, [source.root for source in found.node.parents]
@@ -183,7 +187,7 @@ def _as_one_plan(
         results = walk.tested.run([copies[each] for each in outputs], [copies[each] for each in effects])
         detail = ""
     except _Crash as crash:
-        results, detail = [None] * len(outputs), f"{type(crash.args[1]).__name__}: {crash.args[1]}"
+        results, detail = [None] * len(outputs), str(crash)
     found = []
     for output, result in zip(outputs, results, strict=True):
         ours, theirs = (values(output, memory[output.root]) for memory in (walk.ours, walk.theirs))
