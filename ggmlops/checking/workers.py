@@ -4,6 +4,7 @@ import json
 import math
 import multiprocessing
 import os
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -167,7 +168,16 @@ def _fields(outcome: Outcome) -> dict[str, Any]:
     return {name: value for name, value in vars(outcome).items() if name != "case"}
 
 
+def _end_with_parent() -> None:
+    """A pool's process would wait for ever for a parent that was killed, and keep its device's memory."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
 def _start(checker: Checker) -> int:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     _checkers.append(checker)
     assert checker.shrinker  # opens the devices
     return len(checker.cases)
