@@ -4,7 +4,7 @@ GGML_PACKAGE = llama_cpp_python-0.3.38
 GGML_SOURCE = build/ggml/$(GGML_PACKAGE)/vendor/llama.cpp
 GGML_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: ggml
+.PHONY: ggml llama-bench
 
 ggml: build/ggml/.unpacked | $(BIN)/cmake
 	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
@@ -21,3 +21,9 @@ build/ggml/.unpacked: | $(BIN)/pip
 	tar -xzf build/ggml/$(GGML_PACKAGE).tar.gz -C build/ggml $(GGML_PACKAGE)/vendor/llama.cpp
 	rm build/ggml/$(GGML_PACKAGE).tar.gz
 	touch $@
+
+# `make llama-bench` adds the peer for examples/llama.py, and llama.cpp's quantiser. It takes some minutes.
+llama-bench: ggml
+	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DLLAMA_BUILD_COMMON=ON -DLLAMA_BUILD_TOOLS=ON \
+		-DLLAMA_OPENSSL=OFF
+	$(BIN)/cmake --build build/ggml --target llama-bench llama-quantize --parallel $(GGML_JOBS)

@@ -13,9 +13,10 @@ from PIL import Image
 
 import ggmlops as gg
 import sam_images as images
+from checkpoints import BadModel
 from sam_images import BadImage, Point
 from sam_model import full_size, image_encoder, mask_decoder, prompt_encoder
-from sam_weights import BadModel, Model, download, load
+from sam_weights import Model, download, load
 
 
 class Segment(NamedTuple):

@@ -22,9 +22,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import ggmlops as gg
+from checkpoints import BadModel
 from sam_images import normalised
 from sam_model import image_encoder
-from sam_weights import BadModel, load
+from sam_weights import load
 
 ROUNDS = 5
 TURN_SECONDS = 0.3  # a fast contestant runs again and again for this long

@@ -1,24 +1,17 @@
 """A Segment Anything checkpoint, as transformers saves it: its configuration and its weights."""
 
 import json
-import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-import ml_dtypes
-import numpy as np
 from numpy.typing import NDArray
 
 import ggmlops as gg
+from checkpoints import BadModel, fetched, mapped_arrays
 
 HUB_MODEL = "facebook/sam-vit-base"
 FILES = ("config.json", "model.safetensors")
-DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-
-
-class BadModel(Exception):
-    """A checkpoint that cannot be fetched, read or run."""
 
 
 @dataclass(frozen=True)
@@ -75,14 +68,7 @@ class Model:
 
 
 def download() -> Path:
-    """The folder of the hub's model, which is fetched once and then cached."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(HUB_MODEL, allow_patterns=list(FILES)))
-    except Exception as error:  # the hub's client has errors of many kinds for the network and the disk
-        cause = str(error).strip().partition("\n")[0]
-        raise BadModel(f"cannot download {HUB_MODEL} ({cause}); use --model FOLDER") from error
+    return fetched(HUB_MODEL, FILES)
 
 
 def load(folder: Path, type: str = "f32") -> Model:
@@ -96,7 +82,7 @@ def load(folder: Path, type: str = "f32") -> Model:
         encoder = _section(config, "vision_config", EncoderConfig, hidden_act="gelu", use_rel_pos=True)
         decoder = _section(config, "mask_decoder_config", DecoderConfig, hidden_act="relu")
         path = folder / FILES[1]
-        return Model(encoder, decoder, Weights(_mapped(path), type))
+        return Model(encoder, decoder, Weights(mapped_arrays(path), type))
     except OSError as error:
         raise BadModel(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -114,20 +100,3 @@ def _section(config: dict[str, Any], name: str, kind: Any, **assumed: object) ->
         if not isinstance(value, wanted) or (wanted is not list and value <= 0):
             raise ValueError(f"{name}.{key} cannot be {value!r}")
     return kind(**values)
-
-
-def _mapped(path: Path) -> dict[str, NDArray[Any]]:
-    """Read-only views of a safetensors file, which the CPU computes from. The format's library would copy."""
-    file = np.memmap(path, mode="r")
-    start = 8 + int.from_bytes(file[:8].tobytes(), "little")
-    if start > file.size:
-        raise ValueError("it is not a safetensors file, or it is cut short")
-    arrays = {}
-    for name, entry in json.loads(file[8:start].tobytes()).items():
-        if name != "__metadata__" and entry["dtype"] in DTYPES:
-            begin, end = entry["data_offsets"]
-            if start + end > file.size:
-                raise ValueError(f"it is cut short, in {name}")
-            flat = np.frombuffer(file, DTYPES[entry["dtype"]], math.prod(entry["shape"]), start + begin)
-            arrays[name] = flat.reshape(entry["shape"])
-    return arrays

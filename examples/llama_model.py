@@ -1,0 +1,155 @@
+"""A Llama model as graphs, and the cache that they share.
+
+Sizes are ggml's, fastest first: a sequence is [channels, tokens].
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import ggmlops as gg
+from checkpoints import BadModel
+from ggmlops import Tensor
+
+SHORT, LONG = 32, 256  # the tokens that a prompt's plans take at once; a shorter piece is padded
+
+
+@dataclass(frozen=True)
+class Llama:
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    def __post_init__(self) -> None:
+        if (architecture := self.metadata.get("general.architecture")) != "llama":
+            raise BadModel(f"the architecture is {architecture!r}, and this example has only 'llama'")
+        for key, plain in (("expert_count", (0,)), ("rope.scaling.type", ("none", "linear"))):
+            if (value := self.setting(key, plain[0])) not in plain:
+                raise BadModel(f"llama.{key} is {value!r}, which this example does not have")
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        if (value := self.metadata.get(f"llama.{key}", default)) is None:
+            raise BadModel(f"the file has no setting llama.{key}")
+        return value
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise BadModel(f"the file has no tensor {name}")
+        return self.tensors[name]
+
+    @property
+    def head_size(self) -> int:
+        whole = self.setting("embedding_length") // self.setting("attention.head_count")
+        return int(self.setting("attention.key_length", whole))
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        y = gg.mul_mat(self[f"{name}.weight"], x)
+        return y + self[f"{name}.bias"] if f"{name}.bias" in self.tensors else y
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        return gg.rms_norm(x, self.setting("attention.layer_norm_rms_epsilon")) * self[f"{name}.weight"]
+
+    def heads(self, x: Tensor) -> Tensor:
+        return gg.reshape(x, [self.head_size, x.ne[0] // self.head_size, x.ne[1]])
+
+    def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
+        width, base = (
+            self.setting("rope.dimension_count", self.head_size),
+            self.setting("rope.freq_base", 1e4),
+        )
+        scale = 1 / (self.setting("rope.scaling.factor", 0) or 1)
+        factors = self.tensors.get("rope_freqs.weight")
+        turned = gg.rope_ext(self.heads(x), positions, factors, width, freq_base=base, freq_scale=scale)
+        return gg.reshape(turned, x)
+
+    def attention(
+        self, block: str, x: Tensor, positions: Tensor, mask: Tensor, cache: Sequence[Tensor]
+    ) -> Tensor:
+        q, k, v = (self.linear(f"{block}.attn_{part}", x) for part in "qkv")
+        keys = gg.set_rows(cache[0], self.rotated(k, positions), positions)
+        values = gg.set_rows(cache[1], v, positions)
+        by_head = [
+            gg.permute(self.heads(each), 0, 2, 1, 3) for each in (self.rotated(q, positions), keys, values)
+        ]
+        mixed = gg.flash_attn_ext(by_head[0], by_head[1], by_head[2], mask, self.head_size**-0.5)
+        return gg.reshape(mixed, q)
+
+    def logits(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        wanted: Tensor | None,
+        caches: Sequence[Sequence[Tensor]],
+    ) -> Tensor:
+        """Of the token after each `wanted` one, or after all. The caches gain a row for each token."""
+        x = gg.get_rows(self["token_embd.weight"], tokens)
+        for layer, cache in enumerate(caches):
+            block = f"blk.{layer}"
+            mixed = self.attention(block, self.norm(f"{block}.attn_norm", x), positions, mask, cache)
+            if wanted and cache is caches[-1]:  # no later layer needs the others
+                x, mixed = gg.get_rows(x, wanted), gg.get_rows(mixed, wanted)
+            x = x + self.linear(f"{block}.attn_output", mixed)
+            y = self.norm(f"{block}.ffn_norm", x)
+            hidden = gg.swiglu_split(self.linear(f"{block}.ffn_gate", y), self.linear(f"{block}.ffn_up", y))
+            x = gg.set_name(x + self.linear(f"{block}.ffn_down", hidden), block)
+        output = "output" if "output.weight" in self.tensors else "token_embd"
+        return gg.set_name(self.linear(output, self.norm("output_norm", x)), "logits")
+
+
+class Conversation:
+    """One sequence of tokens. Its f16 cache stays on the device, and every plan works on that one cache."""
+
+    def __init__(
+        self, model: Llama, capacity: int, every_position: bool = False, **plan_options: Any
+    ) -> None:
+        self.capacity, self.length = capacity, 0
+        self._model, self._every_position, self._plan_options = model, every_position, plan_options
+        self._rows = rows = -(-capacity // SHORT) * SHORT
+        self._caches = [
+            [
+                gg.tensor(np.zeros((rows, model[f"blk.{layer}.attn_{part}.weight"].ne[1]), np.float16))
+                for part in "kv"
+            ]
+            for layer in range(model.setting("block_count"))
+        ]
+        # Row p of this view sees the positions up to p: it is a window that slides over zeros, then -inf.
+        edge = np.repeat(np.array([0, -np.inf], np.float16), rows)
+        self._masks = np.lib.stride_tricks.sliding_window_view(edge, rows)[rows - 1 :: -1]
+        self._plans: dict[int, gg.Plan] = {}
+
+    def plan(self, size: int) -> gg.Plan:
+        """The plan for `size` tokens, which is made once."""
+        if size not in self._plans:
+            # One input holds the tokens, their positions and the last real one's place: one upload.
+            numbers = gg.new_tensor("i32", [2 * size + 1], "numbers")
+            tokens, positions = (gg.view_1d(numbers, size, 4 * start) for start in (0, size))
+            wanted = None if self._every_position or size == 1 else gg.view_1d(numbers, 1, 8 * size)
+            mask = gg.new_tensor("f16", [self._rows, size], "mask")
+            logits = self._model.logits(tokens, positions, mask, wanted, self._caches)
+            self._plans[size] = gg.plan(logits, **self._plan_options)
+        return self._plans[size]
+
+    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """The logits (positions, vocabulary) after the last token, or with `every_position` after each."""
+        if not 0 < len(tokens) <= (room := self.capacity - self.length):
+            raise ValueError(f"the context has room for 1 to {room} more tokens, not {len(tokens)}")
+        results = []
+        while tokens:
+            start, size = self.length, self._chunk_for(len(tokens))
+            real, tokens = tokens[:size], tokens[size:]
+            # Padding writes rows beyond the real tokens, which are masked until they are written again.
+            padded = [*real, *[0] * (size - len(real))]
+            numbers = np.array([*padded, *range(start, start + size), len(real) - 1], np.int32)
+            logits = self.plan(size).run(numbers=numbers, mask=self._masks[start : start + size])
+            results.append(logits[: len(real)])
+            self.length += len(real)
+        return np.concatenate(results) if self._every_position else results[-1]
+
+    def _chunk_for(self, waiting: int) -> int:
+        room = self._rows - self.length
+        if waiting > LONG // 2 and room >= LONG:
+            return LONG
+        return SHORT if waiting > 1 and room >= SHORT else 1
