@@ -119,7 +119,7 @@ class Copy:
     nbytes: int
 
 
-Replay = Callable[[], None]
+Replay = Callable[[], object]
 
 
 class Device(ABC):

@@ -63,9 +63,8 @@ def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: An
                 place = (block + (_AHEAD + line)).pointer
                 llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
         before = [Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[2])]
-        after = _add_step(
-            type.literal_value, before, blocks, *(Bytes(builder, p) for p in args[5:]), is_half.literal_value
-        )
+        codes, scales = (Bytes(builder, each) for each in args[5:7])
+        after = _add_step(type.literal_value, before, blocks, codes, scales, is_half.literal_value)
         return context.make_tuple(builder, sums, [each.value for each in after])
 
     return sums(type, is_half, sums, lines, types.int64, x, scales), codegen

@@ -103,7 +103,8 @@ def _sum_tile(builder: Any, type: str, tiles: int, values: Any) -> None:
     with cgutils.for_range(builder, groups) as loop:
 
         def at(base: Bytes, stride: int) -> Bytes:
-            return base + builder.mul(loop.index, I64(stride))
+            moved: Bytes = base + builder.mul(loop.index, I64(stride))
+            return moved
 
         codes = [at(start, format.group // 4 * _VECTOR) for start in starts]
         extras = [at(start + extras_at, 3 * _VECTOR) for start in starts]

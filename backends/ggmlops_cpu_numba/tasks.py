@@ -22,7 +22,8 @@ def _multiplies_bytes(node: Tensor) -> bool:
 
 
 def mul_mat(node: Tensor) -> list[Task]:
-    return [products.product(*views(node))] if _multiplies_bytes(node) else products.mul_mat(node)
+    dst, a, b = views(node)
+    return [products.product(dst, a, b)] if _multiplies_bytes(node) else products.mul_mat(node)
 
 
 def mul_mat_id(node: Tensor) -> list[Task]:

@@ -122,7 +122,7 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "MASK_UNIT": math.gcd(8, keys, *mask_steps[1:]),
         "WHOLE_BLOCKS": keys % tile.keys == 0,
         "HAS_CAP": task.softcap != 0,
-        **dot_options(task.precision, memory[0]),
+        **dot_options(task.precision, typed(task.dst.operand, call)),
         "enable_fp_fusion": True,
         "num_warps": tile.warps,
         "num_stages": tile.stages,

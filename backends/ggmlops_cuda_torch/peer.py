@@ -58,7 +58,7 @@ def _mul_mat(node: Tensor, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) 
     if a.shape[:2] == (1, 1):
         return F.linear(b, a[0, 0])
     groups = b.unflatten(1, (a.shape[1], -1)).unflatten(0, (a.shape[0], -1))
-    return groups @ a[:, None, :, None].mT
+    return torch.matmul(groups, a[:, None, :, None].mT)
 
 
 def _attention(node: Tensor, out: torch.Tensor, q: Any, k: Any, v: Any, mask: Any = None) -> torch.Tensor:

@@ -24,7 +24,8 @@ _ELEMENTS_WORTH_A_TABLE = 2**19
 def mul_mat(node: Tensor) -> list[Task]:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
     if any(source.type in QUANTISED for source in node.src):
-        return [MatMul(*views(node))] if _suits_block_dots(*views(node)) else products.mul_mat(node, DECODING)
+        dst, a, b = views(node)
+        return [MatMul(dst, a, b)] if _suits_block_dots(dst, a, b) else products.mul_mat(node, DECODING)
     (task,) = products.mul_mat(node)
     if not isinstance(task, MatMul) or task.b.operand.type == task.precision or task.precision == "f32":
         return [task]

@@ -10,9 +10,9 @@ from .expr import COLUMN, INDEX, Expr, arg, lift, stride
 
 
 class Term(NamedTuple):
-    """`index * step`, for an index below `size`."""
+    """`counter * step`, for a counter below `size`."""
 
-    index: Expr
+    counter: Expr
     step: int
     size: int
 
@@ -67,7 +67,7 @@ class Affine(NamedTuple):
 
 def position(address: Affine, numbering: Affine) -> dict[Expr, Expr] | None:
     """The indices at which `numbering`, which fills its memory, gives `address`. Columns stay columns."""
-    if any(term.index is COLUMN and term.step > 1 for term in (*address.terms, *numbering.terms)):
+    if any(term.counter is COLUMN and term.step > 1 for term in (*address.terms, *numbering.terms)):
         return None
     found = dict.fromkeys(INDEX, lift(0))
     for index, step, _ in sorted(numbering.terms, key=lambda term: -term.step):

@@ -105,7 +105,8 @@ class _Link(NamedTuple):
 
     @property
     def _count(self) -> int:
-        return max(store.detail.operand.offset // 4 + store.detail.operand.size for store in self.stores)
+        operands: list[Operand] = [store.detail.operand for store in self.stores]
+        return max(operand.offset // 4 + operand.size for operand in operands)
 
     def _address(self, access: Expr, task: Map) -> Affine | None:
         """In 4-byte elements from the start of the memory between the two tasks."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -35,13 +36,18 @@ def _margins(ndim: int, taps: Sequence[int], steps: Sequence[int]) -> list[tuple
     return [(0, 0)] * (ndim - rank) + around[::-1]
 
 
+def last_axes(index: Sequence[int | slice]) -> tuple[Any, ...]:
+    """An index into the last axes of an array."""
+    return (..., *index)
+
+
 def _tap_views(
     padded: Array, taps: Sequence[int], positions: Sequence[int], steps: Sequence[int]
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
     strides, dilations = steps[: len(taps)], steps[-len(taps) :]
     for tap in np.ndindex(*taps[::-1]):
         axes = zip(tap[::-1], positions, strides, dilations, strict=False)
-        yield tap, padded[..., *[slice(k * d, k * d + n * s, s) for k, n, s, d in axes][::-1]]
+        yield tap, padded[last_axes([slice(k * d, k * d + n * s, s) for k, n, s, d in axes][::-1])]
 
 
 def under_each_tap(
@@ -74,7 +80,7 @@ def correlated(kernels: Array, images: Array, positions: Sequence[int], steps: S
     """For the references: arrays (OC, IC, ...) and (N, IC, ...) give (N, OC, ...)."""
     result = np.zeros((len(images), len(kernels), *positions[::-1]))
     for tap, seen in under_each_tap(images, kernels.shape[:1:-1], positions, steps) if kernels.size else ():
-        result += np.einsum("nc...,oc->no...", seen, kernels[..., *tap], optimize=True)
+        result += np.einsum("nc...,oc->no...", seen, kernels[last_axes(tap)], optimize=True)
     return result
 
 

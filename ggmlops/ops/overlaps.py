@@ -10,7 +10,7 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import Array
-from .convolution import summed_back
+from .convolution import last_axes, summed_back
 from .patches import IM2COL
 from .sampling import permuted, windowed
 
@@ -37,14 +37,18 @@ def _reference_back(node: Tensor, a: Array, b: Array) -> Array:
     taps, positions, shape = node.src[1].ne[:rank], node.src[0].ne[1:], node.ne[: rank + 2][::-1]
     patches = np.moveaxis(a.reshape(shape[0], *positions[:rank][::-1], shape[1], *taps[::-1]), rank + 1, 1)
     steps = steps if is_2d else steps[::2]
-    return summed_back(shape, taps, positions, steps, lambda tap: patches[..., *tap]).reshape(node.ne[::-1])
+    return summed_back(shape, taps, positions, steps, lambda tap: patches[last_axes(tap)]).reshape(
+        node.ne[::-1]
+    )
 
 
 def _gradient(
     taps: Sequence[int], ne: Sequence[int], *steps: Any, make: Any = new_tensor, type: str = "f32"
 ) -> Tensor:
     kernel = new_tensor("f16", [*taps, ne[len(taps)]])
-    params = dict(zip((param.name for param in IM2COL.params), (*steps, len(taps) == 2), strict=True))
+    params: dict[str, Any] = dict(
+        zip((param.name for param in IM2COL.params), (*steps, len(taps) == 2), strict=True)
+    )
     rows = IM2COL(kernel, new_tensor("f32", ne), **params)
     return im2col_back(make(type, rows.ne), kernel, ne, **params)
 
@@ -138,7 +142,7 @@ def _infer_transposed(draft: Draft) -> Result:
 
 def _reference_transposed(node: Tensor, a: Array, b: Array) -> Array:
     taps, positions, steps = a.shape[3:], b.shape[3:], list(node.params.values())
-    return summed_back(node.ne[::-1], taps, positions, steps, lambda tap: a[0, :, :, *tap].T @ b)
+    return summed_back(node.ne[::-1], taps, positions, steps, lambda tap: a[0][last_axes(tap)].T @ b)
 
 
 def _transposed_samples() -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
-from .convolution import CHANNELS_LAST, output_size, under_each_tap
+from .convolution import CHANNELS_LAST, last_axes, output_size, under_each_tap
 from .copies import cont
 from .products import mul_mat
 from .sampling import layouts, permuted, sources
@@ -52,7 +52,7 @@ def unfolded(images: Array, taps: Sequence[int], positions: Sequence[int], steps
     """For the references: an array (N, C, ...) as (N, positions..., C, taps...)."""
     result = np.empty((len(images), *positions[::-1], images.shape[1], *taps[::-1]), images.dtype)
     for tap, seen in under_each_tap(images, taps, positions, steps):
-        result[..., *tap] = np.moveaxis(seen, 1, -1)
+        result[last_axes(tap)] = np.moveaxis(seen, 1, -1)
     return result
 
 

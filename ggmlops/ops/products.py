@@ -58,14 +58,14 @@ def _draw_hadamard(node: Tensor, random: np.random.Generator) -> dict[int, Array
     return {0: np.where(is_odd, -1, 1) / np.sqrt(n)}
 
 
-def _product(types: tuple[str, str], k: int, m: int, n: int, *batch: int) -> Tensor:
+def _product(types: tuple[str, ...], k: int, m: int, n: int, *batch: int) -> Tensor:
     return mul_mat(new_tensor(types[0], [k, m]), new_tensor(types[1], [k, n, *batch]))
 
 
 def _mul_mat_samples() -> Iterator[Tensor]:
     for types in product(FLOATS, repeat=2):
         yield from (_product(types, *sizes) for sizes in ((64, 80, 48), (37, 21, 1)))
-    shapes = [
+    shapes: list[tuple[int, ...]] = [
         (1, 1, 1),
         (1, 33, 5),
         (33, 1, 7),

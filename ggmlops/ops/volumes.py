@@ -60,7 +60,8 @@ def _volumes() -> Iterator[tuple[Sequence[int], Tensor, Sequence[int]]]:
 
 def _patches(taps: Sequence[int], b: Tensor, steps: Sequence[int], channels: int = 3) -> Tensor:
     a = new_tensor("f16", [*taps, channels])
-    return im2col_3d(a, b, channels, *steps, dst_type=b.type if channels == 3 else "f16")  # type: ignore[misc]
+    rest: list[Any] = [*steps, b.type if channels == 3 else "f16"]
+    return im2col_3d(a, b, channels, *rest)
 
 
 IM2COL_3D = registry.add(

@@ -66,7 +66,9 @@ class Profile:
         alike = defaultdict(list)
         for launch in self.launches:
             alike[launch.name, launch.result, launch.device, launch.nbytes].append(launch)
-        rows = [("launch", "result", "device", "count", "us each", "of time", "bytes", "of copy", "GFLOP/s")]
+        rows: list[tuple[str, ...]] = [
+            ("launch", "result", "device", "count", "us each", "of time", "bytes", "of copy", "GFLOP/s")
+        ]
         for (*names, nbytes), group in sorted(alike.items(), key=lambda item: -Profile(item[1]).seconds):
             total, share = Profile(group).seconds, statistics.harmonic_mean([each.share for each in group])
             times = str(len(group)), f"{total / len(group) * 1e6:,.1f}", f"{total / self.seconds:.1%}"
