@@ -25,6 +25,8 @@ _TILE_ELEMENTS = 16384
 _STAGED_ROWS, _STAGED_COLUMNS = 128, 128  # a tile of a transposed source, which stays in the cache
 _PITCH = _STAGED_COLUMNS + LANES  # off a power of two, or its rows would share a few cache sets
 _STREAM_BYTES = 16 * 2**20  # a larger result would leave the cache before anything reads it
+_AHEAD_ELEMENTS, _AHEAD_BYTES = 2**20, 4096
+_MANY_ROWS = 1024
 
 
 @inline
@@ -50,9 +52,14 @@ class MapPrinter(Printer):
         "quotient": "{0} / {1}",
         **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", "to_bits", *PRIMITIVES)},
     }
+    _has_many_rows = False  # whole ones, which repay a kernel for their width
+    _looks_ahead = False
 
     def __init__(self, task: Map) -> None:
         super().__init__(task)
+        self._has_many_rows = task.rows >= _MANY_ROWS
+        # The hardware's own prefetching stops at each page. A fold has too many streams for this to help.
+        self._looks_ahead = task.elements >= _AHEAD_ELEMENTS and task.reduces_rows == task.has_loops
         width, height, *outer = task.sizes
         self._staged = {} if task.reduces_rows else {load: f"t{k}" for k, load in enumerate(task.transposed)}
         span = _STAGED_COLUMNS if self._staged else width if task.reduces_rows else min(width, _TILE_ELEMENTS)
@@ -122,9 +129,13 @@ class MapPrinter(Printer):
             return f"pick({source}, {address})"
         if expr in self._staged:
             source, address = self._staged[expr], f"i0 + ((i1 - top) * {_PITCH} - first)"
+        elif self._looks_ahead and COLUMN in expr.free:
+            self.line(f"look_ahead({source}, {address}, {_AHEAD_BYTES})")
         return f"load({source}, {address}, {mask})"
 
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+        if self._looks_ahead and expr is not self._streamed:
+            self.line(f"look_ahead({self.pointer(expr.detail.operand)}, {address}, {_AHEAD_BYTES})")
         verb = "stream" if expr is self._streamed else "store"
         self.line(
             f"{verb}({self.pointer(expr.detail.operand)}, {address}, {value}, {self._mask(expr, when)})"
@@ -132,9 +143,12 @@ class MapPrinter(Printer):
 
     def columns(self, body: Callable[[], None]) -> None:
         """Whole vectors in the interior go through a lean loop, and the rest through a masked one."""
-        if self.task.sizes[0] == LANES and self.task.interior is None:  # one vector, as of a block's lanes
+        width = self.task.sizes[0]
+        is_short = self._has_many_rows and (width < LANES or width == 2 * LANES)
+        if (width == LANES or is_short) and self.task.interior is None:  # a loop would cost more than the row
             self.line("column = 0")
-            self._vectors("if True:", None, body)
+            for _ in range(-(-width // LANES)):
+                self._vectors("if True:", "i0 < last" if width < LANES else None, body)
             return
         self.line("column = first")
         if self._streamed is not None:

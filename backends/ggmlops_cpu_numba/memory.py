@@ -7,6 +7,7 @@ gives 0.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -136,10 +137,23 @@ def _gather(builder: Any, p: Pointer, base: Any, indices: Any, mask: Any) -> Any
         )
         return llvm_call(builder, name, vector, places, I32(p.size), mask, ir.Constant(vector, None))
 
-    # A computed index is often a run all the same, as inside a padded row.
-    in_run = builder.icmp_signed("==", indices, builder.add(repeated(builder, first), iota()))
-    is_run = _all(builder, builder.or_(in_run, builder.not_(mask)))
-    return _either(builder, is_run, lambda: _load_run(builder, p, base, first, mask), scattered)
+    def steps_by(step: int) -> Any:
+        run = builder.add(repeated(builder, first), wide(I64)([step * lane for lane in range(LANES)]))
+        return _all(builder, builder.or_(builder.icmp_signed("==", indices, run), builder.not_(mask)))
+
+    def every_other() -> Any:
+        halves = []
+        for start in (0, LANES):
+            spread = wide(I32)([LANES if lane % 2 else (start + lane) // 2 for lane in range(LANES)])
+            wanted = builder.shuffle_vector(mask, wide(BIT)(None), spread)
+            halves.append(_load_run(builder, p, base, builder.add(first, I64(start)), wanted))
+        return builder.shuffle_vector(*halves, wide(I32)(list(range(0, 2 * LANES, 2))))
+
+    def not_a_run() -> Any:
+        return _either(builder, steps_by(2), every_other, scattered) if has("avx512bw") else scattered()
+
+    # A computed index is often a run all the same, as inside a padded row, or a window with a stride of 2.
+    return _either(builder, steps_by(1), lambda: _load_run(builder, p, base, first, mask), not_a_run)
 
 
 def _decoded(builder: Any, p: Pointer, raw: Any) -> Any:
@@ -160,6 +174,10 @@ def load(_: Any, p: Any, index: Any, mask: Any) -> Any:
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
         base, wanted = values[0], coerce(context, builder, values[2], mask, "bool", lanes)
+        if index == RAMP and not has_lanes(mask):  # a branch, which LLVM lifts out of the loop over columns
+            whole = partial(builder.load, _vector_at(builder, base, values[1]), align=p.size)
+            is_wanted = coerce(context, builder, values[2], mask, "bool", False)
+            return _decoded(builder, p, _either(builder, is_wanted, whole, partial(wide(p.element), None)))
         if index == RAMP:
             return _decoded(builder, p, _load_run(builder, p, base, values[1], wanted))
         at = coerce(context, builder, values[1], index, "int", lanes)
@@ -266,6 +284,19 @@ def prefetch(_: Any, p: Any) -> Any:
         llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
 
     return types.void(p), codegen
+
+
+@builtin
+def look_ahead(_: Any, p: Any, index: Any, nbytes: Any) -> Any:
+    """Fetch what lies that far beyond a run. Any other index does nothing."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
+        if index == RAMP:
+            start = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+            place = builder.gep(start, [values[2]])
+            llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+
+    return types.void(p, index, types.int64), codegen
 
 
 @builtin

@@ -12,7 +12,7 @@ from .tasks import Map, Strided, lowers, views
 
 # Terms in one partial sum. A long sum goes in stages, which spreads it over the device and keeps it accurate.
 _ALONG_ROW = 16384
-_DOWN_COLUMN = 32
+_DOWN_COLUMN = 16
 
 
 def total(
