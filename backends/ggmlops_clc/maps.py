@@ -11,10 +11,18 @@ from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.tasks import Map
 
-from .program import ENTRY, Program, Tuning, text_of
+from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
 
 _C_TYPES = {"float": "float", "int": "index", "bool": "int"}
 _UNROLL = "#pragma unroll 4"  # several loads in flight
+_SHORT_ROW, _MANY_ROWS = 32, 1024  # so many rows repay a kernel of their own
+
+
+def _row_tests(condition: Expr) -> list[Expr]:
+    """The parts of a conjunction that are the same in all columns."""
+    if condition.free <= set(INDEX[1:]):
+        return [condition]
+    return [test for part in condition.args for test in _row_tests(part)] if condition.op == "and" else []
 
 
 class MapPrinter(Printer):
@@ -34,6 +42,8 @@ class MapPrinter(Printer):
         super().__init__(task)
         width, height, *outer = task.sizes
         self._tuning = tuning
+        # A CPU's compiler sees that neighbouring work items load neighbours only if nothing is widened.
+        self.is_wide = task.needs_64_bits or (tuning.lanes > 1 and not tuning.is_gpu)
         self._lanes = min(tuning.lanes, 16) if width <= 16 else tuning.lanes
         # On a GPU a work item keeps to one column if it can: that loop unrolls with no remainder.
         self._goes_down = tuning.is_gpu and not task.reduces_rows and (height >= 4 or width <= self._lanes)
@@ -43,8 +53,8 @@ class MapPrinter(Printer):
         self.groups = -(-tiles * self._lanes // tuning.group)
 
         count = self.number(tiles)
-        self.line(f"int lane = get_local_id(0) % {self._lanes};")
         per_group = tuning.group // self._lanes
+        self.line(f"index lane = get_local_id(0){f' % {self._lanes}' if per_group > 1 else ''};")
         within = f" + get_local_id(0) / {self._lanes}" if per_group > 1 else ""
         self.line(f"index rest = get_group_id(0) * {per_group}{within};")
         self.line(f"int is_spare = rest >= {count};")
@@ -93,7 +103,7 @@ class MapPrinter(Printer):
         ]
         head = [
             text_of("prelude.cl"),
-            f"typedef {'long' if self.task.needs_64_bits else 'int'} index;",
+            f"typedef {'long' if self.is_wide else 'int'} index;",
             f"kernel void {ENTRY}({', '.join(args)}) {{",
             *(f"    TYPED({operand.type}, p{k});" for k, operand in enumerate(operands)),
         ]
@@ -143,7 +153,38 @@ class MapPrinter(Printer):
             return
         if self._tuning.is_gpu:
             self.line(_UNROLL)
-        with self.block(f"for (index i0 = first + lane; i0 < last; i0 += {self._lanes}) {{", "}"):
+            self._loop(f"index i0 = first + lane; i0 < last; i0 += {self._lanes}", body)
+        elif self._lanes > 1:  # work items become one vector with plain loads only if they loop in step
+            steps = f"start += {self._lanes}, i0 += {self._lanes}"
+            self._loop(f"index start = first, i0 = first + lane; start < last; {steps}", body, "i0 < last")
+        elif (
+            self.task.sizes[0] < _SHORT_ROW and self.task.rows >= _MANY_ROWS
+        ):  # a known count needs no remainder
+            self._loop(f"index i0 = 0; i0 < {self.task.sizes[0]}; i0++", body)
+        elif not self.task.interior or self.task.reduces_rows or self.task.rows < _MANY_ROWS:
+            self._loop("index i0 = first; i0 < last; i0++", body)
+        else:
+            self._around(self.task.interior, body)
+
+    def _around(self, interior: range, body: Callable[[], None]) -> None:
+        """Without its tests the interior's loop becomes vectors. The loop for the edges steps over it."""
+        of_rows = [test for load in self.task.loads for when in load.args[1:] for test in _row_tests(when)]
+        is_inside = " & ".join(dict.fromkeys(map(self.emit, of_rows))) or "1"
+        low, high = (f"clamp({self.number(end)}, first, last)" for end in (interior.start, interior.stop))
+        self.line(f"index low = {low}, high = {is_inside} ? {high} : low;")
+        with self.scope():
+            for test in of_rows:
+                self.bind(test, "1")
+            self.in_interior = True
+            self.line("#pragma unroll 16")  # Intel's runtime does not see this loop's vectors otherwise
+            self._loop("index i0 = low; i0 < high; i0++", body)
+            self.in_interior = False
+        self._loop(
+            "index i0 = low > first ? first : high; i0 < last; i0 = i0 + 1 == low ? high : i0 + 1", body
+        )
+
+    def _loop(self, head: str, body: Callable[[], None], when: str | None = None) -> None:
+        with self.block(f"for ({head}){f' if ({when})' if when else ''} {{", "}"):
             self.bind(COLUMN, "i0")
             body()
 
@@ -165,7 +206,9 @@ class MapPrinter(Printer):
 
 
 def program(task: Map, tuning: Tuning, template: type[MapPrinter] = MapPrinter) -> Program:
+    if not tuning.is_gpu and (task.reduces_rows or not task.has_loops):  # the columns are the inner loop
+        tuning = CPU_ALONG_LOOPS
     printer = template(task, tuning)
-    integer = np.int64 if task.needs_64_bits else np.int32
+    integer = np.int64 if printer.is_wide else np.int32
     numbers = [integer(number) for number in printer.numbers]
     return Program(printer.source(), task.operands, numbers, printer.groups, tuning.group)

@@ -24,7 +24,8 @@ class Tuning:
 
 
 GPU = Tuning(lanes=32, group=256, is_gpu=True, tile=256)
-CPU_ACROSS_ITEMS = Tuning(lanes=16, group=16, is_gpu=False)  # Intel's runtime makes vectors of work items
+# Intel's runtime makes vectors of work items, which serves formulas with a loop inside each element.
+CPU_ACROSS_ITEMS = Tuning(lanes=16, group=16, is_gpu=False)
 CPU_ALONG_LOOPS = Tuning(lanes=1, group=1, is_gpu=False)
 
 
