@@ -1,4 +1,9 @@
-"""Every sample of every op, on every backend. A new op is covered as soon as it is registered."""
+"""Samples of every op, on every backend. A new op is covered as soon as it is registered.
+
+Most samples cost a compile, so these are a seeded few. `ggmlops check --device D` runs them all.
+"""
+
+import random
 
 import pytest
 
@@ -10,6 +15,7 @@ from support import BACKENDS, INTERPRETER
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
+ON_THE_CPU, ELSEWHERE = 7, 3  # samples of each op
 
 
 def elements(node):
@@ -21,15 +27,18 @@ def test_samples_equal_the_reference(device, op):
     cases, opened = samples([gg.registry[op]]), open_device(device)
     if device == INTERPRETER:
         cases = [case for case in cases if elements(case.node) <= INTERPRETED_ELEMENTS]
-    outcomes = [check_case(case, opened) for case in cases]
+    cases = [case for case in cases if gg.supports_op(device, case.node) and elements(case.node) < 2**24]
+    random.Random(f"{device} {op}").shuffle(cases)
+    outcomes = [
+        check_case(case, opened) for case in cases[: ON_THE_CPU if device == "cpu-numba" else ELSEWHERE]
+    ]
 
-    fine = ("passed", "skipped") if device == "cpu-numba" else ("passed", "skipped", "refused")
     faults = [
-        f"{each.case.name}: {each.status}, {each.detail}" for each in outcomes if each.status not in fine
+        f"{each.case.name}: {each.status}, {each.detail}" for each in outcomes if each.status != "passed"
     ]
     assert not faults, "\n".join(faults)
     has_kernel = opened.backend.coverage(gg.registry[op]).level != "no"
-    assert any(each.status == "passed" for each in outcomes) == has_kernel
+    assert bool(outcomes) == has_kernel
 
 
 @pytest.mark.parametrize("op", COMPUTING)
@@ -38,6 +47,7 @@ def test_the_table_of_ops_agrees_with_the_gate(backend, op):
     verdicts = [gg.supports_op(backend, node) for node in gg.registry[op].samples()]
     level, limits = gg.discovery.backends()[backend].coverage(gg.registry[op])
     assert set(map(bool, verdicts)) <= {"yes": {True}, "no": {False}, "partly": {True, False}}[level]
+    assert all(verdicts) or backend != "cpu-numba"
     assert bool(limits) == (level == "partly")
     assert all(op in verdict.reason and backend in verdict.reason for verdict in verdicts if not verdict)
 
