@@ -11,7 +11,7 @@ HAS_SYCL = $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 HAS_CUDA = $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 COMMA = ,
 
-.PHONY: run test conformance lint clean
+.PHONY: run test conformance lint docs clean
 
 run: $(VENV)/.run  # make run ARGS="photo.jpg --device opencl"
 	$(BIN)/python examples/seamless.py $(ARGS)
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(VENV)/.run  # writes docs/ops.md and docs/support.md
+	$(BIN)/python tests/op_pages.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

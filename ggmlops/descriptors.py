@@ -13,7 +13,7 @@ from .errors import GraphError, unknown
 from .graph import Tensor
 from .layout import Layout, sizes
 from .params import Param, Params
-from .types import FLOATS, Array, require_written
+from .types import FLOATS, Array, in_words, require_written
 
 
 @dataclass(frozen=True)
@@ -195,4 +195,4 @@ def unless_packed(node: Tensor, rows_only: bool = False) -> str | None:
 
 
 def require_type(name: str, type: str, allowed: Sequence[str]) -> None:
-    require(type in allowed, f"{name} must be of type {', '.join(allowed)}, got {type}")
+    require(type in allowed, f"{name} must be of type {in_words(allowed)}, got {type}")

@@ -9,6 +9,7 @@ from .errors import DeviceError, GraphError, unknown
 from .graph import Tensor
 
 DEFAULT_DEVICE = "cpu-numba"  # accepts every valid node, so every plan ends with it
+LAST_RESORT = "numpy"  # except for a user's op that has no kernel
 
 DeviceChoice = str | DeviceInfo | Sequence[str | DeviceInfo]
 
@@ -55,8 +56,10 @@ def targets(choice: DeviceChoice) -> list[Target]:
     """The devices to try, by priority, with the CPU last."""
     names: Sequence[object] = list(choice) if isinstance(choice, list | tuple) else [choice]
     chosen, cpu = [target(str(name)) for name in names], target(DEFAULT_DEVICE)
-    # Nothing gets past the CPU, so whatever follows it would never be used.
-    return list(dict.fromkeys(chosen[: chosen.index(cpu)] if cpu in chosen else chosen)) + [cpu]  # noqa: RUF005
+    # Nothing that has a kernel gets past the CPU, so whatever follows it would never be used.
+    before = chosen[: chosen.index(cpu)] if cpu in chosen else chosen
+    after = [target(LAST_RESORT)] if LAST_RESORT in backends() else []
+    return list(dict.fromkeys([*before, cpu, *after]))
 
 
 def open_device(device: str | DeviceInfo | Target) -> Device:

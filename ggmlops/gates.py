@@ -13,7 +13,7 @@ from .errors import DeviceError, UnsupportedOpError
 from .graph import Tensor
 from .kernels import LOWERINGS
 from .kernels.tasks import SCRATCH, Lowering, Task
-from .types import TYPES
+from .types import TYPES, in_words
 
 _REMEMBERED_NODES = 4096
 
@@ -41,7 +41,7 @@ class Kernel:
     def refusal(self, node: Tensor) -> str | None:
         for tensor in (*node.parents, node):
             if tensor.type not in self.types:
-                return f"takes {', '.join(self.types)} only, not type={tensor.type}"
+                return f"takes {in_words(self.types)} only, not type={tensor.type}"
         for name, handled in self.handled_modes(node.op).items():
             if node.params[name] not in handled:
                 return f"has no kernel for {name}={node.params[name]}"
@@ -51,7 +51,7 @@ class Kernel:
         return None
 
     def limits_in_words(self, op: Op) -> list[str]:
-        words = [] if set(op.types) <= set(self.types) else [f"{', '.join(self.types)} only"]
+        words = [] if set(op.types) <= set(self.types) else [f"{in_words(self.types)} only"]
         handled = self.handled_modes(op)
         for param in op.params:
             words += [f"not {param.name}={mode}" for mode in param.modes if mode not in handled[param.name]]

@@ -1,5 +1,6 @@
 """ggml's element types."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +85,13 @@ def type_info(name: object) -> TypeInfo:
     if not isinstance(name, str) or name not in TYPES:
         raise GraphError(unknown("type", name, TYPES))
     return TYPES[name]
+
+
+def in_words(types: Sequence[str]) -> str:
+    """The types for a message, with one phrase in place of all the quantised ones."""
+    if not set(QUANTISED) <= set(types):
+        return ", ".join(types)
+    return ", ".join([*(name for name in types if name not in QUANTISED), "any quantised type"])
 
 
 def dtype_of(type: str) -> np.dtype[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import checked_bytes
+from ..errors import GraphError
 from ..graph import Tensor, in_order
 from ..quants import decode, encode
 from ..types import INTEGERS, Array, dtype_of
@@ -32,6 +33,12 @@ def expected_writes(
     return [decode(_rounded(node, target, exact, near), target.type) for target, exact, near in written]
 
 
+def stored_results(node: Tensor, sources: Sequence[Array | None]) -> list[Array]:
+    """The result, and then each source that the node updates, as new arrays of elements or of blocks."""
+    written = zip((node, *node.updated), _exact_values(node, sources), strict=True)
+    return [_rounded(node, target, exact).copy() for target, exact in written]
+
+
 def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
     if not node.op.tolerance:  # an exact op moves blocks of its own type as they are
         return stored if source.type == node.type else decode(stored, source.type)
@@ -52,9 +59,8 @@ def _exact_values(node: Tensor, sources: Sequence[Array | None]) -> list[Array]:
 def _rounded(node: Tensor, target: Tensor, exact: Array, got: Array | None = None) -> Array:
     with np.errstate(all="ignore"):
         result = encode(exact, target.type) if target.layout.count else exact
-    assert result.shape == target.layout.blocks[::-1], (
-        f"{node.op.name}'s reference gave the shape {result.shape}"
-    )
+    if result.shape != (shape := target.layout.blocks[::-1]):
+        raise GraphError(f"{node.op.name}'s reference gave the shape {result.shape}, not {shape}")
     if got is not None and node.op.tolerance and target.type in ("f16", "bf16"):
         other = differences(got, result)
         low, high = (encode(exact[other] * (1 + side * _NEAR_TIE), target.type) for side in (-1, 1))
@@ -77,9 +83,9 @@ def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Any] | None = No
         elif node.root is node:
             memory[node] = np.zeros(node.layout.nbytes, np.uint8)
         if node.computes:
-            exact = _exact_values(node, [source and values(source) for source in node.src])
-            for target, value in zip((node, *node.updated), exact, strict=True):
-                values(target)[...] = _rounded(node, target, value).copy()
+            results = stored_results(node, [source and values(source) for source in node.src])
+            for target, result in zip((node, *node.updated), results, strict=True):
+                values(target)[...] = result
     return [decode(values(output).copy(), output.type).reshape(output.shape) for output in outputs]
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..discovery import open_device, target
 from ..errors import DeviceError
+from ..own_ops import load_installed_ops
 from ..threads import thread_count
 from ..upstream import RealGgml
 from .cases import Case, from_record, to_record
@@ -178,6 +179,7 @@ def _end_with_parent() -> None:
 
 def _start(checker: Checker) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    load_installed_ops()
     _checkers.append(checker)
     assert checker.shrinker  # opens the devices
     return len(checker.cases)

@@ -8,6 +8,7 @@ import typer
 
 from ..checking.cases import CaseFileError
 from ..errors import DeviceError, GraphError
+from ..own_ops import load_installed_ops
 from .bench import bench
 from .capabilities import devices, ops, supports
 from .check import check
@@ -42,6 +43,8 @@ def _options(
 
 
 def main() -> None:
+    for problem in load_installed_ops():
+        print(f"ggmlops: {problem}", file=sys.stderr)
     try:
         app(prog_name="ggmlops")
     except (GraphError, DeviceError, CaseFileError) as error:

@@ -38,7 +38,7 @@ def devices(format: FormatOption = Format.table) -> None:
     )
 
 
-def _describe(op: Op) -> dict[str, Any]:
+def describe(op: Op) -> dict[str, Any]:
     coverage = {name: backend.coverage(op) for name, backend in discovery.backends().items()}
     params = [
         {"name": param.name, "word": param.word, "type": param.kind, "choices": list(param.choices)}
@@ -56,11 +56,12 @@ def _describe(op: Op) -> dict[str, Any]:
 
 
 def support_table(described: list[dict[str, Any]]) -> Table:
+    names = list(dict.fromkeys(name for op in described for name in op["backends"]))
     rows = [
-        [op["op"], *(": ".join(filter(None, answer.values())) for answer in op["backends"].values())]
+        [op["op"], *(": ".join(filter(None, op["backends"].get(name, {}).values())) for name in names)]
         for op in described
     ]
-    return Table(("op", *described[0]["backends"]), rows)
+    return Table(("op", *names), rows)
 
 
 def ops(
@@ -68,7 +69,7 @@ def ops(
     format: FormatOption = Format.table,
 ) -> None:
     """Each op on each backend. With one op, also its parameters and their op_params words."""
-    described = [_describe(registry[name]) for name in names or registry]
+    described = [describe(registry[name]) for name in names or registry]
     parts: list[Table | str] = [support_table(described)]
     if len(described) == 1:
         (op,) = described

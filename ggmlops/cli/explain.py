@@ -1,15 +1,13 @@
 """The explain command."""
 
-from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..backend import Target
 from ..checking.cases import read_cases
-from ..discovery import DEFAULT_DEVICE, targets
+from ..discovery import DEFAULT_DEVICE, DeviceChoice, targets
 from ..graph import in_order
 from ..planning.placement import place
 from ..planning.plan import schedule
@@ -35,13 +33,14 @@ def explain(
     format: Annotated[ExplainFormat, typer.Option(help="html draws the graph.")] = ExplainFormat.table,
 ) -> None:
     """Where would each node run? Devices go by priority. Exit status 1 means that some node falls back."""
-    chosen = targets(device or DEFAULT_DEVICE)
     explain_some = _explain_graph if is_python_graph(graph) else _explain_cases
-    raise typer.Exit(0 if explain_some(graph, chosen, rewrite, format) else 1)
+    raise typer.Exit(0 if explain_some(graph, device or DEFAULT_DEVICE, rewrite, format) else 1)
 
 
-def _explain_graph(graph: str, devices: Sequence[Target], rewrite: bool, format: str) -> bool:
-    planned = schedule(graph_from_python(graph), devices, rewrite=rewrite)
+def _explain_graph(graph: str, choice: DeviceChoice, rewrite: bool, format: str) -> bool:
+    outputs = graph_from_python(graph)  # first, since its file may register ops and backends
+    devices = targets(choice)
+    planned = schedule(outputs, devices, rewrite=rewrite)
     if format == ExplainFormat.html:
         print(graph_page(f"{graph} on {devices[0].name}", planned))
     else:
@@ -50,8 +49,8 @@ def _explain_graph(graph: str, devices: Sequence[Target], rewrite: bool, format:
     return not planned.placement.refusals
 
 
-def _explain_cases(file: str, devices: Sequence[Target], rewrite: bool, format: str) -> bool:
-    nodes = []
+def _explain_cases(file: str, choice: DeviceChoice, rewrite: bool, format: str) -> bool:
+    nodes, devices = [], targets(choice)
     for case in read_cases(Path(file)):
         device, reason = None, case.problem
         if case.node:

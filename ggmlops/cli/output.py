@@ -50,15 +50,13 @@ def show(format: Format, data: dict[str, Any], *parts: Table | str) -> None:
         writer.writerows([_spreadsheet_text(cell) for cell in row] for row in (table.columns, *table.rows))
     elif shown := [part for part in parts if (part.rows if isinstance(part, Table) else part)]:
         if format == Format.md:
-            print(
-                "\n\n".join(markdown(part) if isinstance(part, Table) else _escaped(part) for part in shown)
-            )
+            print("\n\n".join(markdown(part) if isinstance(part, Table) else escaped(part) for part in shown))
         else:
             _to_terminal(shown)
 
 
 def markdown(table: Table) -> str:
-    head, *rows = ("| " + " | ".join(map(_escaped, row)) + " |" for row in (table.columns, *table.rows))
+    head, *rows = ("| " + " | ".join(map(escaped, row)) + " |" for row in (table.columns, *table.rows))
     return "\n".join([head, "|" + "---|" * len(table.columns), *rows])
 
 
@@ -67,7 +65,7 @@ def _printable(cell: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", str(cell))
 
 
-def _escaped(cell: object) -> str:
+def escaped(cell: object) -> str:
     return re.sub(r"[\\|<&`*~]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(cell))
 
 

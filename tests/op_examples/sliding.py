@@ -38,3 +38,28 @@ def IM2COL_3D():
 def CONV_3D():
     kernel, volume = gg.tensor([[[1.0]], [[10.0]]]), gg.tensor([[[1.0, 2.0]], [[3.0, 4.0]]])
     return gg.conv_3d_direct(kernel, volume, 1, 1, 1, 0, 0, 0, 1, 1, 1, c=1, n=1, oc=1), [[[[31, 42]]]]
+
+
+def IM2COL():
+    kernel, signal = gg.tensor([[0.0, 0.0]]), gg.tensor([[1.0, 2.0, 3.0]])
+    return gg.im2col(kernel, signal, 1, 0, 0, 0, 1, 0, False, "f32"), [[1, 2], [2, 3]]
+
+
+def CONV_2D():
+    kernel, image = gg.tensor([[[[1.0, 10.0]]]]), gg.tensor([[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]]])
+    return gg.conv_2d_direct(kernel, image), [[[[21, 32], [54, 65]]]]
+
+
+def CONV_2D_DW():
+    kernels = gg.tensor([[[[1.0, 1.0]]], [[[1.0, -1.0]]]])
+    channels = gg.tensor([[[[1.0, 2.0, 4.0]], [[1.0, 2.0, 4.0]]]])
+    return gg.conv_2d_dw_direct(kernels, channels), [[[[3, 6]], [[-1, -2]]]]
+
+
+def CONV_TRANSPOSE_2D():
+    kernel, image = gg.tensor([[[[1.0, 2.0], [3.0, 4.0]]]]), gg.tensor([[[[1.0, 10.0]]]])
+    return gg.conv_transpose_2d_p0(kernel, image, stride=2), [[[[1, 2, 10, 20], [3, 4, 30, 40]]]]
+
+
+def UPSCALE():
+    return gg.upscale(gg.tensor([[0.0, 4.0]]), 2, "bilinear"), [[0, 1, 3, 4], [0, 1, 3, 4]]
