@@ -70,6 +70,8 @@ class Op:
     beyond_ggml: Callable[[Tensor], str | None] = field(default=lambda node: None, repr=False)
     # Nodes at the sizes of real models, for `bench`.
     benchmarks: Callable[[], Iterable[Tensor]] = field(default=tuple, repr=False)
+    # For `bench`: the share of a source, by position, that a run reads or writes, if not all of it.
+    touches: Callable[[Tensor], Mapping[int, float]] = field(default=lambda node: {}, repr=False)
     writes: int | None = None  # the source that the result always overwrites
     fills: bool = (
         False  # whether it reads none of that source, or else of the first, and sets all of its result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -84,6 +84,10 @@ class KernelTable:
         for name in ops.split():
             kernel = Kernel(lower or LOWERINGS[name], types, modes, limits)
             self._kernels.setdefault(registry[name].name, []).append(kernel)
+
+    def relower(self, op: str, lower: Lowering) -> None:
+        """Accept what the base does of an op, and run it by another lowering."""
+        self._kernels[registry[op].name] = [replace(each, lower=lower) for each in self.entries(registry[op])]
 
     def refuse(self, ops: str) -> None:
         """Take none of the base's kernels for these ops."""

@@ -1,4 +1,4 @@
-"""Seeded graphs of views, in-place ops and splits, against the reference run node by node."""
+"""Seeded graphs of views, in-place ops, fused chains and splits, against the reference run node by node."""
 
 import random
 from copy import copy
@@ -15,6 +15,7 @@ from ggmlops.graph import in_order
 from support import INTERPRETER
 
 N = 4
+SEEDS = {"cpu-numba": 6, INTERPRETER: 2}  # few, since each new fused chain is a compile
 
 
 class Fickle(Backend):
@@ -79,15 +80,30 @@ STEPS = [
     lambda a, b, rows: gg.repeat(
         gg.clamp(gg.cast(gg.repeat_back(gg.cast(a, "f16"), [N, 2]), "f32"), -99, 99), a
     ),
+    lambda a, b, rows: gg.permute(a, 1, 0, 2, 3),
+    lambda a, b, rows: gg.reshape(gg.reshape(gg.cont(a), [2, 2, N]), [N, N]),
+    lambda a, b, rows: gg.neg_inplace(gg.abs_inplace(a)),
+    lambda a, b, rows: gg.set_inplace(a.root, part(b, rows[0]), *a.root.nb[1:], 4 * N * rows[1]),
+    lambda a, b, rows: gg.clamp(gg.acc_inplace(a.root, part(b, rows[0]), *a.root.nb[1:], 0), -99, 99),
+    lambda a, b, rows: gg.set_rows(a, part(b, rows[0]), gg.tensor([N - 1, rows[1]])),
+    # Chains that fuse: elementwise, after a product, after a look-up, after a reduction, through a view.
+    lambda a, b, rows: gg.clamp(gg.relu(a * 2 - b) * b, -99, 99),
+    lambda a, b, rows: gg.clamp(gg.mul_mat(a, b) + b, -99, 99),
+    lambda a, b, rows: gg.clamp(gg.get_rows(a, gg.tensor([*rows, 3, 0])) - b, -99, 99),
+    lambda a, b, rows: gg.clamp(b + gg.sum_rows(a * b), -99, 99),
+    lambda a, b, rows: gg.clamp(gg.transpose(gg.neg(a)) + gg.roll(b, *rows), -99, 99),
+    # A write between a producer and its reader, which therefore must not fuse.
+    lambda a, b, rows: gg.clamp(gg.abs(a) + gg.neg_inplace(a), -99, 99),
 ]
 
 
-def compare(seed, devices):
+def compare(seed, devices, fuse=True):
+    """Gives how many nodes fell back, and how many were fused."""
     dice, values = random.Random(seed), np.random.default_rng(seed).integers(-9, 9, (4, N, N))
     inputs = {gg.new_tensor("f32", [N, N]): each for each in values[:2]}
     data = [gg.tensor(each, "f32") for each in values[2:]]
     graphs = [random_graph(dice, [*inputs, *data]) for _ in range(2)]
-    plans = [gg.plan(outputs, devices, "allow", effects) for outputs, effects in graphs]
+    plans = [gg.plan(outputs, devices, "allow", effects, fuse=fuse) for outputs, effects in graphs]
     for turn, which in enumerate((0, 1, 0, 0, 1)):
         outputs, effects = graphs[which]
         used = {key: value for key, value in inputs.items() if key in in_order(effects + outputs)}
@@ -96,12 +112,17 @@ def compare(seed, devices):
         got += [each.numpy() for each in data if turn % 2 == 0]  # reading brings the value to the host
         for mine, right in zip(got, wanted, strict=False):
             assert mine.tolist() == right.tolist(), f"seed {seed}, turn {turn}\n{plans[which]}"
-    return sum(len(plan.fallbacks) for plan in plans)
+    return np.sum([(len(plan.fallbacks), str(plan).count("fused into")) for plan in plans], axis=0)
 
 
 def test_on_each_device(device):
-    fallbacks = sum(compare(seed, device) for seed in range(3 if device == INTERPRETER else 25))
-    assert bool(fallbacks) == (device != "cpu-numba")
+    seeds = range(SEEDS.get(device, 3))
+    fallbacks, fused = sum(compare(seed, device) for seed in seeds)
+    assert bool(fallbacks) == (device != "cpu-numba") and fused >= len(seeds)
+
+
+def test_unfused_plans_give_the_same_bits():
+    assert not any(compare(seed, "cpu-numba", fuse=False)[1] for seed in range(SEEDS["cpu-numba"]))
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))

@@ -29,6 +29,7 @@ class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "floordiv": "{0} / {1}",
         "where": "{0} ? {1} : {2}",
+        "largest": "{0} == {0} ? ({1} < {0} ? {0} : {1}) : {0}",
         "fma": "fma({0}, {1}, {2})",
         "to_float": "(float){0}",
         "to_int": "(int){0}",

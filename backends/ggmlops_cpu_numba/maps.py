@@ -48,6 +48,7 @@ class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
         "fma": "fma({0}, {1}, {2})",
+        "largest": "where({0} == {0}, where({1} < {0}, {0}, {1}), {0})",
         "shr32": "shr32({0}, {1})",
         "quotient": "{0} / {1}",
         **{name: name + "({0})" for name in ("to_float", "to_int", "from_bits", "to_bits", *PRIMITIVES)},

@@ -20,6 +20,16 @@ def store(place: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 
 @jit
+def one_each(pointer: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Places that neighbouring threads take one by one, along the axis that is given as 2.
+
+    Triton lays threads along the axis with the longest runs that it knows of, or else down the rows.
+    Claiming a run is harmless here: with no alignment, it never makes a wide access of it.
+    """
+    return tl.max_contiguous(tl.multiple_of(pointer + offset, [1, 1]), [ROWS, COLUMNS])
+
+
+@jit
 def from_bf16(value: tl.tensor) -> tl.tensor:
     """By its bits, since the interpreter mishandles bf16's subnormals."""
     return (value.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -53,6 +63,16 @@ def reciprocal(divisor: int) -> tuple[int, int]:
     """A GPU takes some thirty instructions to divide, and three to do the same by these two numbers."""
     shift = (divisor - 1).bit_length()
     return -(-(2 ** (31 + shift)) // divisor) - 2**32, shift
+
+
+def hidden(*counts: int) -> tuple[int, ...]:
+    """Triton compiles anew when a tuple's member becomes 1 or a multiple of 16. These never are."""
+    return tuple(2 * count + 3 for count in counts)
+
+
+@jit
+def revealed(counts: tl.tuple) -> tl.tuple:
+    return [(count - 3) >> 1 for count in counts]
 
 
 @jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ggmlops.backend import Call, Replay
 
-from .access import converted, wait_for_turn
+from .access import converted, hidden, revealed, wait_for_turn
 from .compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
 from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
 from .tasks import TiledAttention, padded
@@ -22,7 +22,7 @@ def _mark_blocks(
 ) -> None:  # fmt: skip
     """Whether each block of the mask lets any score through. Its first entry usually tells."""
     wait_for_turn(OVERLAPS)
-    keys, queries, heads = sizes
+    keys, queries, heads = revealed(sizes)
     across, down, block = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES), tl.program_id(0).to(INT)
     key, query, plane = block % across * KEYS, block // across % down * QUERIES, block // (across * down)
     mask += key * steps[0] + query * steps[1] + plane % heads * steps[2] + plane // heads * steps[3]
@@ -50,15 +50,16 @@ def _marked_range(marks: tl.tensor, blocks: tl.tensor) -> tl.tuple:
 def _attend(
     dst: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
     mask: tl.tensor, marks: tl.tensor, sinks: tl.tensor,
-    sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
+    widths: tl.tuple, sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     MASK_UNIT: tl.constexpr, WHOLE_BLOCKS: tl.constexpr, HAS_CAP: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_turn(OVERLAPS)
-    k_width, v_width, queries, keys, heads = sizes
-    k_group, v_group, mask_planes = groups
+    k_width, v_width = widths
+    queries, keys, heads = revealed(sizes)
+    k_group, v_group, mask_planes = revealed(groups[0]), revealed(groups[1]), revealed(groups[2])
     dst_steps, q_steps, k_steps, v_steps, mask_steps, sink_step = steps
     keys = keys // MASK_UNIT * MASK_UNIT  # no change, but it shows that the mask's loads can be wide
     down, blocks, program = tl.cdiv(queries, QUERIES), tl.cdiv(keys, KEYS), tl.program_id(0).to(INT)
@@ -114,7 +115,7 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
     (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
     tensors = task.dst, task.q, task.k, task.v, task.mask, tiled.marks, task.sinks
     memory = [each and typed(each.operand, call) for each in tensors]
-    mask_heads, mask_steps = (task.mask.sizes[2], task.mask.strides) if task.mask else (1, (0,) * 4)
+    mask_heads, mask_steps = (task.mask.sizes[2], task.mask.moves) if task.mask else (1, (0,) * 4)
     shared = {"QUERIES": tile.queries, "KEYS": tile.keys, "INT": index_type(tiled.operands)}
     options = shared | {
         "K_WIDTH": padded(k_width),
@@ -131,5 +132,5 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
     attend = KernelLaunch(_attend, (programs,), [*memory, *numbers(task)], options)
     if not tiled.marks:
         return attend
-    args = [memory[5], memory[4], (keys, queries, mask_heads), mask_steps]
+    args = [memory[5], memory[4], hidden(keys, queries, mask_heads), mask_steps]
     return in_turn([KernelLaunch(_mark_blocks, (tiled.marks.operand.size,), args, shared), attend])

@@ -92,6 +92,8 @@ class KernelLaunch:
         if "OVERLAPS" in self.kernel.arg_names:  # it calls `wait_for_turn`
             options["OVERLAPS"] = options["launch_pdl"] = memory.is_cuda and _can_overlap(memory.device)
         if memory.is_cuda:
+            if torch.version.hip is None:
+                options["enable_reflect_ftz"] = False  # or NVIDIA's sine and floor take a subnormal for zero
             self._launch(options, options.pop("num_stages", 3))
             return
         with _interpreting():

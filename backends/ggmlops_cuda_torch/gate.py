@@ -5,13 +5,14 @@ from functools import partial
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
+from ggmlops.kernels import convolution, cumulative, pooling, resizing, sliding
 from ggmlops.kernels.products import out_prod
 from ggmlops.kernels.scoring import lightning_indexer
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
 from ggmlops.ops.rotary import ROPE_MODES
 from ggmlops.types import FLOATS, QUANTISED
 
-from . import tasks
+from . import patches, tasks
 
 
 def _wide_head(node: Tensor) -> str | None:
@@ -20,6 +21,15 @@ def _wide_head(node: Tensor) -> str | None:
 
 
 kernels = KernelTable(portable.kernels)
+kernels.relower("IM2COL", partial(convolution.im2col, unfold=patches.unfold))
+kernels.relower("IM2COL_3D", partial(convolution.im2col_3d, unfold=patches.unfold))
+kernels.relower("IM2COL_BACK", partial(convolution.im2col_back, fold_back=patches.fold_back))
+kernels.relower("POOL_2D", partial(pooling.pool, clamps=True))
+kernels.relower("POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=sliding.overlap_by_cells))
+kernels.relower("CUMSUM", cumulative.cumsum_in_pieces)
+kernels.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
+kernels.relower("TOP_K_MASK", tasks.top_k_mask)
+kernels.relower("UPSCALE", partial(resizing.upscale, in_one_pass=("nearest", "bilinear")))
 kernels.add("REPEAT_BACK", ["f32"], tasks.repeat_back)  # as in llama.cpp #16734
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
 kernels.add(

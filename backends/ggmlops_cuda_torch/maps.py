@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from ggmlops.backend import Call
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr, arg
@@ -12,47 +12,32 @@ from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.products import PRODUCT, MatMul
 from ggmlops.kernels.tasks import Map
-from ggmlops.types import TYPES
 
 from . import access
 from .compiler import KernelLaunch, jit_source, typed
+from .tiling import Tile, Turned, choose_tile, fill
 
 _LOADS_IN_FLIGHT = 8
-_FEW_ELEMENTS = 2**15
-_MANY_STORES = 16
+_WORTH_A_KERNEL = 2**20
+_MINUS_ONE = arg(-1)
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int = 4
+def _negated(expr: Expr) -> int | None:
+    """Which argument an operation negates, if it is an integer's `0 - x` or `x * -1`."""
+    if expr.kind != "int" or expr.op not in ("sub", "mul"):
+        return None
+    which, constant = (1, 0) if expr.op == "sub" else (0, -1)
+    other = expr.args[1 - which]
+    return which if (other.op, other.detail) == ("const", constant) else None
 
 
-def _fill(n: int, step: int) -> float:
-    return n / (-(-n // step) * step)
-
-
-def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
-    """One of a few shapes, so that few kernels are compiled: the widest that wastes little."""
-    width = task.sizes[0]
-    if task.reduces_rows:
-        columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
-        return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
-    if task.has_loops and len(task.stores) >= _MANY_STORES:
-        return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
-    if task.transposed:
-        return Tile(64, 64)
-    if on_gpu and task.elements <= _FEW_ELEMENTS:
-        elements = 128  # one for each thread: only the latency counts
-    elif task.has_loops:
-        elements = 512
-    else:  # a GPU starts under one program a nanosecond, so each must write some kilobytes
-        elements = 4096 // max(2, TYPES[task.stores[0].detail.operand.type].size)
-    widths = [n for n in (elements, 256, 64, 16, 4) if n <= elements]
-    if task.rows == 1:
-        return Tile(1, elements)
-    columns = next((n for n in widths if _fill(width, n) >= 0.75), 16 if width > 4 else 4)
-    return Tile(elements // columns, columns)
+def _range_test(expr: Expr) -> tuple[Expr, Expr] | None:
+    """The x and the n of `(x >= 0) & (x < arg(n))`, which is one comparison without a sign."""
+    if expr.op != "and" or [each.op for each in expr.args] != ["le", "lt"]:
+        return None
+    (low, value), (same, limit) = (each.args for each in expr.args)
+    is_range = value is same and (low.op, low.detail, limit.op) == ("const", 0, "arg") and limit.detail >= 0
+    return (value, limit) if is_range else None
 
 
 class MapPrinter(Printer):
@@ -65,6 +50,8 @@ class MapPrinter(Printer):
         "to_bits": "{0}.to(tl.int32, bitcast=True).to(INT)",
         "from_bits": "{0}.to(tl.int32).to(tl.float32, bitcast=True)",
         **{name: f"tl.{name}({{0}})" for name in PRIMITIVES},
+        "running_sum": "tl.cumsum({0}, 1)",
+        "largest": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
         "fabs": "tl.abs({0})",
         "sqrt": "tl.sqrt_rn({0})",
     }
@@ -72,34 +59,38 @@ class MapPrinter(Printer):
     def __init__(self, task: Map, tile: Tile) -> None:
         super().__init__(task)
         self._tile, width = tile, task.sizes[0]
-        # Wide loads need Triton to see that rows start on whole vectors.
-        self._alignment = math.gcd(width, 8) if width % 4 == 0 else 1
+        # Wide loads need Triton to see that rows start on whole vectors. Each such fact costs a compile.
+        has_vectors = tile.rows * tile.columns > 32 * tile.warps
+        self._alignment = math.gcd(width, 8) if width % 4 == 0 and has_vectors else 1
         self._width = self._hinted(width)
         self._loops = task.reduces_rows and width > tile.columns
         self._row_axes = {ROW}
+        self._counts_narrowly = False
         self._reciprocals: dict[Expr, str] = {}
 
     def kernel(self) -> tuple[str, int]:
         """The source of a whole kernel, and its number of programs."""
         task, tile, (width, height, *outer) = self.task, self._tile, self.task.sizes
         # A tile keeps to one plane, whose indices are then scalars, unless planes are too low to fill it.
-        spans_planes = bool(outer) and _fill(height, tile.rows) < 0.75 and not task.transposed
+        spans_planes = bool(outer) and fill(height, tile.rows) < 0.75 and not task.transposed
         self._row_axes = set(INDEX[1:]) if spans_planes else {ROW}
         pieces = 1 if task.reduces_rows else -(-width // tile.columns)
         rows = task.rows if spans_planes else height
         bands = -(-rows // tile.rows)
 
-        self.line("rest = tl.program_id(0).to(INT)")
+        self._counts_narrowly = task.elements < 2**30  # dividing 64 bits takes a hundred instructions
+        self.line("rest = tl.program_id(0)" + ("" if self._counts_narrowly else ".to(INT)"))
         self._take("piece", pieces)
         self._take("band", bands)
         self.line(f"row = band * {tile.rows} + tl.arange(0, {tile.rows})[:, None]")
-        self.line(f"in_rows = row < {self._hinted(rows) if task.transposed else self.number(rows)}")
-        self.bind(ROW, "row")
+        limit = self._hinted(rows) if task.transposed else self.number(rows)
+        self.line(f"in_rows = {self._below('row', limit, rows % tile.rows == 0)}")
+        self.bind(ROW, "row.to(INT)")
         if spans_planes:
             self.line("rest = row")
         for axis in range(1 if spans_planes else 2, len(task.sizes)):
             self._take(f"i{axis}", task.sizes[axis], is_last=axis == len(task.sizes) - 1)
-            self.bind(INDEX[axis], f"i{axis}")
+            self.bind(INDEX[axis], f"i{axis}.to(INT)")
         self.line("wait_for_turn(OVERLAPS)")
         if task.only_if is not None:
             self.assign("in_rows", f"in_rows & {self.emit(task.only_if)}")
@@ -121,19 +112,27 @@ class MapPrinter(Printer):
         names = [*leading, *(f"p{k}" for k in pointers), *(f"n{k}" for k in numbers), *trailing]
         casts = [f"    a{k} = tl.cast(n{k}, INT)" for k in numbers]
         text = "\n".join([f"def kernel({', '.join(names)}):", *casts, *self.lines, ""])
-        return text.replace("INT", "tl.int64" if self.task.needs_64_bits else "tl.int32")
+        bits = 64 if self.task.needs_64_bits else 32
+        return text.replace("INT", f"tl.int{bits}").replace("UNSIGNED", f"tl.uint{bits}")
+
+    def _below(self, index: str, limit: str, is_certain: bool) -> str:
+        """A large task whose loads go one by one is worth a kernel of its own that tests no edge."""
+        is_costly = self._tile.singly or self.task.transposed or isinstance(self.task, Turned)
+        if is_certain and is_costly and self.task.elements >= _WORTH_A_KERNEL:
+            return f"tl.full({index}.shape, 1, tl.int1)"
+        return f"{index} < {limit}"
 
     def _take(self, name: str, count: int, is_last: bool = False) -> None:
         if is_last:
             self.assign(name, "rest")
         else:
             size = arg(count)
-            self.assign("above", self._quotient("rest", size))
-            self.assign(name, f"rest - above * {self.emit(size)}")
+            self.assign("above", self._quotient("rest", size, self._counts_narrowly))
+            self.assign(name, f"rest - above * {self.emit(size)}.to(rest.dtype)")
             self.assign("rest", "above")
 
-    def _quotient(self, number: str, divisor: Expr) -> str:
-        if self.task.needs_64_bits or divisor.op not in ("arg", "stride"):
+    def _quotient(self, number: str, divisor: Expr, is_narrow: bool = False) -> str:
+        if (self.task.needs_64_bits and not is_narrow) or divisor.op not in ("arg", "stride"):
             return f"{number} // {self.emit(divisor)}"
         if divisor not in self._reciprocals:
             self._reciprocals[divisor] = ", ".join(
@@ -142,6 +141,14 @@ class MapPrinter(Printer):
         return f"divided({number}, {self._reciprocals[divisor]})"
 
     def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        if (negated := _negated(expr)) is not None:
+            # NVIDIA's assembler drops a negation when it joins two integer maxima into one instruction.
+            return f"{names[negated]} * {self.emit(_MINUS_ONE)}"
+        if within := _range_test(expr):
+            value, limit = (f"{self.emit(each)}.to(UNSIGNED)" for each in within)
+            return f"{value} < {limit}"
+        if expr.op == "running_sum":
+            names = [f"({self.spread(names[0], expr)})"]
         if expr.op not in ("floordiv", "mod") or expr.args[1].op not in ("arg", "stride"):
             return super().operation(expr, names)
         whole = self._quotient(names[0], expr.args[1])
@@ -177,8 +184,17 @@ class MapPrinter(Printer):
         in_rows, in_columns = bool(expr.free & self._row_axes), COLUMN in expr.free
         return " & ".join(["in_rows"] * in_rows + ["in_columns"] * in_columns + [str(when)] * bool(when))
 
+    def _place(self, expr: Expr, address: str) -> str:
+        pointer, offset = self.pointer(expr.detail.operand), expr.args[0]
+        is_turned = isinstance(self.task, Turned) and expr.op == "load" and ROW in offset.free
+        if not (is_turned or (self._tile.singly and COLUMN in offset.free)):
+            return f"{pointer} + {address}"
+        if offset.op == "add" and COLUMN not in offset.args[0].free:  # a row's pointer then serves many loads
+            pointer, address = f"{pointer} + {self.emit(offset.args[0])}", self.emit(offset.args[1])
+        return f"one_each({pointer}, {address}, {'2, 1' if is_turned else '1, 2'})"
+
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
-        place, mask = f"{self.pointer(expr.detail.operand)} + {address}", self._mask(expr, when)
+        place, mask = self._place(expr, address), self._mask(expr, when)
         raw = f"load({place}, {mask})" if mask else f"tl.load({place})"
         if expr.detail.operand.type == "bf16":
             return f"from_bf16({raw})"
@@ -187,12 +203,14 @@ class MapPrinter(Printer):
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
         value = f"to_bf16({value})" if expr.detail.operand.type == "bf16" else value
         mask = self._mask(expr, when) or "in_rows"
-        self.line(f"store({self.pointer(expr.detail.operand)} + {address}, {value}, {mask})")
+        self.line(f"store({self._place(expr, address)}, {value}, {mask})")
 
     def _columns_from(self, start: str) -> None:
         self.line(f"i0 = {start} + tl.arange(0, {self._tile.columns})[None, :]")
-        self.line(f"in_columns = i0 < {self._width}")
-        self.bind(COLUMN, "i0")
+        self.line(
+            f"in_columns = {self._below('i0', self._width, self.task.sizes[0] % self._tile.columns == 0)}"
+        )
+        self.bind(COLUMN, "i0.to(INT)")
 
     def columns(self, body: Callable[[], None]) -> None:
         if self._loops:

@@ -9,8 +9,8 @@ import triton.language as tl
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
-from . import maps, matvec
-from .access import converted, wait_for_turn
+from . import maps, matvec, tiling
+from .access import converted, hidden, revealed, wait_for_turn
 from .compiler import KernelLaunch, dot_options, index_type, jit, typed
 from .routes import arguments, follow
 
@@ -55,8 +55,8 @@ def _product(
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    m, n, k = sizes
-    heads, heads_per_a, images_per_a = batch
+    m, k = sizes
+    n, heads, heads_per_a, images_per_a = revealed(batch)
     across, down = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
     tile, matrix = tl.program_id(0) % (across * down), (tl.program_id(0) // (across * down)).to(INT)
     head, image = matrix % heads, matrix // heads
@@ -98,8 +98,12 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     tile, tensors = choose_tile(task), (task.a, task.b)
     (m, n, heads, images), (k, _, a_heads, a_images) = task.dst.sizes, task.a.sizes
     memory: list[torch.Tensor] = [typed(each.operand, call) for each in tensors]
-    numbers = (m, n, k), (heads, heads // a_heads, images // a_images), *(each.strides for each in tensors)
-    finish, finish_args = maps.finishing(task, maps.Tile(tile.n, tile.m), call)
+    numbers = (
+        (m, k),
+        hidden(n, heads, heads // a_heads, images // a_images),
+        *(each.moves for each in tensors),
+    )
+    finish, finish_args = maps.finishing(task, tiling.Tile(tile.n, tile.m), call)
     options = {
         "FINISH": finish,
         "IS_ROUTED": task.routes is not None,

@@ -8,7 +8,7 @@ import triton.language as tl
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
-from . import maps
+from . import maps, tiling
 from .access import prefetch, wait_for_turn
 from .block_dots import BLOCK_DOTS, RESTORE
 from .compiler import KernelLaunch, index_type, jit, typed
@@ -75,7 +75,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     dot, words = BLOCK_DOTS[task.a.operand.type], task.a.bits
     (m, n, heads, images), (count, blocks, _, a_heads, a_images) = task.dst.sizes, words.sizes
     tile, a = choose_tile(task.a.operand.type, m, blocks * dot.lanes), typed(words.operand, call)
-    finish, finish_args = maps.finishing(task, maps.Tile(1, tile.rows), call)
+    finish, finish_args = maps.finishing(task, tiling.Tile(1, tile.rows), call)
     args = (
         (m, n, blocks),
         (heads, heads // a_heads, images // a_images),

@@ -7,6 +7,7 @@ from ggmlops.kernels.scanning import Scan, ScanPrinter
 
 from . import maps
 from .compiler import KernelLaunch
+from .tiling import Tile
 
 _WARP_ELEMENTS = 512  # with one warp to a program, a row's sum needs no barrier
 _STAGES = 3  # the next tokens load while this one is worked on
@@ -22,5 +23,5 @@ class _Printer(ScanPrinter, maps.MapPrinter):
 
 def launch(task: Scan, call: Call) -> KernelLaunch:
     columns = max(1 << (task.sizes[0] - 1).bit_length(), 16)
-    tile = maps.Tile(max(_WARP_ELEMENTS // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
+    tile = Tile(max(_WARP_ELEMENTS // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
     return maps.launch(task, call, tile, _Printer)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ggmlops.kernels.products import Attention
 
+from .access import hidden
 from .compiler import jit
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -14,14 +15,15 @@ LOWEST = tl.constexpr(-3e38)  # a finite start for a maximum, so that a wholly m
 
 
 def numbers(task: Attention) -> list[Any]:
-    """A kernel's arguments `sizes`, `groups`, `steps`, `scale`, `max_bias` and `softcap`."""
+    """A kernel's arguments `widths`, `sizes`, `groups`, `steps`, `scale`, `max_bias` and `softcap`."""
     (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
-    groups = [(heads // each.sizes[2], images // each.sizes[3]) for each in (task.k, task.v)]
-    mask_planes, mask_steps = (task.mask.sizes[2:], task.mask.strides) if task.mask else ((1, 1), (0,) * 4)
-    steps = [each.strides for each in (task.dst, task.q, task.k, task.v)]
+    groups = [hidden(heads // each.sizes[2], images // each.sizes[3]) for each in (task.k, task.v)]
+    mask_planes, mask_steps = (task.mask.sizes[2:], task.mask.moves) if task.mask else ((1, 1), (0,) * 4)
+    steps = [each.moves for each in (task.dst, task.q, task.k, task.v)]
     return [
-        (k_width, v_width, queries, keys, heads),
-        (*groups, mask_planes),
+        (k_width, v_width),
+        hidden(queries, keys, heads),
+        (*groups, hidden(*mask_planes)),
         (*steps, mask_steps, task.sinks.strides[0] if task.sinks else 0),
         *map(float, (task.scale, max(task.max_bias, 0), task.softcap)),
     ]

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ggmlops.backend import Call, Replay
 
-from .access import converted, wait_for_turn
+from .access import converted, hidden, revealed, wait_for_turn
 from .compiler import KernelLaunch, in_turn, index_type, jit, typed
 from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
 from .tasks import SplitAttention, padded
@@ -16,14 +16,15 @@ from .tasks import SplitAttention, padded
 
 @jit
 def _attend(
-    parts: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, mask: tl.tensor, splits: tl.tensor,
-    sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
+    parts: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, mask: tl.tensor,
+    widths: tl.tuple, sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, HAS_CAP: tl.constexpr,
     INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    k_width, v_width, queries, keys, heads = sizes
-    k_group, v_group, mask_planes = groups
+    k_width, v_width = widths
+    queries, keys, heads, splits = revealed(sizes)
+    k_group, v_group, mask_planes = revealed(groups[0]), revealed(groups[1]), revealed(groups[2])
     _, q_steps, k_steps, v_steps, mask_steps, _ = steps
     # The first keys go first, since the later ones are more often masked.
     rows = tl.num_programs(0) // splits
@@ -64,11 +65,12 @@ def _attend(
 
 @jit
 def _join(
-    dst: tl.tensor, parts: tl.tensor, sinks: tl.tensor, splits: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
+    dst: tl.tensor, parts: tl.tensor, sinks: tl.tensor, v_width: tl.tensor, sizes: tl.tuple,
+    dst_steps: tl.tuple, sink_step: tl.tensor,
     SPLITS: tl.constexpr, V_WIDTH: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, v_width, queries, _, heads = sizes
-    dst_steps, row = steps[0], tl.program_id(0).to(INT)
+    queries, _, heads, splits = revealed(sizes)
+    row = tl.program_id(0).to(INT)
     query, head, image = row % queries, row // queries % heads, row // queries // heads
     which, es = tl.arange(0, SPLITS), tl.arange(0, V_WIDTH).to(INT)
     parts += (row * splits + which) * (V_WIDTH + 4)
@@ -81,7 +83,7 @@ def _join(
     factors = tl.exp2(tops - top)
     weight = tl.sum(weights * factors)
     if sinks is not None:
-        weight += tl.exp2(converted(tl.load(sinks + head * steps[5]), tl.float32) * LOG2_E - top)
+        weight += tl.exp2(converted(tl.load(sinks + head * sink_step), tl.float32) * LOG2_E - top)
     result = tl.sum(totals * factors[:, None], 0) * tl.where(weight == 0, 0.0, 1 / weight)
     dst += es * dst_steps[0] + query * dst_steps[1] + head * dst_steps[2] + image * dst_steps[3]
     tl.store(dst, converted(result, dst.dtype.element_ty), es < v_width)
@@ -91,10 +93,11 @@ def launch(split: SplitAttention, call: Call) -> Replay:
     task, (_, splits, rows) = split.task, split.parts.sizes
     tensors = task.dst, split.parts, task.q, task.k, task.v, task.mask, task.sinks
     dst, parts, *sources, sinks = (each and typed(each.operand, call) for each in tensors)
-    sizes, groups, steps, *floats = numbers(task)
+    widths, sizes, groups, steps, *floats = numbers(task)
+    sizes += hidden(splits)
     shared = {"V_WIDTH": padded(task.v.sizes[0]), "INT": index_type(split.operands), "enable_fp_fusion": True}
     options = {"KEYS": split.keys, "K_WIDTH": padded(task.k.sizes[0]), "HAS_CAP": task.softcap != 0}
-    args = [parts, *sources, splits, sizes, groups, steps, *floats]
+    args = [parts, *sources, widths, sizes, groups, steps, *floats]
     attend = KernelLaunch(
         _attend, (rows * splits,), args, shared | options | {"num_warps": 8, "num_stages": 1}
     )
@@ -102,4 +105,5 @@ def launch(split: SplitAttention, call: Call) -> Replay:
         "SPLITS": max(triton.next_power_of_2(splits), 8),
         "num_warps": 1 if splits <= 8 else 4,
     }
-    return in_turn([attend, KernelLaunch(_join, (rows,), [dst, parts, sinks, splits, sizes, steps], joining)])
+    args = [dst, parts, sinks, widths[1], sizes, steps[0], steps[-1]]
+    return in_turn([attend, KernelLaunch(_join, (rows,), args, joining)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import experts, products, reduction, rotary
+from ggmlops.kernels import experts, products, reduction, rotary, sorting
 from ggmlops.kernels.elementwise import copy
 from ggmlops.kernels.products import Attention, Decoding, MatMul
 from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
@@ -57,6 +57,13 @@ def repeat_back(node: Tensor) -> list[Map]:
 def rope(node: Tensor) -> list[Map]:
     """On a small tensor a second launch costs more than each head working out its own angles."""
     return rotary.rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
+
+
+def top_k_mask(node: Tensor) -> list[Map]:
+    """Once most cache lines of a row hold a kept cell, it is cheaper to read the mask in order."""
+    blocks = (*node.src, None, None)[3]
+    cells = node.src[1].ne[0] * (blocks.ne[0] if blocks else 1)
+    return sorting.top_k_mask(node, by_marks=cells * 64 >= node.ne[0])
 
 
 class AttentionTile(NamedTuple):

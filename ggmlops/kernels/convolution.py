@@ -5,7 +5,7 @@ a position on each spatial axis, and an image. A kernel has taps and channels, a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product as combinations
 
 from ..graph import Tensor
@@ -19,6 +19,9 @@ from .tasks import Map, Strided, Task, lowers, views
 
 _WIDE = 8  # elements in a run that is worth making the columns of a task
 _BOX_BYTES = 64 * 2**20  # patches are many times the image, so they are made for a part of it at a time
+
+# To or from patches: the result comes first.
+Mover = Callable[[Strided, Strided, Sequence[Slide]], list[Task]]
 
 
 def _split(tensor: Strided, axis: int, *sizes: int) -> Strided:
@@ -70,7 +73,7 @@ def _gather(patches: Strided, image: Strided, window: Sequence[Slide]) -> Map:
     )
 
 
-def _unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
+def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
     if 0 in image.sizes:
         return zeros(patches)
     if window[0].taps >= _WIDE:
@@ -80,8 +83,8 @@ def _unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[T
     return [_gather(planes, image, window), copy(patches, planes)]
 
 
-def _fold(image: Strided, patches: Strided, window: Sequence[Slide]) -> list[Task]:
-    """The adjoint of `_unfold`: each pixel is the sum of its places in the patches."""
+def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list[Task]:
+    """The adjoint of `unfold`: each pixel is the sum of its places in the patches."""
     if 0 in patches.sizes:
         return zeros(image)
     tasks, rank = Steps(), len(window)
@@ -107,30 +110,32 @@ def _as_im2col(
 
 
 @lowers("IM2COL")
-def im2col(node: Tensor) -> list[Task]:
-    return _unfold(*_as_im2col(node, *views(node)))
+def im2col(node: Tensor, unfold: Mover = unfold) -> list[Task]:
+    return unfold(*_as_im2col(node, *views(node)))
 
 
 @lowers("IM2COL_BACK")
-def im2col_back(node: Tensor) -> list[Task]:
+def im2col_back(node: Tensor, fold_back: Mover = fold_back) -> list[Task]:
     dst, gradient, kernel = views(node)
     patches, image, window = _as_im2col(node, gradient, kernel, dst)
-    return _fold(image, patches, window)
+    return fold_back(image, patches, window)
 
 
 @lowers("IM2COL_3D")
-def im2col_3d(node: Tensor) -> list[Task]:
+def im2col_3d(node: Tensor, unfold: Mover = unfold) -> list[Task]:
     (dst, kernel, image), (*steps, channels) = views(node), node.params.values()
     taps, batch = kernel.sizes[:3], image.sizes[3] // channels
     patches = _split(_split(dst, 3, dst.sizes[3] // batch, batch), 0, *taps, channels)
-    return _unfold(patches, _split(image, 3, channels, batch), slides(taps, steps))
+    return unfold(patches, _split(image, 3, channels, batch), slides(taps, steps))
 
 
 @lowers("COL2IM_1D")
 def col2im_1d(node: Tensor) -> list[Task]:
     (dst, columns), (stride, channels, pad) = views(node), node.params.values()
     taps = columns.sizes[0] // channels
-    return _fold(_first(dst, 3), _split(_first(columns, 3), 0, taps, channels), [Slide(taps, stride, pad)])
+    return fold_back(
+        _first(dst, 3), _split(_first(columns, 3), 0, taps, channels), [Slide(taps, stride, pad)]
+    )
 
 
 def _boxes(sizes: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
@@ -198,7 +203,7 @@ def _stamp(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide
     patches = tasks.scratch("f32", sizes, [*positions, *space, channel, which])
     as_matrix = tasks.joined(patches, positions, [*space, channel], [which])
     tasks.append(product(as_matrix, pixels, filters, kernel.operand.type))
-    return [*tasks, *_fold(dst, patches, window)]
+    return [*tasks, *fold_back(dst, patches, window)]
 
 
 @lowers("CONV_TRANSPOSE_1D")

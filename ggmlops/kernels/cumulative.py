@@ -2,10 +2,11 @@
 
 from ..arrays import aligned
 from ..graph import Tensor
-from .expr import COLUMN, INDEX, ROW, Expr, arg, fold, minimum, over_row, stride, where
+from .expr import COLUMN, INDEX, ROW, Expr, arg, fold, minimum, over_row, running_sum, stride, where
 from .tasks import Map, Strided, lowers, views
 
 _BLOCK = 16
+_PIECE = 4096
 
 
 def _running_sum(dst: Strided, src: Strided, offset: int) -> list[Map]:
@@ -34,3 +35,20 @@ def _running_sum(dst: Strided, src: Strided, offset: int) -> list[Map]:
 def cumsum(node: Tensor) -> list[Map]:
     dst, src = views(node)
     return _running_sum(dst, src, 0)
+
+
+def cumsum_in_pieces(node: Tensor) -> list[Map]:
+    """For a backend that has `running_sum`. Each piece of a long row adds up the sums of those before it."""
+    dst, src = views(node)
+    (length, *outer), rest = src.sizes, INDEX[2:5]
+    if length <= _PIECE:
+        return [Map(dst.sizes, dst.store(INDEX, running_sum(src.load(INDEX))))]
+    if length > _PIECE**2:
+        return cumsum(node)
+    sizes, at = (_PIECE, -(-length // _PIECE), *outer), [ROW * _PIECE + COLUMN, *rest]
+    exists, sums = at[0] < stride(length), Strided.scratch("f32", sizes[1:])
+    value, before = src.load(at, exists), over_row("sum", sums.load([COLUMN, *rest], COLUMN < ROW))
+    return [
+        Map(sizes, sums.store(INDEX[1:5], over_row("sum", value))),
+        Map(sizes, dst.store(at, running_sum(value) + before, exists)),
+    ]

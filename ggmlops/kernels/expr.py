@@ -160,6 +160,11 @@ def maximum(a: Value, b: Value) -> Expr:
     return where(apply("lt", b, a, kind="bool"), a, b)
 
 
+def largest(a: Value, b: Value) -> Expr:
+    """The larger of two floats; NaN if either is."""
+    return apply("largest", a, b)
+
+
 def fma(a: Value, b: Value, c: Value) -> Expr:
     """`a * b + c`, fused where the device can."""
     return apply("fma", a, b, c)
@@ -215,6 +220,13 @@ def fold_several(
     loop = Expr("fold", totals[0].kind, count, *totals, *step(carried, counter), detail=(counter, carried))
     loop.free = (loop.free | {COLUMN}) - {counter, *carried}
     return [Expr("folded", total.kind, loop, detail=which) for which, total in enumerate(totals)]
+
+
+def running_sum(value: Expr) -> Expr:
+    """The sum of `value` up to this column. Only for a backend that holds the task's whole row at once."""
+    summed = Expr("running_sum", value.kind, value)
+    summed.free |= {COLUMN}
+    return summed
 
 
 def over_row(combine: Literal["sum", "max"], value: Expr) -> Expr:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..graph import Tensor
-from .expr import Expr, Value, arg, maximum, minimum, real, to_float, where
+from .expr import Expr, Value, arg, largest, maximum, minimum, real, to_float, where
 from .scratch import zeros
 from .sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap
 from .tasks import Map, Strided, Task, lowers, views
@@ -20,7 +20,7 @@ def _window(node: Tensor) -> list[Slide]:
 
 
 def _number(window: Sequence[Slide], tap: Sequence[Expr]) -> Expr:
-    return tap[0] + tap[1] * arg(window[0].taps)
+    return tap[0] + tap[1] * (window[0].taps if tap[1].op == "const" else arg(window[0].taps))
 
 
 class _Windows:
@@ -31,21 +31,35 @@ class _Windows:
         self._sizes, self.index = in_memory_order(dst)
         self._leaving = leaving_axes(image, window, dst.sizes)
 
+    def _seen(self, tap: Sequence[Expr]) -> list[Expr]:
+        moved = [slide.tap(at, k) for slide, at, k in zip(self._window, self.index, tap, strict=False)]
+        return [*moved, *self.index[len(moved) :]]
+
     def fold(self, initial: Value, padding: float, step: Callable[..., Expr]) -> Expr:
         """`step(total, pixel, *tap)` for each tap."""
 
         def visit(total: Expr, *tap: Expr) -> Expr:
-            seen = [slide.tap(at, k) for slide, at, k in zip(self._window, self.index, tap, strict=False)]
+            seen = self._seen(tap)
             inside = self._image.contains(seen, self._leaving)
-            pixel = self._image.load([*seen, *self.index[len(seen) :]], inside)
+            pixel = self._image.load(seen, inside)
             return step(
                 total, pixel if inside is None or not padding else where(inside, pixel, padding), *tap
             )
 
         return over_window([slide.taps for slide in self._window], initial, visit)
 
-    def largest(self) -> Expr:
-        return self.fold(_LOWEST, _LOWEST, lambda top, x, *_: where(x.equals(x), maximum(x, top), x))
+    def largest(self, clamps: bool = False) -> Expr:
+        """With `clamps` a tap in the padding needs no test: it reads the edge, which is in its window."""
+        axes = zip(self._window, self._dst.sizes, self._image.sizes, strict=False)
+        if clamps and all(
+            n and s.pad < s.taps and (count - 1) * s.stride - s.pad < n for s, count, n in axes
+        ):
+
+            def step(top: Expr, *tap: Expr) -> Expr:
+                return largest(self._image.load(self._image.nearest(self._seen(tap), self._leaving)), top)
+
+            return over_window([slide.taps for slide in self._window], _LOWEST, step)
+        return self.fold(_LOWEST, _LOWEST, lambda top, x, *_: largest(x, top))
 
     def task(self, value: Expr) -> Map:
         lean = interior(self._image, self._window, self.index, self._leaving)
@@ -53,11 +67,11 @@ class _Windows:
 
 
 @lowers("POOL_1D POOL_2D")
-def pool(node: Tensor) -> list[Task]:
+def pool(node: Tensor, clamps: bool = False) -> list[Task]:
     (dst, image), window = views(node), _window(node)
     windows = _Windows(dst, image, window)
     if node.params.op == "max":
-        return [windows.task(windows.largest())]
+        return [windows.task(windows.largest(clamps))]
     total = windows.fold(0.0, 0.0, lambda total, x, *_: total + x)
     if len(window) > 1 or not window[0].pad:
         return [windows.task(total * real(1 / math.prod(slide.taps for slide in window)))]
@@ -67,7 +81,7 @@ def pool(node: Tensor) -> list[Task]:
 
 
 @lowers("POOL_2D_BACK")
-def pool_2d_back(node: Tensor) -> list[Task]:
+def pool_2d_back(node: Tensor, overlap: Callable[..., Map] = overlap) -> list[Task]:
     (dst, gradient, image), window = views(node), _window(node)
     if 0 in gradient.sizes:
         return zeros(dst)

@@ -1,12 +1,12 @@
 """Resizing, one axis at a time. Positions are fractions of integers, so every device picks the same taps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from ..graph import Tensor
 from ..params import Params
-from .expr import INDEX, Expr, arg, fma, fold, maximum, minimum, real, to_float, where
+from .expr import INDEX, Expr, arg, fma, fold, maximum, real, to_float, where
 from .tasks import Map, Strided, lowers, views
 
 Read = Callable[[Expr], Expr]  # the source's element at a position on the axis, or at the nearer edge
@@ -56,41 +56,46 @@ def _averaged(read: Read, before: Expr, past: Expr, radius: Fraction, n: int) ->
     return weighted(read) / weighted(lambda position: 1)
 
 
-def _resize(dst: Strided, src: Strided, axis: int, params: Params) -> Map:
-    """Resize one axis by the mode, and the two outer ones by the nearest element."""
+def _resize(dst: Strided, src: Strided, axes: Sequence[int], params: Params) -> Map:
+    """Resize these axes by the mode, from the last, and the two outer ones by the nearest element."""
     steps = [Fraction(n, size) for n, size in zip(src.sizes, dst.sizes, strict=True)]
-    index = [_scaled(position, step) for position, step in zip(INDEX, steps, strict=False)]
-    n, size = src.sizes[axis], dst.sizes[axis]
-    step = Fraction(n - 1, size - 1) if params.align_corners and min(n, size) > 1 else steps[axis]
+    for axis in axes:
+        if params.align_corners and min(n := src.sizes[axis], size := dst.sizes[axis]) > 1:
+            steps[axis] = Fraction(n - 1, size - 1)
 
-    def load(position: Expr) -> Expr:
-        return src.load([*index[:axis], position, *index[axis + 1 :]])
+    def value(index: Sequence[Expr], axes: Sequence[int]) -> Expr:
+        if not axes or params.mode == "nearest":
+            return src.load(index)
+        (axis, *others), n = axes, src.sizes[axes[0]]
 
-    def read(position: Expr) -> Expr:
-        return load(minimum(maximum(position, 0), arg(n - 1)))
+        def read(position: Expr) -> Expr:
+            return value(src.nearest([*index[:axis], position, *index[axis + 1 :]], [axis]), others)
 
-    centre = _centre(INDEX[axis], step, params.align_corners)
-    if params.mode == "nearest" or n == size:
-        value = load(_scaled(INDEX[axis], step))
-    elif params.antialias and step > 1:
-        value = _averaged(read, *centre, step, n)
-    else:
-        value = (_cubic if params.mode == "bicubic" else _linear)(read, *centre)
-    task = Map(dst.sizes, dst.store(INDEX, value))
+        if n == dst.sizes[axis]:
+            return value(index, others)
+        if params.antialias and steps[axis] > 1:
+            return _averaged(read, *centres[axis], steps[axis], n)
+        return (_cubic if params.mode == "bicubic" else _linear)(read, *centres[axis])
+
+    centres = {axis: _centre(INDEX[axis], steps[axis], params.align_corners) for axis in axes}
+    nearest = [_scaled(position, step) for position, step in zip(INDEX, steps, strict=False)]
+    task = Map(dst.sizes, dst.store(INDEX, value(nearest, axes)))
     task.needs_64_bits |= any(
-        (each.numerator + 1) * (count + 1) >= 2**29
-        for each, count in zip((step, *steps), (size, *dst.sizes), strict=True)
+        (step.numerator + 1) * (count + 1) >= 2**29 for step, count in zip(steps, dst.sizes, strict=True)
     )
     return task
 
 
 @lowers("UPSCALE")
-def upscale(node: Tensor) -> list[Map]:
+def upscale(node: Tensor, in_one_pass: Sequence[str] = ()) -> list[Map]:
+    """`in_one_pass` has the modes whose taps a backend gathers faster than it passes over memory again."""
     dst, src = views(node)
     changed = [axis for axis in (0, 1) if dst.sizes[axis] != src.sizes[axis]]
     if len(changed) < 2:
-        return [_resize(dst, src, max(changed, default=1), node.params)]
+        return [_resize(dst, src, changed, node.params)]
     # The pass along the rows gathers, so it goes where the rows are fewer.
     first, second = (0, 1) if src.sizes[1] < dst.sizes[1] else (1, 0)
+    if node.params.mode in in_one_pass and not node.params.antialias:
+        return [_resize(dst, src, [second, first], node.params)]
     between = Strided.scratch("f32", [(src if axis == second else dst).sizes[axis] for axis in range(4)])
-    return [_resize(between, src, first, node.params), _resize(dst, between, second, node.params)]
+    return [_resize(between, src, [first], node.params), _resize(dst, between, [second], node.params)]

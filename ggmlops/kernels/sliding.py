@@ -1,15 +1,21 @@
 """The sliding window family: each element of the result reads a neighbourhood."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from ..graph import Tensor
 from .elementwise import copy
-from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold, lift
+from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold, lift, stride
 from .tasks import Map, Strided, all_of, lowers, views
 
 _UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
 _SHORT_FILTER, _TOKENS_WORTH_A_COPY = 9, 8
+_CELL = 4  # pixels, each of which is a store
+
+Term = Callable[[Sequence[Expr], Sequence[Expr], Sequence[Expr], Expr | None], Expr]
 
 
 def in_memory_order(dst: Strided) -> tuple[list[int], list[Expr]]:
@@ -28,9 +34,8 @@ class Slide(NamedTuple):
 
     def tap(self, position: Expr, k: Expr) -> Expr:
         """Where tap `k` of the window at `position` lies in the source."""
-        return position * (1 if self.stride == 1 else arg(self.stride)) + (
-            k * arg(self.dilation) - arg(self.pad)
-        )
+        step, pad, dilation = _arguments(self, COLUMN in position.free | k.free)
+        return position * step + (k * dilation - pad)
 
     def interior(self, n: int) -> range:
         """The positions whose windows lie wholly inside a source of `n` elements."""
@@ -44,20 +49,39 @@ class Slide(NamedTuple):
 
     def visitor(self, place: Expr, attempt: Expr) -> tuple[Expr, Expr, Expr | None]:
         """A window that may cover a place, the tap that would lie there, and whether it does."""
-        cell, phase = self._divided(place + arg(self.pad))
+        step, pad, dilation = _arguments(self, COLUMN in place.free)
+        cell, phase = self._divided(place + pad)
         if self.dilation > 1:
-            back, rest = self._divided(attempt * arg(self.dilation))
+            back, rest = self._divided(attempt * dilation)
             return cell - back, attempt, rest.equals(phase) if self.stride > 1 else None
-        k = phase + attempt * arg(self.stride)
+        k = phase + attempt * step
         return cell - attempt, k, k < arg(self.taps) if self.taps % self.stride else None
+
+    def covering(self, phase: int) -> list[tuple[int, int]]:
+        """Each window over the place `cell * stride + phase`, counted from `cell`, and its tap there."""
+        shifts = [divmod(phase + self.pad - k * self.dilation, self.stride) for k in range(self.taps)]
+        return [(shift, k) for k, (shift, rest) in enumerate(shifts) if not rest]
 
     def _divided(self, value: Expr) -> tuple[Expr, Expr]:
         if self.stride == 1:
             return value, lift(0)
         if self.stride.bit_count() == 1:
             return value >> arg(self.stride.bit_length() - 1), value & arg(self.stride - 1)
-        whole = value // arg(self.stride)
-        return whole, value - whole * arg(self.stride)
+        step = _arguments(self, False)[0]
+        whole = value // step
+        return whole, value - whole * step
+
+
+@lru_cache(maxsize=256)
+def _arguments(slide: Slide, along_columns: bool) -> tuple[Value, Value, Value]:
+    """Its stride, pad and dilation. All taps get the same ones, so that a compiler shares their work.
+
+    Only along the columns do the plain values make loads wider, and so earn a kernel of their own.
+    """
+    if not along_columns:
+        return arg(slide.stride), arg(slide.pad), arg(slide.dilation)
+    step, dilation = (1 if n == 1 else stride(n) for n in (slide.stride, slide.dilation))
+    return step, arg(slide.pad) if slide.pad else 0, dilation
 
 
 def slides(taps: Sequence[int], steps: Sequence[int]) -> list[Slide]:
@@ -94,20 +118,55 @@ def overlap(
     dst: Strided,
     window: Sequence[Slide],
     positions: Sequence[int],
-    term: Callable[[Sequence[Expr], Sequence[Expr], Sequence[Expr], Expr | None], Expr],
+    term: Term,
+    order: Sequence[int] = (),
 ) -> Map:
     """Each element is the sum of `term(position, tap, outer axes, when)` over the windows that cover it.
 
-    The term must be 0 unless `when` holds.
+    The term must be 0 unless `when` holds. `order` has the axes of `dst` as the task's, if those differ.
     """
+    order = order or range(len(dst.sizes))
+    index = [INDEX[order.index(axis)] for axis in range(len(order))]
+
+    limits = [arg(n) for n in positions]
 
     def add(total: Expr, *attempts: Expr) -> Expr:
-        found = [slide.visitor(*each) for slide, *each in zip(window, INDEX, attempts, strict=False)]
+        found = [slide.visitor(*each) for slide, *each in zip(window, index, attempts, strict=False)]
         at, tap, fits = zip(*found, strict=True)
-        exists = [(each >= 0) & (each < arg(n)) for each, n in zip(at, positions, strict=False)]
-        return total + term(at, tap, INDEX[len(window) : len(dst.sizes)], all_of([*fits, *exists]))
+        exists = [(each >= 0) & (each < n) for each, n in zip(at, limits, strict=False)]
+        return total + term(at, tap, index[len(window) :], all_of([*fits, *exists]))
 
-    return Map(dst.sizes, dst.store(INDEX, over_window([slide.visits for slide in window], 0.0, add)))
+    total = over_window([slide.visits for slide in window], 0.0, add)
+    return Map([dst.sizes[axis] for axis in order], dst.store(index, total))
+
+
+def overlap_by_cells(dst: Strided, window: Sequence[Slide], positions: Sequence[int], term: Term) -> Map:
+    """`overlap`, where each element of the task writes the cell of pixels that one stride moves over.
+
+    Which taps reach which pixel of a cell is known before compiling, and the pixels share their loads.
+    """
+    rank, limits, stores = len(window), [arg(n) for n in positions], []
+    if (
+        math.prod(slide.stride for slide in window) > _CELL
+        or max(slide.taps for slide in window) > _UNROLLED_TAPS
+    ):
+        return overlap(dst, window, positions, term)
+    outer, cells = (
+        INDEX[rank : len(dst.sizes)],
+        [-(-n // each.stride) for n, each in zip(dst.sizes, window, strict=False)],
+    )
+    ragged = [axis for axis, slide in enumerate(window) if dst.sizes[axis] % slide.stride]
+    for phases in product(*(range(slide.stride) for slide in window)):
+        total = lift(0.0)
+        for found in product(*map(Slide.covering, window, phases)):
+            at = [cell + shift for cell, (shift, _) in zip(INDEX, found, strict=False)]
+            exists = all_of([(each >= 0) & (each < n) for each, n in zip(at, limits, strict=False)])
+            total += term(at, [lift(k) for _, k in found], outer, exists)
+        pixel = [
+            cell * slide.stride + phase for cell, slide, phase in zip(INDEX, window, phases, strict=False)
+        ]
+        stores.append(dst.store([*pixel, *outer], total, dst.contains(pixel, ragged)))
+    return Map([*cells, *dst.sizes[rank:]], *stores)
 
 
 @lowers("CONV_2D_DW")
@@ -126,12 +185,12 @@ def conv_2d_dw(node: Tensor) -> list[Map]:
 
 
 @lowers("SSM_CONV")
-def ssm_conv(node: Tensor) -> list[Map]:
+def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
     """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
     dst, sx, weights = views(node)
     sx, weights = sx.turned, weights.turned
     tokens, taps, tasks = dst.sizes[1], weights.sizes[1], []
-    if tokens >= _TOKENS_WORTH_A_COPY:
+    if packs_weights and tokens >= _TOKENS_WORTH_A_COPY:
         packed = Strided.scratch("f32", weights.sizes)
         tasks, weights = [copy(packed, weights)], packed
 

@@ -4,13 +4,13 @@ A stage merges sorted runs: an element finds its place by counting, in each run 
 before it. The first stage starts from runs of one. For TOP_K, only the head of each merged run is kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..arrays import aligned
 from ..graph import Tensor
 from .elementwise import elementwise
-from .expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum, over_row, where
+from .expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum, over_row, stride, where
 from .tasks import Map, Strided, lowers, views
 
 # The bits of a float type without the sign, and those of its infinity.
@@ -26,22 +26,26 @@ class _Entries:
     """Rows of keys, which ascend in the order wanted, and the index in the source that each came from."""
 
     count: int
-    key: Callable[..., Expr]  # (position, outer indices)
+    key: Callable[..., Expr]  # (position, outer indices, when=None)
     index: Callable[..., Expr]
 
     @classmethod
     def of(cls, src: Strided, descends: bool) -> "_Entries":
         (magnitude, infinity), words = MAGNITUDES[src.operand.type], src.bits
 
-        def key(*place: Expr) -> Expr:
-            bits = words.load(place)
+        def key(*place: Expr, when: Expr | None = None) -> Expr:
+            bits = words.load(place, when)
             size = bits & magnitude
             low, high = (size, 0 - size) if descends else (0 - size, size)
             return where(
                 size > infinity, -infinity - 1 if descends else infinity + 1, where(bits < 0, low, high)
             )
 
-        return cls(src.sizes[0], key, lambda position, *outer: position)
+        return cls(src.sizes[0], key, lambda position, *outer, when=None: position)
+
+
+def _reader(tensor: Strided) -> Callable[..., Expr]:
+    return lambda *at, when=None: tensor.load(at, when)
 
 
 class _Spare:
@@ -55,7 +59,7 @@ class _Spare:
         self._size = self._size or aligned(4 * Strided.scratch("i32", sizes).operand.size)  # none is larger
         self._turn = 1 - self._turn
         keys, indices = (Strided.scratch("i32", sizes, (2 * self._turn + k) * self._size) for k in range(2))
-        return _Entries(count, lambda *at: keys.load(at), lambda *at: indices.load(at)), keys, indices
+        return _Entries(count, _reader(keys), _reader(indices)), keys, indices
 
 
 def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Expr]:
@@ -90,12 +94,13 @@ def _largest(dst: Strided, entries: _Entries) -> list[Map]:
     while True:
         width = min(entries.count, _ARGMAX_PART)
         parts = -(-entries.count // width)
-        position = INDEX[1] * arg(width) + COLUMN
-        if entries.count % width:
-            position = minimum(position, arg(entries.count - 1))
-        key = entries.key(position, *outer)
+        position = INDEX[1] * stride(width) + COLUMN
+        exists = position < stride(entries.count) if entries.count % width else None
+        key = entries.key(position, *outer, when=exists)
+        key = key if exists is None else where(exists, key, _LAST)
         least = 0 - over_row("max", 0 - key)
-        index = 0 - over_row("max", where(key.equals(least), 0 - entries.index(position, *outer), -_LAST))
+        found = entries.index(position, *outer, when=exists)
+        index = 0 - over_row("max", where(key.equals(least), 0 - found, -_LAST))
         sizes, at = (width, parts, *dst.sizes[1:]), INDEX[1:5]
         if parts == 1:
             return [*tasks, Map(sizes, dst.store(at, index))]
@@ -137,26 +142,39 @@ def sort(node: Tensor) -> list[Map]:
 
 
 @lowers("TOP_K_MASK")
-def top_k_mask(node: Tensor) -> list[Map]:
-    """Fill with -inf, and then copy the kept cells. Threads that share a cell write the same value."""
+def top_k_mask(node: Tensor, by_marks: bool = False) -> list[Map]:
+    """Fill with -inf, and then copy the kept cells. Threads that share a cell write the same value.
+
+    `by_marks` scatters only a byte for each kept cell, and then passes over the whole mask in order.
+    """
     dst = views(node)[0]
     mask, picks, score, blocks, extra = (
         Strided.of(slot, each) if each else None
         for slot, each in enumerate((*node.src, None, None, None)[:5])
     )
     assert mask and picks
-    member, outer = INDEX[1], INDEX[2:5]
-    row = [i if m == n else i % arg(m) for i, m, n in zip(outer, mask.sizes[1:], dst.sizes[1:], strict=True)]
+    member, outer, marks = INDEX[1], INDEX[2:5], Strided.scratch("i8", dst.sizes)
+    heights = list(zip(mask.sizes[1:], dst.sizes[1:], strict=True))
+
+    def tiled(row: Sequence[Expr]) -> list[Expr]:
+        return [i if m == n else i % arg(m) for i, (m, n) in zip(row, heights, strict=True)]
 
     def below(value: Expr, count: int) -> Expr:
         return (value >= 0) & (value < arg(count))
 
     def keep(cell: Expr, is_live: Expr | None, columns: int, members: int = 1) -> Map:
         exists = below(cell, dst.sizes[0]) if is_live is None else below(cell, dst.sizes[0]) & is_live
-        store = dst.bits.store([cell, *outer], mask.bits.load([cell, *row], exists), exists)
+        if by_marks:
+            store = marks.store([cell, *outer], 1, exists)
+        else:
+            store = dst.bits.store([cell, *outer], mask.bits.load([cell, *tiled(outer)], exists), exists)
         return Map((columns, members, *dst.sizes[1:]), store)
 
-    tasks = [elementwise(dst, [], lambda: -float("inf"))]
+    tasks = [
+        elementwise(marks.words or marks, [], lambda: 0)
+        if by_marks
+        else elementwise(dst, [], lambda: -float("inf"))
+    ]
     if all(each.operand.size for each in (picks, score, blocks) if each):
         pick = picks.load([COLUMN, *outer])
         is_live = below(pick, blocks.sizes[1] if blocks else (score or dst).sizes[0])
@@ -166,4 +184,10 @@ def top_k_mask(node: Tensor) -> list[Map]:
         tasks.append(keep(cell, is_live, picks.sizes[0], blocks.sizes[0] if blocks else 1))
     if extra and extra.operand.size:
         tasks.append(keep(extra.load([COLUMN, *outer]), None, extra.sizes[0]))
+    if by_marks:
+        magnitude, infinity = MAGNITUDES[dst.operand.type]
+        value = where(
+            marks.load(INDEX) > 0, mask.bits.load([COLUMN, *tiled(INDEX[1:4])]), infinity + ~magnitude
+        )
+        tasks.append(Map(dst.sizes, dst.bits.store(INDEX, value)))
     return tasks

@@ -23,6 +23,7 @@ from .expr import (
     arg,
     lift,
     maximum,
+    minimum,
     near_edges,
     stride,
     to_float,
@@ -150,6 +151,11 @@ class Strided:
         return list(zip(self.sizes, self.strides, strict=True))
 
     @property
+    def moves(self) -> tuple[int, ...]:
+        """The strides, with 0 for each outer axis of one position, which then spoils no alignment."""
+        return (self.strides[0], *(0 if n == 1 else step for n, step in self.axes[1:]))
+
+    @property
     def turned(self) -> Strided:
         """With the first two axes swapped."""
         columns, rows, *outer = self.axes
@@ -160,6 +166,18 @@ class Strided:
         # Which axes are packed or repeated belongs to the layout that a kernel is compiled for.
         return [step if step in (0, 1) else stride(step) for step in self.strides]
 
+    @cached_property
+    def _limits(self) -> list[Expr]:
+        # Made once, since a compiler shares the work between taps only where it sees the same argument.
+        return [arg(n) for n in self.sizes]
+
+    def nearest(self, index: Sequence[Expr], axes: Sequence[int]) -> list[Expr]:
+        """The index, moved to the nearer edge on those of these axes where it lies outside."""
+        return [
+            minimum(maximum(at, 0), self._limits[axis] - 1) if axis in axes else at
+            for axis, at in enumerate(index)
+        ]
+
     def address(self, index: Sequence[Value]) -> Expr:
         pairs = zip(index, self.strides, self._steps, strict=False)
         terms = [lift(position) * step for position, raw, step in pairs if raw]
@@ -169,7 +187,7 @@ class Strided:
 
     def contains(self, index: Sequence[Expr], axes: Sequence[int]) -> Expr | None:
         """Whether the index lies inside on these axes. Along the columns, it must in the task's interior."""
-        tests = [(index[axis] >= 0) & (index[axis] < arg(self.sizes[axis])) for axis in axes]
+        tests = [(index[axis] >= 0) & (index[axis] < self._limits[axis]) for axis in axes]
         return all_of([near_edges(test, True) if COLUMN in test.free else test for test in tests])
 
     def load(self, index: Sequence[Value], when: Expr | None = None) -> Expr:
@@ -251,7 +269,7 @@ class Map:
         self.operands: list[Operand] = list(dict.fromkeys(expr.detail.operand for expr in accesses))
         self.loads = [expr for expr in accesses if expr.op == "load"]
         self.transposed = [expr for expr in accesses if expr.detail.pitch is not None]
-        self.reduces_rows = any(expr.op == "over_row" for expr in seen)
+        self.reduces_rows = any(expr.op in ("over_row", "running_sum") for expr in seen)
         self.has_loops = self.reduces_rows or any(expr.op == "fold" for expr in seen)
         self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
         self.rows = math.prod(self.sizes[1:])

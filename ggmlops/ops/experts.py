@@ -77,6 +77,7 @@ MUL_MAT_ID = registry.add(
         benchmarks=lambda: [
             _layer(type, 2048, 768, 32, 8, tokens) for type in ("f16", "q4_K") for tokens in (1, 256)
         ],
+        touches=lambda node: {0: node.src[2].layout.count / max(node.src[0].ne[2], 1)},
         fault=lambda node, index: f"the index {index} is outside the {node.src[0].ne[2]} experts of as",
     )
 )

@@ -104,6 +104,7 @@ GET_ROWS = registry.add(
             get_rows(new_tensor(t, [4096, 8192]), new_tensor("i32", [2048]))
             for t in ("f32", "f16", "q8_0", "q4_K")
         ],
+        touches=lambda node: {0: node.ne[1] / max(node.src[0].ne[1], 1)},
         fault=_outside,
     )
 )
@@ -187,6 +188,7 @@ SET_ROWS = registry.add(
             set_rows(new_tensor(t, [1024, 8192]), new_tensor("f32", [1024, 4096]), new_tensor("i64", [4096]))
             for t in ("f16", "q8_0")
         ],
+        touches=lambda node: {2: node.src[0].ne[1] / max(node.ne[1], 1)},
         writes=2,
         fault=_outside_target,
     )

@@ -185,6 +185,7 @@ POOL_2D_BACK = registry.add(
         lambda: (_gradient(*call) for call in _calls_2d()),
         params=_params(2),
         benchmarks=lambda: [_gradient(*call) for call in _benchmark_calls()],
+        touches=lambda node: {1: 0} if node.params.op == "avg" else {},
     )
 )
 

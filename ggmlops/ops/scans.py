@@ -36,7 +36,9 @@ CUMSUM = registry.add(
         lambda node, a: a.cumsum(axis=3),
         _cumsum_samples,
         beyond_ggml=lambda node: None if node.type == "f32" else f"ggml takes f32, not {node.type}",
-        benchmarks=lambda: [cumsum(new_tensor("f32", ne)) for ne in ([151936], [2048, 16, 5, 4])],
+        benchmarks=lambda: [
+            cumsum(new_tensor("f32", ne)) for ne in ([151936], [151936, 64], [2048, 16, 5, 4])
+        ],
     )
 )
 

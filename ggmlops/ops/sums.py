@@ -92,7 +92,9 @@ COUNT_EQUAL = registry.add(
         types=INTEGERS,
         tolerance=0,
         draw=lambda node, random: {k: random.integers(-2, 2, node.src[k].ne[::-1]) for k in range(2)},
-        benchmarks=lambda: [count_equal(new_tensor("i32", [60000]), new_tensor("i32", [60000]))],
+        benchmarks=lambda: [  # MNIST's labels, and the pixels of 16 of SAM's masks
+            count_equal(new_tensor("i32", ne), new_tensor("i32", ne)) for ne in ([60000], [1024, 1024, 16])
+        ],
     )
 )
 

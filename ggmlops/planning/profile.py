@@ -100,11 +100,16 @@ def _changes_state(step: Step) -> bool:
 
 
 def traffic(node: Tensor) -> int:
-    """Bytes read plus bytes written, if each element of each tensor is touched once."""
+    """Bytes read plus bytes written, if each element that the op needs is touched once."""
     is_operand = node.op.writes == 0 and not node.op.fills  # a first source is read before it is written
     unread = None if is_operand else node.op.writes or (0 if node.op.fills else None)
-    reads = [source for index, source in enumerate(node.src) if source and index != unread]
-    return sum(min(each.layout.packed_bytes, each.layout.nbytes) for each in (node, *node.updated, *reads))
+    reads = [(source, index) for index, source in enumerate(node.src) if source and index != unread]
+    writes = [(node, node.op.writes), *((each, None) for each in node.updated)]
+    shares: dict[int | None, float] = {index: min(share, 1) for index, share in node.op.touches(node).items()}
+    return sum(
+        round(min(each.layout.packed_bytes, each.layout.nbytes) * shares.get(index, 1))
+        for each, index in (*reads, *writes)
+    )
 
 
 def _traffic(step: Step) -> int:

@@ -1,0 +1,89 @@
+"""How a Map is cut into tiles, and how a tile's elements are dealt to the threads."""
+
+from typing import NamedTuple
+
+from ggmlops.kernels.blocks import LANES
+from ggmlops.kernels.expr import COLUMN, Expr
+from ggmlops.kernels.tasks import Map
+from ggmlops.types import TYPES
+
+_FEW_ELEMENTS = 2**15
+_MANY_STORES = 16
+_MANY_TAPS = 3
+_MANY_LOADS = 8  # all of which a thread holds at once, for each of its elements
+_FEW_ROWS = 512
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int = 4
+    singly: bool = False  # neighbouring threads take neighbouring columns, not neighbouring vectors
+
+
+class Turned(Map):
+    """A Map whose loads lie closest together from row to row."""
+
+
+def fill(n: int, step: int) -> float:
+    return n / (-(-n // step) * step)
+
+
+def _terms(address: Expr) -> list[Expr]:
+    if address.op == "add":
+        return [term for each in address.args for term in _terms(each)]
+    if address.op == "sub" and COLUMN not in address.args[1].free:
+        return [*_terms(address.args[0]), address.args[1]]
+    return [address]
+
+
+def _is_whole_vectors(term: Expr) -> bool:
+    if term.op == "mul":
+        return any(all(map(_is_whole_vectors, _terms(each))) for each in term.args)
+    return term is COLUMN or (term.op in ("const", "stride") and term.detail % 4 == 0)
+
+
+def gathers(task: Map) -> bool:
+    """Whether its loads skip columns, or many are shifted off the vectors.
+
+    A thread that held a vector of columns would then load them one by one, each time from four times the
+    cache lines.
+    """
+    loads = [_terms(load.args[0]) for load in task.loads if COLUMN in load.args[0].free]
+    if any(COLUMN in term.free and term is not COLUMN for terms in loads for term in terms):
+        return True
+    return sum(not all(map(_is_whole_vectors, terms)) for terms in loads) >= _MANY_TAPS
+
+
+def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
+    """One of a few shapes, so that few kernels are compiled: the widest that wastes little."""
+    width, height = task.sizes[:2]
+    if task.reduces_rows:
+        if width >= 16384 and task.rows <= _FEW_ROWS:
+            return Tile(1, 16384, 32)
+        if (
+            width == LANES and len(task.stores) > 1
+        ):  # an encoder, whose rows of 1,024 elements then fill a tile
+            return Tile(32, LANES, 2)
+        columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
+        return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
+    if task.has_loops and len(task.stores) >= _MANY_STORES:
+        return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
+    if isinstance(task, Turned):
+        return Tile(32, 16) if len(task.loads) > 1 else Tile(128, 16, 1)
+    if task.transposed:
+        return Tile(32, 32) if len(task.transposed) >= _MANY_TAPS else Tile(64, 64)
+    singly = width > LANES and gathers(task)
+    if on_gpu and task.elements <= _FEW_ELEMENTS:
+        elements = 128  # one for each thread: only the latency counts
+    elif task.has_loops or (singly and len(task.loads) >= _MANY_LOADS):
+        elements = 512
+    else:  # a GPU starts under one program a nanosecond, so each must write some kilobytes
+        elements = 4096 // max(2, TYPES[task.stores[0].detail.operand.type].size)
+    widths = [n for n in (elements, 256, 64, 16, 4) if n <= elements]
+    if task.rows == 1:
+        return Tile(1, elements, singly=singly)
+    if singly and height >= 4:  # what is worked out for a column then serves several rows
+        widths = [n for n in widths if n <= 256]
+    columns = next((n for n in widths if fill(width, n) >= 0.75), 16 if width > 4 else 4)
+    return Tile(elements // columns, columns, singly=singly)
