@@ -153,6 +153,10 @@ class Device(ABC):
     def wait(self) -> None:
         """Return when all queued work has finished."""
 
+    def start_read(self, buffer: Any, offset: int, nbytes: int) -> Array:
+        """As `read`, but the array need not be filled until `wait` has returned."""
+        return self.read(buffer, offset, nbytes)
+
     def constant(self, data: bytes) -> Region:
         """Bytes that kernels only read, such as a codebook. They are uploaded once, and stay."""
         if data not in self._constants:

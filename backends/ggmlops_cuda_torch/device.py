@@ -24,12 +24,13 @@ from ggmlops.types import QUANTISED, TYPES, Array
 from . import attention, maps, matmul, scans, split_attention
 from .compiler import DTYPES, in_turn
 from .tasks import SplitAttention, TiledAttention
-from .tiling import Turned
+from .tiling import Paired, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: maps.launch,
     Turned: maps.launch,
+    Paired: maps.launch,
     Scan: scans.launch,
     MatMul: matmul.launch,
     TiledAttention: attention.launch,
@@ -115,12 +116,17 @@ class CudaDevice(Device):
             buffer[offset : offset + data.size].copy_(torch.from_numpy(source), non_blocking=is_small)
 
     def read(self, buffer: torch.Tensor, offset: int, nbytes: int) -> Array:
+        data = self.start_read(buffer, offset, nbytes)
+        self.wait()
+        return data
+
+    def start_read(self, buffer: torch.Tensor, offset: int, nbytes: int) -> Array:
         with self._failures():
             if not self._is_gpu or nbytes > _PINNED_BYTES:
                 return buffer[offset : offset + nbytes].to("cpu", copy=True).numpy()
             # torch recycles pinned memory, so this saves both the driver's staging and the page faults.
             pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
-            return pinned.copy_(buffer[offset : offset + nbytes]).numpy()
+            return pinned.copy_(buffer[offset : offset + nbytes], non_blocking=True).numpy()
 
     def view(self, region: Region, tensor: Tensor) -> torch.Tensor:
         raw: torch.Tensor = region.buffer[region.offset : region.offset + tensor.layout.nbytes]

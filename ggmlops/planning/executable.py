@@ -82,16 +82,18 @@ class Executable:
             store.written(devices)
 
     def wait(self) -> None:
+        """Raise, once, if a launch since the last call met an index out of range."""
+        reads = {} if self._is_checked else {each: each.start_read() for each in self._faults.values()}
+        self._is_checked = True
         for device in self._devices.values():
             device.wait()
-        self.raise_faults()
+        for error in filter(None, [records.take(read) for records, read in reads.items()]):
+            raise error
 
     def raise_faults(self) -> None:
-        """Raise, once, if a launch since the last call met an index out of range."""
-        if not self._is_checked:
-            self._is_checked = True
-            for error in filter(None, [records.take() for records in self._faults.values()]):
-                raise error
+        """As `wait`, but a plan that cannot fault is not waited for."""
+        if self._faults and not self._is_checked:
+            self.wait()
 
     def _check_fit(self, target: Target) -> None:
         sizes = [self._schedule.arenas[target].nbytes]

@@ -5,6 +5,7 @@ import numpy as np
 from ..backend import FAULT_BYTES, Device, Region
 from ..errors import GraphError
 from ..graph import Tensor
+from ..types import Array
 
 
 class FaultRecords:
@@ -16,10 +17,14 @@ class FaultRecords:
         self.regions = {node: Region(self._buffer, FAULT_BYTES * k) for k, node in enumerate(nodes)}
         self._clear()
 
-    def take(self) -> GraphError | None:
+    def start_read(self) -> Array:
+        return self._device.start_read(self._buffer, 0, self._nbytes)
+
+    def take(self, read: Array) -> GraphError | None:
         """The error for the first node that faulted since the last call, if one did."""
-        words = self._device.read(self._buffer, 0, self._nbytes).view(np.int32)
-        records = words.reshape(len(self._nodes), -1)
+        if not np.count_nonzero(read):
+            return None
+        records = read.view(np.int32).reshape(len(self._nodes), -1)
         for which in np.flatnonzero(records[:, 0]):
             self._clear()
             node = self._nodes[which]

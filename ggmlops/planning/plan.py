@@ -14,7 +14,7 @@ from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
 from ..errors import FallbackWarning, GraphError, UnsupportedOpError, unknown
 from ..graph import Tensor, in_order
-from ..types import dtype_of
+from ..types import Array, dtype_of
 from .executable import Executable
 from .placement import Fallback, place
 from .profile import Profile, profile
@@ -100,8 +100,12 @@ class Plan:
         """Run, and return a new NumPy array for each output. An input left out keeps its last value."""
         with self._lock:
             self.launch(inputs, **named)
+            reads = [self._start_read(output) for output in self._outputs]  # while the device works
             self.wait()
-            arrays = [self._read(output) for output in self._outputs]
+        arrays = [
+            np.ascontiguousarray(output.layout.values(raw)).reshape(output.shape)
+            for output, raw in zip(self._outputs, reads, strict=True)
+        ]
         return arrays[0] if self._is_single else arrays
 
     def launch(self, inputs: Inputs | None = None, /, **named: Any) -> None:
@@ -121,7 +125,8 @@ class Plan:
 
     def wait(self) -> None:
         """Return when the last launch has finished. Raise a GraphError if an index was out of range."""
-        self._executable.wait()
+        with self._lock:
+            self._executable.wait()
 
     def output(self, tensor: Tensor) -> Any:
         """An output where it lies: NumPy on the CPU, torch on CUDA. Valid until the next launch.
@@ -170,10 +175,10 @@ class Plan:
         raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")
         return partial(place[0].write, *place[1], raw) if place else lambda: None
 
-    def _read(self, output: Tensor) -> Any:
-        block, layout = self._schedule.outputs[output], output.layout
-        raw = self._executable.device(block).read(*self._executable.region(block, output), layout.nbytes)
-        return np.ascontiguousarray(layout.values(raw)).reshape(output.shape)
+    def _start_read(self, output: Tensor) -> Array:
+        block = self._schedule.outputs[output]
+        region = self._executable.region(block, output)
+        return self._executable.device(block).start_read(*region, output.layout.nbytes)
 
 
 def _inputs_by_name(nodes: Sequence[Tensor]) -> dict[str, Tensor]:
