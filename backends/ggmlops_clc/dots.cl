@@ -1,9 +1,16 @@
 // MatMul where `b` has few rows and all rows are packed: a team of items reads each row of `a` in place.
 
 #define TEAM (GROUP == 1 ? 1 : 32)
+#if IS_ALIGNED  // NVIDIA's compiler splits a vload into its elements
+#define load8_f32(p) (float8)(((global float4 *)(p))[0], ((global float4 *)(p))[1])
+#define load8_f16(p) widened(*(global uint4 *)(p))
+#define load8_bf16(p) as_float8(convert_uint8(as_ushort8(*(global uint4 *)(p))) << 16)
+inline float8 widened(uint4 bits) { return vload_half8(0, (private half *)&bits); }
+#else
 #define load8_f32(p) vload8(0, p)
 #define load8_f16(p) vload_half8(0, p)
 #define load8_bf16(p) as_float8(convert_uint8(vload8(0, p)) << 16)
+#endif
 
 KERNEL void run(PARAMETERS) {
     SHARED float partial[GROUP];
@@ -18,6 +25,7 @@ KERNEL void run(PARAMETERS) {
     b += row * b_stride1;
 
     float8 sums = 0;
+#pragma unroll 4
     for (long at = ITEM % TEAM * 8; at + 8 <= k; at += TEAM * 8)
         sums += JOIN(load8_, a_type)(a + at) * JOIN(load8_, b_type)(b + at);
     float total = dot(sums.lo + sums.hi, (float4)1);

@@ -85,7 +85,10 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if is_thin:
         outputs = m * n * matrices
         groups = math.ceil(outputs / max(blocking.group // _TEAM, 1))
-        return _program("dots.cl", blocking, groups, tensors, numbers | {"outputs": outputs})
+        steps = [*a.moves[1:], *b.moves[1:], routes.step if routes else 0]
+        is_aligned = a.is_aligned and b.is_aligned and all(step % 8 == 0 for step in steps)
+        numbers["outputs"] = outputs
+        return _program("dots.cl", blocking, groups, tensors, numbers, is_aligned=int(is_aligned))
     if (
         tuning.is_gpu
         and min(m, n) > _GPU_SQUARE.width

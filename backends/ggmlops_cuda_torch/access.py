@@ -20,6 +20,17 @@ def store(place: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 
 @jit
+def store_pair(
+    place: tl.tensor, first: tl.tensor, second: tl.tensor, has_first: tl.tensor, has_second: tl.tensor
+) -> None:
+    """Two stores with gaps would each write half of every sector, which is several times slower."""
+    values = tl.join(tl.broadcast_to(first, place.shape), tl.broadcast_to(second, place.shape))
+    has_first, has_second = has_first[:, :, None], has_second[:, :, None]
+    which = tl.arange(0, 2)[None, None, :]
+    store(place[:, :, None] + which, values, tl.where(which == 0, has_first, has_second))
+
+
+@jit
 def one_each(pointer: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Places that neighbouring threads take one by one, along the axis that is given as 2.
 

@@ -15,7 +15,7 @@ from ggmlops.kernels.tasks import Map
 
 from . import access
 from .compiler import KernelLaunch, jit_source, typed
-from .tiling import Tile, Turned, choose_tile, fill
+from .tiling import Paired, Tile, Turned, choose_tile, fill
 
 _LOADS_IN_FLIGHT = 8
 _WORTH_A_KERNEL = 2**20
@@ -200,10 +200,24 @@ class MapPrinter(Printer):
             return f"from_bf16({raw})"
         return f"{raw}.to({'tl.float32' if expr.kind == 'float' else 'INT'})"
 
-    def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+    def _stored(self, expr: Expr, value: str, when: str | None = None) -> tuple[str, str]:
+        """The value and the mask."""
         value = f"to_bf16({value})" if expr.detail.operand.type == "bf16" else value
-        mask = self._mask(expr, when) or "in_rows"
-        self.line(f"store({self._place(expr, address)}, {value}, {mask})")
+        return value, self._mask(expr, when) or "in_rows"
+
+    def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+        self.line(f"store({self._place(expr, address)}, {', '.join(self._stored(expr, value, when))})")
+
+    def stores(self, stores: Sequence[Expr]) -> None:
+        if not isinstance(self.task, Paired):
+            return super().stores(stores)
+        given = [self._stored(store, *map(self.emit, store.args[1:])) for store in stores]
+        for store, first, second in zip(stores, given, given[len(given) // 2 :], strict=False):
+            place = (
+                f"{self.pointer(store.detail.operand)} + {self.spread(self.emit(store.args[0]), INDEX[0])}"
+            )
+            self.line(f"store_pair({place}, {first[0]}, {second[0]}, {first[1]}, {second[1]})")
+        return None
 
     def _columns_from(self, start: str) -> None:
         self.line(f"i0 = {start} + tl.arange(0, {self._tile.columns})[None, :]")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ggmlops.kernels import convolution
 from ggmlops.kernels.expr import COLUMN, INDEX, arg, lift, where
-from ggmlops.kernels.sliding import Slide, leaving_axes, overlap
-from ggmlops.kernels.tasks import Strided, Task
+from ggmlops.kernels.sliding import Slide, Term, leaving_axes, overlap, overlap_by_cells
+from ggmlops.kernels.tasks import Map, Strided, Task
 
-from .tiling import Turned
+from .tiling import Paired, Turned
 
 _LONG_RUN = 8  # taps along a row, from which patches need no turning
 _BITS = 31
@@ -42,6 +42,14 @@ def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Ta
         [address], (outside & mine).equals(0) if first else None
     )
     return [Turned(rows.sizes, rows.store(INDEX, value))]
+
+
+def overlap_in_pairs(dst: Strided, window: Sequence[Slide], positions: Sequence[int], term: Term) -> Map:
+    """By cells where a cell's pixels are neighbours in memory, two to a row."""
+    if window[0].stride != 2 or dst.strides[0] != 1:
+        return overlap(dst, window, positions, term)
+    task = overlap_by_cells(dst, window, positions, term)
+    return Paired(task.sizes, *task.stores) if len(task.stores) > 1 else task
 
 
 def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list[Task]:

@@ -25,6 +25,10 @@ class Turned(Map):
     """A Map whose loads lie closest together from row to row."""
 
 
+class Paired(Map):
+    """A Map in which each store of the second half goes right after its twin of the first half."""
+
+
 def fill(n: int, step: int) -> float:
     return n / (-(-n // step) * step)
 
@@ -66,7 +70,7 @@ def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
         ):  # an encoder, whose rows of 1,024 elements then fill a tile
             return Tile(32, LANES, 2)
         columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
-        return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 else 4)
+        return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 and not task.scans_rows else 4)
     if task.has_loops and len(task.stores) >= _MANY_STORES:
         return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
     if isinstance(task, Turned):
@@ -76,7 +80,7 @@ def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
     singly = width > LANES and gathers(task)
     if on_gpu and task.elements <= _FEW_ELEMENTS:
         elements = 128  # one for each thread: only the latency counts
-    elif task.has_loops or (singly and len(task.loads) >= _MANY_LOADS):
+    elif task.has_loops or isinstance(task, Paired) or (singly and len(task.loads) >= _MANY_LOADS):
         elements = 512
     else:  # a GPU starts under one program a nanosecond, so each must write some kilobytes
         elements = 4096 // max(2, TYPES[task.stores[0].detail.operand.type].size)
@@ -86,4 +90,5 @@ def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
     if singly and height >= 4:  # what is worked out for a column then serves several rows
         widths = [n for n in widths if n <= 256]
     columns = next((n for n in widths if fill(width, n) >= 0.75), 16 if width > 4 else 4)
-    return Tile(elements // columns, columns, singly=singly)
+    is_short = columns >= 1024 and fill(width, columns) < 0.8  # one such row is too little to write
+    return Tile(elements // columns * (2 if is_short else 1), columns, singly=singly)

@@ -70,7 +70,9 @@ IM2COL_BACK = registry.add(
         _reference_back,
         _back_samples,
         params=IM2COL.params,
-        benchmarks=lambda: [_gradient((3, 3), (64, 64, 256, 1), 1, 1, 1, 1, 1, 1)],
+        benchmarks=lambda: [
+            _gradient((3, 3), ne, 1, 1, 1, 1, 1, 1) for ne in ((64, 64, 256, 1), (56, 56, 64, 32))
+        ],
     )
 )
 

@@ -97,6 +97,7 @@ IM2COL = registry.add(
         benchmarks=lambda: [
             _patches((16, 16), new_tensor("f32", [1024, 1024, 3]), 16, 16, 0, 0, 1, 1, type="f16"),
             _patches((3, 3), new_tensor("f32", [64, 64, 256]), 1, 1, 1, 1, 1, 1, type="f16"),
+            _patches((3, 3), new_tensor("f32", [256, 256, 128]), 1, 1, 1, 1, 1, 1, type="f16"),
         ],
     )
 )

@@ -74,7 +74,10 @@ IM2COL_3D = registry.add(
         lambda: (_patches(*each) for each in _volumes()),
         params=(*_STEPS, Param("IC", 9, default=1, minimum=1)),
         tolerance=0,
-        benchmarks=lambda: [_patches((3, 3, 3), new_tensor("f32", [52, 30, 4, 96]), _SAME, 96)],
+        benchmarks=lambda: [
+            _patches((3, 3, 3), new_tensor("f32", [*plane, 4, 96]), _SAME, 96)
+            for plane in ((52, 30), (104, 60))
+        ],
     )
 )
 
