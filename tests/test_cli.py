@@ -7,6 +7,7 @@ import re
 import pytest
 
 import ggmlops as gg
+from ggmlops.checking.cases import to_record
 from ggmlops.gates import KernelBackend, KernelTable
 from support import BACKENDS, INTERPRETER, PAD_CASE, need_device, python, write_cases
 
@@ -139,11 +140,18 @@ def test_bench_times_a_case_beside_a_copy(cli, device):
     assert (circular["seconds"] is None) == (device in ("opencl", "sycl-dpctl"))
 
 
+def test_bench_leaves_torch_out_of_a_quantised_case(cli):
+    node = gg.get_rows(gg.new_tensor("q8_0", [32, 4]), gg.new_tensor("i32", [2]))
+    done = cli("bench --rounds 1 --format json --cases", write_cases("rows.jsonl", to_record(node)))
+    (case,) = done.json["runs"][0]["cases"]
+    assert done.status == 0 and case["seconds"] and not case["others"].get("torch")
+
+
 COMMANDS = {
     "devices": "cpu-numba",
     "ops PAD CLAMP": "CLAMP",
     "supports PAD": "opencl",
-    "explain graph.py:wraps": "PAD(0)",
+    "explain graph.py:wraps": "CLAMP(1)",
     "explain circular.jsonl": "wraps",
     "check --cases circular.jsonl": "PAD",
     "bench --cases circular.jsonl --rounds 1": "wraps",

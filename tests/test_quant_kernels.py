@@ -38,7 +38,8 @@ def test_each_type_is_read_at_any_index(type):
 
 
 def test_a_product_in_several_panels():
-    node = gg.mul_mat(gg.new_tensor("q8_0", [4096, 600, 2]), gg.new_tensor("f32", [4096, 5, 2]))
+    a, b = gg.new_tensor("q8_0", [4096, 600, 2]), gg.new_tensor("f32", [4096, 5, 2])
+    node = gg.mul_mat(a, b, prec_src="f32")
     tasks = products.mul_mat(node)
     assert len(tasks) == 6 and scratch_end(tasks) <= 8 * 2**20
     outcome = check_case(Case.of(node), open_device("cpu-numba"))

@@ -55,6 +55,7 @@ def test_experts_are_chosen_at_each_run(device, type, tokens):
         exact(tokens, 1, 96),
         gg.new_tensor("i32", [2, tokens]),
     )
+    rows[..., ::32] = 127 / 16  # each block's scale is then 1/16, so 8-bit activations are exact too
     plan = gg.plan(gg.mul_mat_id(experts, gg.tensor(rows), ids), device=device, fallback="error")
     chosen = np.random.default_rng(0).integers(5, size=(tokens, 2), dtype=np.int32)
     for outside in (5, -1):

@@ -68,6 +68,8 @@ def _attention(node: Tensor, out: torch.Tensor, q: Any, k: Any, v: Any, mask: An
 
 
 def _has_match(node: Tensor) -> bool:
+    if any(each.type not in DTYPES for each in (node, *node.parents)):
+        return False
     if node.op.name == "FLASH_ATTN_EXT":
         return not (node.params.max_bias or node.params.logit_softcap or any(node.src[4:]))
     return node.op.name in _OPS

@@ -16,7 +16,7 @@ def checked(index: Expr, count: int) -> tuple[Expr, list[Expr]]:
     is_outside = (index < 0) | (index >= limit)
     report = [
         _RECORD.store([0], 1, is_outside),
-        _RECORD.store([1], clamp(index, 1 - 2**31, 2**31 - 1), is_outside),
+        _RECORD.store([1], clamp(index, -(2**31), 2**31 - 1), is_outside),
     ]
     return (index >= 0) & (index < limit), report
 

@@ -156,7 +156,7 @@ def _set_rows_samples() -> Iterator[Tensor]:
     def into(a: Tensor, type: str, count: int = 2, index: str = "i64") -> Tensor:
         return set_rows(a, new_tensor(type, [a.ne[0], count, *a.ne[2:]]), new_tensor(index, [count]))
 
-    yield from (into(a, a.type) for a in sources(("f32", "i32")))
+    yield from (into(a, a.type, min(a.ne[1], 2)) for a in sources(("f32", "i32")))
     a = new_tensor("f16", [10, 9, 4, 3])
     yield from (set_rows(a, b, windowed("i32", [5, 2, 3])) for b in layouts("f32"))
     yield from (into(new_tensor("bf16", [2, 65536]), "f16", count, "i32") for count in (0, 65536))
