@@ -8,6 +8,7 @@ from ggmlops.checking import known
 from ggmlops.checking.cases import Case, from_line, from_record, read_cases, samples
 from ggmlops.checking.check import Outcome, check_case
 from ggmlops.checking.fixture import Fixture
+from ggmlops.checking.known import excused
 from ggmlops.checking.shrink import Shrinker
 from ggmlops.discovery import open_device
 from ggmlops.ops.sampling import extremes, permuted, windowed
@@ -163,3 +164,9 @@ def test_shrinking_keeps_what_the_fault_needs_and_nothing_else():
     assert [str(each.layout) for each in node.src] == ["f32[2,6] nb=24,4", "f16[1]"]
     assert not node.in_place
     assert Shrinker(lambda case: Outcome(case, "passed")).shrink(check(large)) is None
+
+
+def test_a_known_difference_covers_a_glu_of_odd_width():
+    a = np.array([1, np.inf, 2, 3, np.nan], np.float32).reshape(1, 1, 1, 5)
+    got, want = np.full((1, 1, 1, 2), 7, np.float32), np.zeros((1, 1, 1, 2), np.float32)
+    assert excused(gg.geglu(gg.tensor(a)), [a], got, want)[0].ravel().tolist() == [7, 0]

@@ -27,7 +27,8 @@ def _beyond_i32(node: Tensor, got: Array, want: Array, a: Array, *_: Array) -> A
 
 
 def _not_finite(node: Tensor, got: Array, want: Array, *sources: Array) -> Array:
-    operands = sources if sources[0].shape == got.shape else np.split(sources[0], 2, -1)  # a GLU's halves
+    width = got.shape[-1]  # a GLU of one source reads its halves, and leaves out an odd last column
+    operands = sources if sources[0].shape == got.shape else np.split(sources[0][..., : 2 * width], 2, -1)
     return np.asarray(~np.all([np.isfinite(each) for each in operands], 0))
 
 
