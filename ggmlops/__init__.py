@@ -1,4 +1,6 @@
-"""ggml's op set as a Python library."""
+"""ggml's op set as a Python library. Of its modules only `ggmlops.extend` is public."""
+
+import typing as _typing
 
 from .backend import Verdict as Verdict
 from .checking.diff import diff as diff
@@ -28,3 +30,8 @@ from .ops import *
 from .planning.plan import Plan as Plan
 from .planning.plan import compute as compute
 from .planning.plan import plan as plan
+
+if not _typing.TYPE_CHECKING:  # a type checker reads the imports above
+    __all__ = sorted(
+        name for name, value in globals().items() if name[0] != "_" and type(value) is not type(_typing)
+    )

@@ -43,6 +43,8 @@ def _import(data: Any) -> Array:
         if data.dtype == torch.bfloat16:
             return np.asarray(data.view(torch.int16)).view(DTYPES["bf16"])
         return np.asarray(data.numpy(force=True))
+    if type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise ValueError("some of its values are masked; fill them first")
     if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
         return np.from_dlpack(data)
     return np.asarray(data)

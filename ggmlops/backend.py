@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from .descriptors import Op
 from .errors import DeviceError, size_text, unknown
 from .graph import Tensor
+from .threads import Lock
 from .types import QUANTISED, Array
 
 
@@ -197,7 +197,7 @@ class Backend(ABC):
 
     def __init__(self) -> None:
         self._devices: dict[str | None, Device] = {}
-        self._opening = threading.Lock()
+        self._opening = Lock()
 
     @abstractmethod
     def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:
@@ -222,9 +222,14 @@ class Backend(ABC):
         """The one Device object for `BACKEND[:WHICH]`."""
         with self._opening:
             if which not in self._devices:
-                info = self.find(which)
-                if info.which not in self._devices:
-                    self._devices[info.which] = self.connect(info)
+                try:
+                    info = self.find(which)
+                    if info.which not in self._devices:
+                        self._devices[info.which] = self.connect(info)
+                except DeviceError:
+                    raise
+                except Exception as error:  # a driver or a plug-in can fail in any way
+                    raise DeviceError(f"{Target(self, which).name} failed to open: {error!r}") from error
                 self._devices[which] = self._devices[info.which]
             return self._devices[which]
 

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from .files import replace_whole
 
 _DIGEST_BYTES = 32
 
@@ -34,7 +35,5 @@ def cached(backend: str, key: str, build: Callable[[], bytes]) -> bytes:
     built = build()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(built).digest() + built)
-        os.replace(file.name, path)
+        replace_whole(path, hashlib.sha256(built).digest() + built)
     return built

@@ -31,7 +31,7 @@ def _installed() -> tuple[dict[str, Backend], dict[str, str]]:
             if not isinstance(backend, Backend):
                 raise TypeError(f"{entry.value} is not a ggmlops Backend")
             loaded[backend.name] = backend
-        except Exception as error:  # anyone's plug-in, which must not break the rest
+        except (Exception, SystemExit) as error:  # anyone's plug-in, which must not break the rest
             broken[entry.name] = f"{entry.name} failed to load ({error!r}); reinstall or remove its package"
     return loaded, broken
 

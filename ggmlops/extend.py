@@ -1,6 +1,7 @@
 """All that an op, a formula kernel or a backend needs from outside the package. See docs/extending.md."""
 
 from .backend import Backend, Call, Capabilities, Copy, Coverage, Device, DeviceInfo, Region, Verdict
+from .checking.cases import to_record
 from .descriptors import Draft, Op, Result, require
 from .discovery import register_backend
 from .kernels.elementwise import elementwise
@@ -68,6 +69,7 @@ __all__ = [
     "tanh",
     "to_float",
     "to_int",
+    "to_record",
     "views",
     "where",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -121,7 +122,8 @@ class KernelBackend(Backend):
     """A backend from a kernel table and a driver module, which is imported only when a device is needed.
 
     The module has `discover()` and `connect(backend, info)`. `fuses` names the kinds of task that may take
-    over their readers' work; a backend that names any must launch what `launches` gives.
+    over their readers' work; a backend that names any must launch what `launches` gives. Few drivers
+    are `fork_safe`: the others' devices call `require_own_process` before each use.
     """
 
     def __init__(
@@ -133,8 +135,10 @@ class KernelBackend(Backend):
         aliases: tuple[str, ...] = (),
         priority: int = 0,
         fuses: tuple[type[Task], ...] = (),
+        fork_safe: bool = False,
     ) -> None:
         super().__init__()
+        self._fork_safe, self._process = fork_safe, 0  # that loaded the driver
         self.name, self.kernels, self.aliases, self.priority = name, kernels, aliases, priority
         self.fuses, self._driver, self._cure = fuses, driver, cure
         self._lowered: dict[object, Sequence[Task]] = {}
@@ -170,11 +174,21 @@ class KernelBackend(Backend):
         used = [each for task in self.tasks(node) for each in task.operands if each.slot == SCRATCH]
         return max((each.offset + each.size * TYPES[each.type].size for each in used), default=0)
 
+    def require_own_process(self) -> None:
+        """A forked child has none of the driver's threads, and would wait for them for ever."""
+        if self._process not in (0, os.getpid()) and not self._fork_safe:
+            raise DeviceError(
+                f"{self.name} was loaded before this process was forked, which its driver does not survive; "
+                'start processes with multiprocessing.get_context("spawn")'
+            )
+
     def discover(self) -> Iterator[DeviceInfo]:
+        self.require_own_process()
         try:
             driver = import_module(self._driver)
         except (ImportError, OSError) as error:
             raise DeviceError(f"{self.name} cannot load its driver ({error}); {self._cure}") from error
+        self._process = os.getpid()
         yield from driver.discover()
 
     def connect(self, info: DeviceInfo) -> Device:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .arrays import host_memory
+from .threads import Lock
 from .types import Array
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Store:
 
     # Counts the changes that can outdate a copy, so that a replay checks one number and not every weight.
     changes: ClassVar[int] = 0
-    lock: ClassVar[threading.RLock] = threading.RLock()
+    lock: ClassVar[Lock] = Lock()
 
     def __init__(self, data: Array) -> None:
         self._host = data

@@ -57,6 +57,7 @@ def cli(monkeypatch, capsys):
 
     def run(command, *arguments):
         monkeypatch.setattr(sys, "argv", ["ggmlops", *command.split(), *map(str, arguments)])
+        monkeypatch.setenv("GGMLOPS_JOBS", "0")  # quicker, and it sees the backends that a test registers
         monkeypatch.setattr(sys, "path", list(sys.path))
         with pytest.raises(SystemExit) as ended:
             main()

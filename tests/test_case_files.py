@@ -2,12 +2,15 @@
 
 import gzip
 import json
+import os
+import pickle
 
 import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import CaseFileError, from_record, read_cases, to_record
+from ggmlops.checking.cases import from_record, read_cases, to_record
+from ggmlops.files import DataFileError
 from support import PAD_CASE, write_cases
 
 LINE = json.dumps(PAD_CASE | {"name": "größe"}, ensure_ascii=False)
@@ -46,13 +49,13 @@ def test_each_way_to_save_gives_the_same_cases(tmp_path, name):
 )
 def test_a_malformed_line_is_an_error_with_its_number(tmp_path, line, words):
     (tmp_path / "bad.jsonl").write_text(f"{LINE}\n\n{line}\n", encoding="utf-8")
-    with pytest.raises(CaseFileError, match=f"bad.jsonl:3: .*{words}"):
+    with pytest.raises(DataFileError, match=f"bad.jsonl:3: .*{words}"):
         read_cases(tmp_path / "bad.jsonl")
 
 
 def test_a_file_cut_short_is_an_error(tmp_path):
     (tmp_path / "cut.gz").write_bytes(SAVED["packed.jsonl.gz"][:-9])
-    with pytest.raises(CaseFileError, match=r"cannot read .*cut\.gz: .*ended before"):
+    with pytest.raises(DataFileError, match=r"cannot read .*cut\.gz: .*ended before"):
         read_cases(tmp_path / "cut.gz")
 
 
@@ -77,3 +80,43 @@ def test_a_case_keeps_its_data():
     node = gg.clamp(gg.transpose(gg.tensor([[1.0, np.inf], [-3.0, 0.5]])), -1, 2)
     again = from_record(json.loads(json.dumps(to_record(node)))).node
     assert gg.compute(again).reshape(2, 2).tolist() == [[1, -1], [2, 0.5]]
+
+
+def test_a_line_has_a_limit_that_its_data_does_not_count_against(tmp_path):
+    (tmp_path / "long.jsonl").write_text(json.dumps(PAD_CASE | {"name": "x" * 2**20}))
+    with pytest.raises(DataFileError, match=r"long\.jsonl:1: a line may have 1,048,576 characters"):
+        read_cases(tmp_path / "long.jsonl")
+    (case,) = read_cases(write_cases(tmp_path / "data.jsonl", to_record(gg.neg(gg.tensor(np.ones(2**19))))))
+    assert case.node.ne[0] == 2**19
+
+
+def test_a_file_has_a_limit_packed_or_not(tmp_path, monkeypatch):
+    with open(tmp_path / "sparse.jsonl", "wb") as file:
+        file.truncate(2**31 + 1)
+    with pytest.raises(DataFileError, match=r"holds more than 2\.0 GiB"):
+        read_cases(tmp_path / "sparse.jsonl")
+    monkeypatch.setattr("ggmlops.files.MOST_BYTES", 2**20)
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(bytes(2**21)))
+    with pytest.raises(DataFileError, match=r"holds more than 1\.0 MiB"):
+        read_cases(tmp_path / "bomb.gz")
+
+
+@pytest.mark.parametrize(("nb", "words"), [([0, 0], "the limit is 64.0 GiB"), ([4, 2**22], "exceeds")])
+def test_a_huge_tensor_is_never_allocated(cli, nb, words):
+    case = {"op": "SUM", "type": "f32", "ne": [1], "src": [{"type": "f32", "ne": [2**20, 2**20], "nb": nb}]}
+    done = cli("check --large --case", json.dumps(case))
+    assert done.status == 1 and words in done.out
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize("command", ["check --cases ", "explain ", "matrix ", "diff g.py:g --input x="])
+def test_loading_a_file_runs_no_code(cli, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pickled").write_bytes(pickle.dumps(Trap()))
+    np.save("objects.npy", np.array([Trap()]))
+    assert [cli(command + name).status for name in ("pickled", "objects.npy")] == [2, 2]
+    assert not os.path.exists("sprung")

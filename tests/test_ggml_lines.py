@@ -7,7 +7,8 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking import ops_format
-from ggmlops.checking.cases import CaseFileError, from_line, read_cases, samples, write_cases
+from ggmlops.checking.cases import from_line, read_cases, samples, write_cases
+from ggmlops.files import DataFileError
 from ggmlops.upstream import RELEASED, Numbering
 
 PAD = "61 0 6 3 1 1 16 1 1 0 0 0 0 0 0 1 0 0 0 0 0 0 0 1 0 4 3 1 1 4 16 48 48"
@@ -47,7 +48,7 @@ def test_lines_are_read_however_they_were_saved(tmp_path, save):
 )
 def test_a_malformed_line_is_named(tmp_path, line, words):
     (tmp_path / "ops.txt").write_text(f"{PAD} -\n\n{line}\n")
-    with pytest.raises(CaseFileError, match=rf"ops\.txt:3: .*{words}"):
+    with pytest.raises(DataFileError, match=rf"ops\.txt:3: .*{words}"):
         read_cases(tmp_path / "ops.txt")
 
 

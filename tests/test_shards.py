@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import threading
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from ggmlops.checking import workers
 from ggmlops.checking.cases import from_record, read_cases
 from ggmlops.checking.check import Outcome
-from support import PAD_CASE, write_cases
+from support import PAD_CASE, python, write_cases
 
 
 def pad(width, type="f32", **more):
@@ -72,7 +73,7 @@ def test_merge_names_a_bad_result(cli, shards, tmp_path, spoil, cause):
     assert done.status == 2 and cause in done.err
 
 
-@pytest.mark.parametrize("option", ["--shard 0/3", "--shard 4/3", "--shard 2", "--shard a/b", "--jobs 0"])
+@pytest.mark.parametrize("option", ["--shard 0/3", "--shard 4/3", "--shard 2", "--shard a/b", "--jobs -1"])
 def test_bad_options(cli, option):
     assert cli(f"{CHECK} {option}").status == 2
 
@@ -89,11 +90,13 @@ def test_a_batch_keeps_to_one_op_and_type():
 
 
 class Fragile(workers.Checker):
-    """Its process dies on one case, and it is wrong on results of 7 columns or more."""
+    """Its process dies on one case and hangs on another, and it is wrong on results of 7 columns or more."""
 
     def check(self, case):
         if case.name == "fatal":
             os._exit(1)
+        if case.name == "endless":
+            threading.Event().wait()
         return Outcome(case, "failed", "wrong", 1.0) if case.node.ne[0] >= 7 else Outcome(case, "passed")
 
 
@@ -105,3 +108,41 @@ def test_a_worker_that_dies_costs_one_case(tmp_path):
     assert [outcomes[k].status for k in range(4)] == ["passed", "crashed", "passed", "failed"]
     assert outcomes[1].detail == "the worker process died"
     assert outcomes[3].shrunk.case.node.ne == (7, 1, 1, 1)
+
+
+def test_a_worker_that_hangs_costs_one_case(tmp_path):
+    load = partial(read_cases, write_cases(tmp_path / "two.jsonl", pad(1, name="endless"), pad(2)))
+    outcomes = dict(Fragile(load, "cpu", None, 0, False, True).in_workers(load(), range(2), 1, timeout=2))
+    assert [(outcomes[k].status, outcomes[k].detail) for k in range(2)] == [
+        ("crashed", "the worker process hung: no answer in 2 s"),
+        ("passed", ""),
+    ]
+
+
+def test_by_default_a_driver_that_aborts_or_prints_spoils_no_result(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nfrom test_plugins import Plugin, right\n"
+        "backend = Plugin(lambda n, *xs: os.abort() if n == 2 else (os.write(1, b'noise'), right(n, *xs)))"
+    )
+    (info := tmp_path / "mine-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[ggmlops.backends]\nplugin = mine:backend\n")
+    sizes = [{"type": "f32", "ne": [n]} for n in (1, 2, 3)]
+    write_cases("cases.jsonl", *({"op": "ADD", **each, "src": [each, each]} for each in sizes))
+    path = os.pathsep.join([os.path.dirname(__file__), os.environ.get("PYTHONPATH", ".")])
+    done = python("-m", "ggmlops", *CHECK.split(), "-d", "plugin", PYTHONPATH=path)
+    (run,) = json.loads(done.stdout)["runs"]
+    assert [case["status"] for case in run["cases"]] == ["passed", "crashed", "passed"]
+
+
+@pytest.mark.parametrize("moment", ["ggmlops.checking.workers.check_case", "os.replace"])
+def test_an_interrupted_run_leaves_the_old_result_whole(cli, tmp_path, monkeypatch, moment):
+    assert cli(f"{CHECK} --out result.json").out == (old := (tmp_path / "result.json").read_text())
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(moment, interrupt)
+    assert cli(f"{CHECK} --out result.json --seed 1").status == 130
+    assert (tmp_path / "result.json").read_text() == old
+    assert sorted(os.listdir()) == ["cases.jsonl", "result.json"]

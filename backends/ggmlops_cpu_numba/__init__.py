@@ -13,5 +13,6 @@ backend = KernelBackend(
     "pip install numba",
     aliases=("cpu",),
     fuses=(Map, MatMul),
+    fork_safe=True,
 )
 supports_op = backend.supports_op

@@ -27,6 +27,8 @@ _SIGNATURE = types.void(types.CPointer(types.int64), types.int64, types.int64)
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _lock = threading.RLock()
 _addresses: dict[tuple[object, ...], int] = {}
+# A child forked in the middle of a compile would find LLVM's locks taken.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()

@@ -1,6 +1,7 @@
 """A CUDA GPU as a device, and Triton's interpreter as a stand-in for one."""
 
 import ctypes
+import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -100,6 +101,7 @@ class CudaDevice(Device):
 
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
+        self._require_own_process = backend.require_own_process
         self._tasks, self._is_gpu = backend.launches, info.kind == "gpu"
         self._device = torch.device(f"cuda:{info.which}" if self._is_gpu else "cpu")
 
@@ -153,9 +155,12 @@ class CudaDevice(Device):
                     Work(_LAUNCHERS[type(task)](task, step), task_touches(task, step)) for task in tasks
                 ]
         if not (self._is_gpu and works):
-            return in_turn([launch for wave in in_waves(works) for launch in wave])
+            return partial(self._guarded, in_turn([launch for wave in in_waves(works) for launch in wave]))
         with self._failures():
-            return capture([partial(_side_by_side, wave) for wave in in_waves(works)], self._device)
+            return partial(
+                self._guarded,
+                capture([partial(_side_by_side, wave) for wave in in_waves(works)], self._device),
+            )
 
     def wait(self) -> None:
         if self._is_gpu:
@@ -165,12 +170,20 @@ class CudaDevice(Device):
     def time(self, replay: Replay) -> float:
         return time_on_gpu(replay, self._device) if self._is_gpu else super().time(replay)
 
+    def _guarded(self, replay: Replay) -> None:
+        with self._failures():
+            replay()
+
     @contextmanager
     def _failures(self) -> Iterator[None]:
+        self._require_own_process()
         try:
             yield
         except (RuntimeError, triton.TritonError) as error:
             raise DeviceError(f"{self.name}: {error}") from error
+        except (OSError, json.JSONDecodeError, ImportError) as error:  # from the files that Triton builds
+            cure = "delete Triton's cache, ~/.triton/cache, or move it with TRITON_CACHE_DIR"
+            raise DeviceError(f"{self.name}: {error!r}; {cure}") from error
 
 
 def _copy(copy: Copy) -> Replay:

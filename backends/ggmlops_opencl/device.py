@@ -35,7 +35,10 @@ def _devices() -> list[Any]:
 
 def discover() -> Iterator[DeviceInfo]:
     if not _devices():
-        raise DeviceError("no OpenCL platform was found; install a vendor's driver, or 'pyopencl[pocl]'")
+        raise DeviceError(
+            "no OpenCL device was found; install a vendor's driver, or 'pyopencl[pocl]'. "
+            "PoCL has none if it cannot write its cache: POCL_CACHE_DIR moves that"
+        )
     for index, device in enumerate(_devices()):
         yield DeviceInfo(
             f"opencl:{index}" if index else "opencl",
@@ -50,6 +53,7 @@ def discover() -> Iterator[DeviceInfo]:
 class OpenClDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
+        self._require_own_process = backend.require_own_process
         self._tasks, self._device = backend.launches, _devices()[int(info.which)]
         self._tuning = tuning_for(_is_cpu(self._device), self._device.platform.name)
         name_unknown_cpu(self._device)
@@ -101,7 +105,12 @@ class OpenClDevice(Device):
         return partial(cl.enqueue_copy, self._queue, copy.dst.buffer, copy.src.buffer, **where)
 
     def _launch(self, program: Program, call: Call) -> Replay:
-        kernel = cl.Kernel(self._built(program.source), ENTRY)  # its own: a kernel object holds its arguments
+        built = self._built(program.source)
+        try:
+            kernel = cl.Kernel(built, ENTRY)  # its own: a kernel object holds its arguments
+        except cl.LogicError as error:  # every program has the entry, unless it was loaded damaged
+            cure = "delete the driver's cache, which for PoCL is ~/.cache/pocl or POCL_CACHE_DIR"
+            raise DeviceError(f"{self.name}: {error}; {cure}") from error
         regions = [operand.region(call) for operand in program.operands]
         places = [arg for buffer, offset in regions for arg in (buffer, np.int64(offset))]
         for position, arg in enumerate([*places, *program.numbers]):
@@ -119,6 +128,7 @@ class OpenClDevice(Device):
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
+        self._require_own_process()
         try:
             yield
         except cl.Error as error:

@@ -64,6 +64,7 @@ def _part(buffer: Any, offset: int, nbytes: int) -> Any:
 class SyclDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
+        self._require_own_process = backend.require_own_process
         self._tasks, device = backend.launches, sycl_devices()[int(info.which)]
         self._tuning = tuning_for(device.is_cpu, device.sycl_platform.name)
         self._in_flight: dict[int, object] = {}  # USM is freed at once, even under a running kernel
@@ -108,8 +109,8 @@ class SyclDevice(Device):
         return replay
 
     def wait(self) -> None:
-        finishing, self._in_flight = self._in_flight, {}
         with self._failures():
+            finishing, self._in_flight = self._in_flight, {}
             self._queue.wait()
         finishing.clear()
 
@@ -122,6 +123,7 @@ class SyclDevice(Device):
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
+        self._require_own_process()
         try:
             yield
         except _ERRORS as error:

@@ -1,12 +1,10 @@
 """Cases: single nodes, from the registry's samples or from a file of JSON lines or of ggml's lines."""
 
 import base64
-import gzip
 import json
 import re
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ import numpy as np
 
 from ..descriptors import Op, registry, require
 from ..errors import GraphError
+from ..files import DataFileError, read_text, write_text
 from ..graph import Tensor
 from ..layout import Layout
 from ..leaves import new_tensor
@@ -27,9 +26,8 @@ from . import ops_format
 
 Record = dict[str, Any]  # one line of a file
 
-
-class CaseFileError(ValueError):
-    """A file of cases that cannot be read or written."""
+LONGEST_LINE = 2**20
+_DATA = re.compile(r'"data"\s*:\s*"[^"]*"')
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,12 @@ class Case:
     @classmethod
     def of(cls, node: Tensor, name: str = "") -> "Case":
         return cls(node.op.name, name or node.name or signature(node), node)
+
+    @property
+    def record(self) -> Record | None:
+        """All that is needed to run it again."""
+        limit = {} if self.max_nmse is None else {"max_nmse": self.max_nmse}
+        return to_record(self.node) | limit if self.node else None
 
 
 def signature(node: Tensor) -> str:
@@ -65,30 +69,25 @@ def benchmarks(ops: Iterable[Op]) -> list[Case]:
 
 
 def read_cases(path: Path) -> list[Case]:
-    """Read a file of either format, gzipped or not. A malformed line is an error; an unknown node is not."""
+    return parse_cases(read_text(path), str(path))
+
+
+def parse_cases(text: str, origin: str) -> list[Case]:
+    """Lines of either format. A malformed line is an error; an unknown node is not."""
     cases = []
-    for number, line in _lines(path):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
+            if len(line) > LONGEST_LINE and len(_DATA.sub("", line)) > LONGEST_LINE:
+                raise ValueError(f'a line may have {LONGEST_LINE:,} characters, apart from its "data"')
             if ops_format.is_line(line):
                 cases.append(from_line(line, numbering(), f"line {number}"))
-            else:
+            elif line.strip():
                 cases.append(from_record(json.loads(line), f"line {number}"))
         except json.JSONDecodeError as error:
-            raise CaseFileError(f"{path}:{number}: not JSON: {error.msg} at column {error.colno}") from None
+            raise DataFileError(f"{origin}:{number}: not JSON: {error.msg} at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
-            raise CaseFileError(f"{path}:{number}: {error}") from None
+            raise DataFileError(f"{origin}:{number}: {error}") from None
     return cases
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        # ggml cuts names off at a number of bytes, so one may end in half a character.
-        text = data.decode(json.detect_encoding(data), errors="replace")
-    except (OSError, EOFError, zlib.error) as error:
-        raise CaseFileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    return ((number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip())
 
 
 def write_cases(path: Path, cases: Iterable[Case]) -> Counter[str]:
@@ -99,18 +98,13 @@ def write_cases(path: Path, cases: Iterable[Case]) -> Counter[str]:
         if case.node is None:
             left_out[case.problem] += 1
         elif numbers is None:
-            limit = {} if case.max_nmse is None else {"max_nmse": case.max_nmse}
-            lines.append(json.dumps({"name": case.name, **to_record(case.node), **limit}))
+            lines.append(json.dumps({"name": case.name, **(case.record or {})}))
         elif reason := ops_format.obstacle(case.node, numbers):
             left_out[reason] += 1
         else:
             name = None if case.name == signature(case.node) else case.name
             lines.append(ops_format.to_line(case.node, numbers, name))
-    data = "".join(f"{line}\n" for line in lines).encode(errors="replace")
-    try:
-        path.write_bytes(gzip.compress(data) if path.suffix.lower() == ".gz" else data)
-    except OSError as error:
-        raise CaseFileError(f"cannot write {path}: {error.strerror}") from None
+    write_text(path, "".join(f"{line}\n" for line in lines))
     return left_out
 
 
@@ -130,7 +124,7 @@ def from_line(line: str, numbers: Numbering = RELEASED, origin: str = "") -> Cas
 
 
 def from_record(record: Any, origin: str = "", knows_strides: bool = True) -> Case:
-    _check_form(record)
+    check_form(record)
     name, max_nmse = record.get("name"), record.get("max_nmse")
     try:
         node = build(record, knows_strides)
@@ -139,7 +133,7 @@ def from_record(record: Any, origin: str = "", knows_strides: bool = True) -> Ca
     return replace(Case.of(node, name or ""), max_nmse=max_nmse)
 
 
-def _check_form(record: Any) -> None:
+def check_form(record: Any) -> None:
     def field(holder: Mapping[str, Any], key: str, kind: Any, what: str, needed: bool = False) -> None:
         value = holder.get(key)
         if (needed or value is not None) and not isinstance(value, kind):
@@ -198,12 +192,12 @@ def build(record: Record, knows_strides: bool = True) -> Tensor:
     return node
 
 
-def to_record(node: Tensor) -> Record:
-    """The line for a node. Sources with data carry it."""
+def to_record(node: Tensor, data: bool = True) -> Record:
+    """A node as an object for a file of cases. Sources with data carry it, unless `data` is false."""
     words = list(node.op_params)
     while words and words[-1] == 0:
         words.pop()
-    src = [source and _source_record(source) for source in node.src]
+    src = [source and _source_record(source, data) for source in node.src]
     record = {"op": node.op.name, **_layout_record(node.layout), "op_params": words, "src": src}
     return record | ({"in_place": True} if node.in_place and node.op.has_inplace else {})
 
@@ -213,9 +207,9 @@ def _layout_record(layout: Layout) -> Record:
     return {"type": layout.type, "ne": list(layout.ne)} | ({} if is_packed else {"nb": list(layout.nb)})
 
 
-def _source_record(source: Tensor) -> Record:
+def _source_record(source: Tensor, with_data: bool) -> Record:
     record, start = _layout_record(source.layout), source.view_offs
-    if source.root.store:
+    if with_data and source.root.store:
         data = source.root.store.read()[start : start + source.layout.nbytes]
         return record | {"data": base64.b64encode(data.tobytes()).decode()}
     return record | ({"offset": start} if start else {})

@@ -13,7 +13,7 @@ from ..graph import Tensor
 from ..types import Array
 from ..upstream import RealGgml, numbering
 from . import ops_format
-from .cases import Case, to_record
+from .cases import Case
 from .fixture import Fixture
 from .known import excused
 from .reference import differences, expected, expected_writes, nmse
@@ -21,6 +21,7 @@ from .reference import differences, expected, expected_writes, nmse
 # "differs" is no fault of the device: ggml's answer is not the reference's, and the detail says why.
 Status = Literal["passed", "failed", "crashed", "refused", "skipped", "differs"]
 LARGE_BYTES = 2**30  # a case with a tensor of this size takes a minute and much memory
+MOST_BYTES = 2**36
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,17 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         finite = self.nmse if self.nmse is not None and np.isfinite(self.nmse) else None
-        record = self.case.node and to_record(self.case.node)
         head = {"op": self.case.op, "name": self.case.name, "status": self.status}
         small = (
             {"shrunk": self.shrunk.to_json() | {"ggml_line": self.shrunk.ggml_line}} if self.shrunk else {}
         )
         lost = {"unreachable": True} if self.is_unreachable else {}
-        return head | {"detail": self.detail, "nmse": finite, "case": record} | small | lost
+        return head | {"detail": self.detail, "nmse": finite, "case": self.case.record} | small | lost
+
+
+def largest_bytes(node: Tensor) -> int:
+    """A view with strides of 0 counts as the reference would hold it."""
+    return max(max(each.root.layout.nbytes, each.layout.packed_bytes) for each in (node, *node.parents))
 
 
 def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outcome | None:
@@ -62,7 +67,10 @@ def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outco
     for device in devices:
         if not (verdict := device.target.supports_op(node)):
             return Outcome(case, "refused", verdict.reason)
-    nbytes = max(tensor.root.layout.nbytes for tensor in (node, *node.parents))
+    if (nbytes := largest_bytes(node)) >= MOST_BYTES:
+        return Outcome(
+            case, "skipped", f"has a tensor of {size_text(nbytes)}; the limit is {size_text(MOST_BYTES)}"
+        )
     if nbytes >= LARGE_BYTES and not large:
         return Outcome(case, "skipped", f"has a tensor of {size_text(nbytes)}; --large runs it")
     return None

@@ -1,22 +1,22 @@
 """Saved results of `check`, and the merging of their shards."""
 
-import gzip
 import json
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from ..cache import fingerprint
-from .cases import Case, CaseFileError, to_record
+from ..files import DataFileError, read_text
+from .cases import Case, check_form, to_record
 from .check import Status
 
 Run = dict[str, Any]  # one entry of "runs"
 
+SCHEMA = 1  # of every command's JSON
 STATUSES: tuple[str, ...] = get_args(Status)
 FAULTS = ("failed", "crashed")
-_SAME_RUN = ("device", "description", "against", "seed", "selection", "total")
+_SAME_RUN = ("device", "kind", "description", "against", "seed", "selection", "total")
 _RUN_FIELDS = {**dict.fromkeys(_SAME_RUN, str), "seed": int, "total": int, "cases": list}
 _CASE_FIELDS = {"index": int, "op": str, "name": str, "status": str, "detail": str}
 
@@ -28,18 +28,31 @@ def selection_of(cases: Sequence[Case]) -> dict[str, Any]:
 
 
 def read_runs(path: Path) -> list[Run]:
-    """The runs in a file that `check --format json` wrote, gzipped or not."""
+    """The runs in a file that `check` wrote as JSON."""
+    return runs_in(path, parsed(path, read_text(path)))
+
+
+def parsed(path: Path, text: str) -> dict[str, Any]:
+    """Any JSON that a command wrote."""
     try:
-        data = path.read_bytes()
-        saved = json.loads(
-            gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, parse_constant=int
-        )
-    except (OSError, EOFError, zlib.error) as error:
-        raise CaseFileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        saved = json.loads(text, parse_constant=int)
     except (ValueError, RecursionError) as error:
-        raise CaseFileError(f"{path} is not JSON, or is cut short: {error}") from None
-    if not (_has(saved, {"runs": list}) and saved.get("schema") == 1 and all(map(_is_run, saved["runs"]))):
-        raise CaseFileError(f"{path} is not what `ggmlops check --format json` writes, with schema 1")
+        raise DataFileError(f"{path} is not JSON, or is cut short: {error}") from None
+    if not _has(saved, {"schema": int}):
+        raise DataFileError(f"{path} is not what `ggmlops check --format json` writes")
+    if saved["schema"] != SCHEMA:
+        raise DataFileError(f"{path} has schema {saved['schema']}, and this ggmlops reads {SCHEMA}")
+    return dict(saved)
+
+
+def runs_in(path: Path, saved: dict[str, Any]) -> list[Run]:
+    try:
+        if not (_has(saved, {"runs": list}) and all(map(_is_run, saved["runs"]))):
+            raise ValueError("a run or a case lacks a field")
+        for case in (case for run in saved["runs"] for case in run["cases"] if case.get("case") is not None):
+            check_form(case["case"])
+    except ValueError as error:
+        raise DataFileError(f"{path} is not what `ggmlops check --format json` writes: {error}") from None
     return list(saved["runs"])
 
 
@@ -61,7 +74,7 @@ def merged(runs: Iterable[Run]) -> list[Run]:
         _, cases = found.setdefault(tuple(run[key] for key in _SAME_RUN), (run, {}))
         for case in run["cases"]:
             if (earlier := cases.setdefault(case["index"], case))["status"] != case["status"]:
-                raise CaseFileError(
+                raise DataFileError(
                     f"{case['op']} {case['name']!r} on {run['device']!r} is {earlier['status']} "
                     f"in one result and {case['status']} in another; leave the stale one out"
                 )

@@ -17,7 +17,7 @@ from ..types import TYPES
 from .cases import Case, from_record, to_record
 from .check import Outcome
 
-_SECONDS = 20  # for one fault; what has been reached by then stands
+SHRINK_SECONDS = 20  # for one fault; what has been reached by then stands
 _PLAINLY_WRONG = 1e-2  # an NMSE that rounding does not explain
 _STEPS: Sequence[Callable[[int], int]] = (
     lambda n: 1,
@@ -37,7 +37,7 @@ class Shrinker:
 
     def shrink(self, fault: Outcome) -> Outcome | None:
         """None if the fault does not come back when its case is written down and read again."""
-        end = time.monotonic() + _SECONDS
+        end = time.monotonic() + SHRINK_SECONDS
         best = self._first_like(fault, [fault.case.node], math.inf)
         while best and (smaller := self._first_like(fault, _smaller(best.case.node), end)):
             best = smaller

@@ -2,12 +2,10 @@
 
 import json
 import math
-import multiprocessing
 import os
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,10 +17,12 @@ from ..errors import DeviceError
 from ..own_ops import load_installed_ops
 from ..threads import thread_count
 from ..upstream import RealGgml
-from .cases import Case, from_record, to_record
+from .cases import Case, from_record
 from .check import Outcome, check_case
-from .shrink import Shrinker
+from .process import WatchedProcess
+from .shrink import SHRINK_SECONDS, Shrinker
 
+TIMEOUT = 300.0  # seconds for one case, compiling included
 _LONGEST_BATCH = 128
 _BATCHES_EACH = 4  # at least, so that all finish at about the same time
 _THREAD_VARIABLES = ("GGMLOPS_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -75,12 +75,12 @@ class Checker:
             yield index, replace(outcome, shrunk=self.shrinker.shrink(outcome)) if wants_small else outcome
 
     def in_workers(
-        self, cases: Sequence[Case], indices: Sequence[int], jobs: int
+        self, cases: Sequence[Case], indices: Sequence[int], jobs: int, timeout: float = TIMEOUT
     ) -> Iterator[tuple[int, Outcome]]:
-        """As `here`, in the order of finishing. A worker that dies costs the case that it was on."""
+        """As `here`, in the order of finishing. A worker that dies or hangs costs the case that it was on."""
         waiting, small = deque(batches(cases, indices, jobs)), dict[str, Outcome]()
         with _threads_each(max(thread_count() // jobs, 1)):
-            workers = [_Worker(self, cases, waiting, small) for _ in range(min(jobs, len(waiting)))]
+            workers = [_Worker(self, cases, waiting, small, timeout) for _ in range(min(jobs, len(waiting)))]
             try:
                 yield from _interleaved([worker.run() for worker in workers])
             finally:
@@ -116,13 +116,19 @@ def _interleaved(ready: list[Iterator[_Event]]) -> Iterator[tuple[int, Outcome]]
 
 
 class _Worker:
-    """The parent's side of one process at a time. Nodes do not travel: the process loads the cases itself."""
+    """The parent's side of one process at a time. Nodes do not travel: it builds the cases itself."""
 
     def __init__(
-        self, checker: Checker, cases: Sequence[Case], waiting: deque[list[int]], small: dict[str, Outcome]
+        self,
+        checker: Checker,
+        cases: Sequence[Case],
+        waiting: deque[list[int]],
+        small: dict[str, Outcome],
+        timeout: float,
     ) -> None:
         self._checker, self._cases, self._waiting, self._small = replace(checker), cases, waiting, small
-        self._pool: ProcessPoolExecutor | None = None
+        self._timeout = timeout
+        self._process: WatchedProcess | None = None
 
     def run(self) -> Iterator[_Event]:
         while self._waiting:
@@ -130,29 +136,32 @@ class _Worker:
                 yield from self._one(index)
 
     def stop(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self._pool = None
+        if self._process:
+            self._process.stop()
+        self._process = None
 
     def _one(self, index: int) -> Iterator[_Event]:
-        if self._pool is None:
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            yield (started := self._pool.submit(_start, self._checker))
+        if self._process is None:
+            self._process = WatchedProcess()
+            yield (started := self._process.call(max(self._timeout, TIMEOUT), _start, self._checker))
             if isinstance(started.exception(), BrokenProcessPool):
-                raise DeviceError(f"a worker died as it opened {self._checker.device}")
+                raise DeviceError(f"a worker died or hung as it opened {self._checker.device}")
             if started.result() != len(self._cases):
-                raise DeviceError("a worker loaded other cases: has their file changed?")
-        outcome = Outcome(self._cases[index], "crashed", "the worker process died")
+                raise DeviceError("a worker found other cases; ops registered in this process need --jobs 0")
+        outcome = None
         try:
-            yield (checked := self._pool.submit(_check, index))
-            outcome = Outcome(outcome.case, **checked.result())
+            yield (checked := self._process.call(self._timeout, _check, index))
+            outcome = Outcome(self._cases[index], **checked.result())
             if self._checker.shrinks and outcome.is_fault:
-                yield (shrunk := self._pool.submit(_shrink, index, checked.result()))
+                seconds = 2 * self._timeout + SHRINK_SECONDS
+                yield (shrunk := self._process.call(seconds, _shrink, index, checked.result()))
                 if found := shrunk.result():
                     line, fields = found
                     small = self._small.setdefault(line, Outcome(from_record(json.loads(line)), **fields))
                     outcome = replace(outcome, shrunk=small)
         except BrokenProcessPool:
+            how = f"hung: no answer in {self._timeout:g} s" if self._process.has_hung else "died"
+            outcome = outcome or Outcome(self._cases[index], "crashed", f"the worker process {how}")
             self.stop()
         # A GPU's context stays broken after a kernel's fault. Real ggml has a process of its own to lose.
         if outcome.status == "crashed" and not isinstance(target(self._checker.device).backend, RealGgml):
@@ -169,16 +178,7 @@ def _fields(outcome: Outcome) -> dict[str, Any]:
     return {name: value for name, value in vars(outcome).items() if name != "case"}
 
 
-def _end_with_parent() -> None:
-    """A pool's process would wait for ever for a parent that was killed, and keep its device's memory."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(1)
-
-
 def _start(checker: Checker) -> int:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     load_installed_ops()
     _checkers.append(checker)
     assert checker.shrinker  # opens the devices
@@ -195,4 +195,4 @@ def _shrink(index: int, fields: dict[str, Any]) -> tuple[str, dict[str, Any]] | 
     small = checker.shrinker.shrink(Outcome(checker.cases[index], **fields))
     if small is None or small.case.node is None:
         return None
-    return json.dumps(to_record(small.case.node) | {"max_nmse": small.case.max_nmse}), _fields(small)
+    return json.dumps(small.case.record), _fields(small)

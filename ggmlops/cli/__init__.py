@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
-from ..checking.cases import CaseFileError
 from ..errors import DeviceError, GraphError
+from ..files import DataFileError
 from ..own_ops import load_installed_ops
 from .bench import bench
 from .capabilities import devices, ops, supports
 from .check import check
 from .diff import diff
 from .explain import explain
+from .matrix import matrix
 from .options import with_libggml
 from .results import merge
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (devices, ops, supports, explain, check, merge, bench, diff):
+for command in (devices, ops, supports, explain, check, merge, matrix, bench, diff):
     app.command()(with_libggml(command))
 
 
@@ -47,6 +48,6 @@ def main() -> None:
         print(f"ggmlops: {problem}", file=sys.stderr)
     try:
         app(prog_name="ggmlops")
-    except (GraphError, DeviceError, CaseFileError) as error:
+    except (GraphError, DeviceError, DataFileError) as error:
         print(f"ggmlops: {error}", file=sys.stderr)
         sys.exit(2)

@@ -10,6 +10,7 @@ from ..checking.bench import Timing, bench_case, replay_overhead
 from ..checking.cases import benchmarks
 from ..discovery import DEFAULT_DEVICE, open_device
 from ..errors import DeviceError
+from ..files import read_text
 from .options import Against, CasesFile, FormatOption, Ops, select_cases
 from .output import Format, Table, progress, show
 
@@ -23,7 +24,8 @@ def bench(
     format: FormatOption = Format.table,
 ) -> None:
     """How fast, beside a plain copy and the peers in the same run?"""
-    chosen, opened = select_cases(cases, op, benchmarks), open_device(device)
+    chosen = select_cases(read_text(cases) if cases else None, str(cases), op, benchmarks)
+    opened = open_device(device)
     other = open_device(against) if against else None
     if opened.info.kind == "emulated":
         raise DeviceError(f"{opened.name} is emulated, so its times would mean nothing")

@@ -2,8 +2,7 @@
 
 import json
 import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,14 +10,25 @@ from typing import Annotated
 import typer
 
 from ..checking import workers
-from ..checking.cases import Case, CaseFileError, samples, to_record, write_cases
+from ..checking.cases import samples, to_record
 from ..checking.check import CheckRun, Outcome
 from ..checking.ops_format import omissions
 from ..checking.results import selection_of
+from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, open_device
+from ..files import read_text, write_text
 from ..upstream import RealGgml, numbering
-from .options import Against, CasesFile, Devices, FormatOption, Ops, select_cases
-from .output import Format, progress
+from .options import (
+    Against,
+    CasesFile,
+    Devices,
+    FormatOption,
+    Ops,
+    require_own_files,
+    select_cases,
+    write_chosen,
+)
+from .output import Format, as_json, progress
 from .results import show_runs
 
 
@@ -26,6 +36,7 @@ def check(
     device: Devices = None,
     op: Ops = None,
     cases: CasesFile = None,
+    case: Annotated[str | None, typer.Option(metavar="LINE", help="One line of such a file.")] = None,
     against: Against = None,
     seed: Annotated[int, typer.Option(min=0, help="For the inputs.")] = 0,
     large: Annotated[
@@ -43,32 +54,51 @@ def check(
         typer.Option(metavar="I/N", help="Run the I-th of N parts of the cases; `merge` joins the results."),
     ] = "1/1",
     jobs: Annotated[
-        int | None,
-        typer.Option("--jobs", "-j", min=1, metavar="N", help="Run the cases in N worker processes."),
+        int,
+        typer.Option(
+            "--jobs",
+            "-j",
+            min=0,
+            metavar="N",
+            envvar="GGMLOPS_JOBS",
+            help="Worker processes. 0 runs the cases in this process.",
+        ),
+    ] = 1,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            min=0.1, max=10**6, metavar="SECONDS", help="A case that takes longer counts as a hang."
+        ),
+    ] = workers.TIMEOUT,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the result as JSON, once it is whole.")
     ] = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Is the device right, and does its gate tell the truth? Fallback is off."""
     number, count = _parsed(shard)
-    if jobs and cases and cases.exists() and not cases.is_file():
-        raise CaseFileError(f"each worker of --jobs reads {cases}, so it must be a regular file")
-    load = partial(select_cases, cases, op, samples)
+    require(not (cases and case is not None), "give --cases or --case, but not both")
+    require_own_files([cases], [save_cases, save_faults, out])
+    load = partial(select_cases, read_text(cases) if cases else case, str(cases or "--case"), op, samples)
     chosen, other = load(), open_device(against) if against else None
     devices = [open_device(name) for name in device or [DEFAULT_DEVICE]]
     indices, selection, runs, saved = workers.shard(chosen, number, count), selection_of(chosen), [], []
-    _require_own_files([cases, save_cases, save_faults])
-    _save(save_cases, [chosen[index] for index in indices])
+    write_chosen(save_cases, [chosen[index] for index in indices])
     for opened in devices:
         checker = workers.Checker(load, opened.name, other.name if other else None, seed, large, shrink)
-        finished = checker.in_workers(chosen, indices, jobs) if jobs else checker.here(chosen, indices)
+        finished = (
+            checker.in_workers(chosen, indices, jobs, timeout) if jobs else checker.here(chosen, indices)
+        )
         outcomes = dict(pair for _, pair in zip(progress(indices, opened.name), finished, strict=True))
         runs.append(CheckRun(opened, other, seed, [outcomes[index] for index in indices]))
         data = runs[-1].to_json()
-        numbered = [{"index": index, **case} for index, case in zip(indices, data.pop("cases"), strict=True)]
+        numbered = [{"index": index, **each} for index, each in zip(indices, data.pop("cases"), strict=True)]
         saved.append(data | selection | {"cases": numbered})
+    if out:
+        write_text(out, as_json({"runs": saved}) + "\n")
     show_runs(format, saved, *(line for run in runs for line in _reports(run)))
     faults = [each.shrunk or each for run in runs for each in run.outcomes if each.is_fault]
-    _save(save_faults, {id(each): each.case for each in faults}.values())
+    write_chosen(save_faults, {id(each): each.case for each in faults}.values())
     raise typer.Exit(0 if all(run.ok for run in runs) else 1)
 
 
@@ -77,21 +107,6 @@ def _parsed(shard: str) -> tuple[int, int]:
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise typer.BadParameter(f"must be I/N, with I from 1 to N; got {shard!r}", param_hint="--shard")
     return int(found[1]), int(found[2])
-
-
-def _require_own_files(paths: list[Path | None]) -> None:
-    """Before the run, since afterwards its time would be lost."""
-    _, *outputs = paths
-    for path in filter(None, outputs):
-        if sum(path.resolve() == each.resolve() for each in paths if each) > 1:
-            raise CaseFileError(f"cannot write {path}: another option names the same file")
-        if path.is_dir() or not path.parent.is_dir():
-            raise CaseFileError(f"cannot write {path}: name a file in a folder that exists")
-
-
-def _save(path: Path | None, cases: Iterable[Case]) -> None:
-    for reason, count in write_cases(path, cases).items() if path else ():
-        print(f"ggmlops: {count} left out of {path}: {reason!r:.200}", file=sys.stderr)
 
 
 def _reports(run: CheckRun) -> Iterator[str]:

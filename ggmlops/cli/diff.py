@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from ..checking import diff as finder
-from ..checking.check import LARGE_BYTES
+from ..checking.check import LARGE_BYTES, largest_bytes
 from ..checking.diff_report import COLUMNS, NodeDiff
 from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE
@@ -85,5 +85,5 @@ def _input(text: str) -> tuple[str, Array]:
 
 def _replay(first: NodeDiff, saved: Path) -> str:
     device = first.device if first.culprit == finder.REFERENCE else first.culprit
-    is_large = max(each.layout.nbytes for each in (first.node, *first.node.parents)) >= LARGE_BYTES
+    is_large = largest_bytes(first.node) >= LARGE_BYTES
     return shlex.join(["ggmlops", "check", "-d", str(device), "--cases", str(saved), *["--large"] * is_large])

@@ -1,47 +1,83 @@
 """The explain command."""
 
-from enum import StrEnum
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..checking.cases import read_cases
+from ..checking.cases import Case, from_record, read_cases, to_record
+from ..checking.matrix import WORKING, columns_of, labels_of
+from ..checking.recall import UNSEEN, Recall, identity
+from ..checking.results import read_runs
+from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, DeviceChoice, targets
-from ..graph import in_order
+from ..graph import Tensor, in_order
 from ..planning.placement import place
 from ..planning.plan import schedule
 from ..planning.report import COLUMNS, rows, summary, totals
+from .graph_page import cases_page, graph_page, table_page
 from .nodes import graph_from_python, is_python_graph
-from .options import Devices, RewriteOption
-from .output import Format, Table, show
-from .page import cases_page, graph_page
+from .options import RewriteOption, require_own_files, write_chosen
+from .output import Format, PageFormat, Table, show
 
-
-class ExplainFormat(StrEnum):
-    table = "table"
-    json = "json"
-    md = "md"
-    csv = "csv"
-    html = "html"
+_RESULT_ENDINGS = (".json", ".json.gz")
 
 
 def explain(
     graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or a file of cases.")],
-    device: Devices = None,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--device",
+            "-d",
+            metavar="BACKEND[:WHICH]",
+            help="Or a saved result, FILE.json. Repeat it for several.",
+        ),
+    ] = None,
     rewrite: RewriteOption = False,
-    format: Annotated[ExplainFormat, typer.Option(help="html draws the graph.")] = ExplainFormat.table,
+    save_cases: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each distinct node, without its data, for `check`."),
+    ] = None,
+    format: Annotated[PageFormat, typer.Option(help="html draws the graph.")] = PageFormat.table,
 ) -> None:
     """Where would each node run? Devices go by priority. Exit status 1 means that some node falls back."""
-    explain_some = _explain_graph if is_python_graph(graph) else _explain_cases
-    raise typer.Exit(0 if explain_some(graph, device or DEFAULT_DEVICE, rewrite, format) else 1)
+    results = [Path(name) for name in device or () if name.lower().endswith(_RESULT_ENDINGS)]
+    require(len(results) in (0, len(device or ())), "--device takes devices or saved results, but not both")
+    require(not (results and rewrite), "--rewrite needs a gate, and a saved result has none")
+    file = graph.rpartition(":")[0] if is_python_graph(graph) else graph
+    require_own_files([Path(file), *results], [save_cases])
+    # The graph comes before the devices, since its file may register ops and backends.
+    outputs = graph_from_python(graph) if is_python_graph(graph) else None
+    if outputs is None:
+        cases = read_cases(Path(graph))
+    else:
+        cases = (
+            [Case.of(node) for node in in_order(outputs) if node.computes] if results or save_cases else []
+        )
+    write_chosen(save_cases, _distinct(cases) if save_cases else ())
+    if results:
+        runs_there = _explain_by_results(graph, cases, results, format)
+    elif outputs is None:
+        runs_there = _explain_cases(graph, cases, device or DEFAULT_DEVICE, rewrite, format)
+    else:
+        runs_there = _explain_graph(graph, outputs, device or DEFAULT_DEVICE, rewrite, format)
+    raise typer.Exit(0 if runs_there else 1)
 
 
-def _explain_graph(graph: str, choice: DeviceChoice, rewrite: bool, format: str) -> bool:
-    outputs = graph_from_python(graph)  # first, since its file may register ops and backends
+def _distinct(cases: Sequence[Case]) -> list[Case]:
+    records = [to_record(case.node, data=False) | {"name": case.name} for case in cases if case.node]
+    return [from_record(record) for record in {identity(each): each for each in records}.values()]
+
+
+def _explain_graph(
+    graph: str, outputs: list[Tensor], choice: DeviceChoice, rewrite: bool, format: str
+) -> bool:
     devices = targets(choice)
     planned = schedule(outputs, devices, rewrite=rewrite)
-    if format == ExplainFormat.html:
+    if format == PageFormat.html:
         print(graph_page(f"{graph} on {devices[0].name}", planned))
     else:
         data = summary(planned)
@@ -49,9 +85,9 @@ def _explain_graph(graph: str, choice: DeviceChoice, rewrite: bool, format: str)
     return not planned.placement.refusals
 
 
-def _explain_cases(file: str, choice: DeviceChoice, rewrite: bool, format: str) -> bool:
+def _explain_cases(file: str, cases: list[Case], choice: DeviceChoice, rewrite: bool, format: str) -> bool:
     nodes, devices = [], targets(choice)
-    for case in read_cases(Path(file)):
+    for case in cases:
         device, reason = None, case.problem
         if case.node:
             placement = place(in_order([case.node]), devices, rewrite)
@@ -65,8 +101,30 @@ def _explain_cases(file: str, choice: DeviceChoice, rewrite: bool, format: str) 
     line = (
         f"{first} run on {devices[0].name}, {len(nodes) - first - unanswered} fall back, {unanswered} unknown"
     )
-    if format == ExplainFormat.html:
+    if format == PageFormat.html:
         print(cases_page(f"{file} on {devices[0].name}", [each.name for each in devices], nodes, line))
     else:
         show(Format(format), {"device": devices[0].name, "nodes": nodes}, table, line)
     return 0 < first == len(nodes)
+
+
+def _explain_by_results(graph: str, cases: list[Case], files: Sequence[Path], format: str) -> bool:
+    columns = columns_of(run for file in files for run in read_runs(file))
+    nodes, lines = [], []
+    computing = [case for case in cases if case.node is None or case.node.computes]
+    for label, column in zip(labels_of(columns), columns, strict=True):
+        recall, counted = Recall(column), Counter[str]()
+        for case in computing:
+            status, reason = recall.answer(case.node) if case.node else (UNSEEN, case.problem)
+            nodes.append(
+                {"op": case.op, "name": case.name, "device": label, "status": status, "reason": reason}
+            )
+            counted[status] += 1
+        lines.append(f"{label}: {', '.join(f'{n} {status}' for status, n in counted.items()) or 'no nodes'}")
+    table = Table(("op", "case", "device", "status", "reason"), [list(node.values()) for node in nodes])
+    results = ", ".join(map(str, files))
+    if format == PageFormat.html:
+        print(table_page(f"{graph} by {results}", table, lines))
+    else:
+        show(Format(format), {"device": results, "nodes": nodes}, table, *lines)
+    return bool(nodes) and all(node["status"] in WORKING for node in nodes)

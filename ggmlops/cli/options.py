@@ -2,15 +2,17 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..checking.cases import Case, read_cases
+from ..checking.cases import Case, parse_cases, write_cases
 from ..descriptors import Op, registry
+from ..files import DataFileError
 from ..upstream import FOLDER_VARIABLE, numbering
 from .output import Format
 
@@ -55,11 +57,25 @@ def with_libggml(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def select_cases(
-    file: Path | None, names: list[str] | None, built_in: Callable[[Iterable[Op]], list[Case]]
+    text: str | None, origin: str, names: list[str] | None, built_in: Callable[[Iterable[Op]], list[Case]]
 ) -> list[Case]:
-    """The cases of a file, or else the registry's own, for the ops that were asked for."""
+    """The cases in a text, or else the registry's own, for the ops that were asked for."""
     ops = list(dict.fromkeys(registry[name] for name in names or registry))
-    if file is None:
+    if text is None:
         return built_in(ops)
     wanted = {op.name for op in ops}
-    return [case for case in read_cases(file) if not names or case.op.upper() in wanted]
+    return [case for case in parse_cases(text, origin) if not names or case.op.upper() in wanted]
+
+
+def require_own_files(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
+    """Before the work, since afterwards its time would be lost."""
+    for path in filter(None, outputs):
+        if sum(path.resolve() == each.resolve() for each in (*inputs, *outputs) if each) > 1:
+            raise DataFileError(f"cannot write {path}: another option names the same file")
+        if path.is_dir() or not path.parent.is_dir():
+            raise DataFileError(f"cannot write {path}: name a file in a folder that exists")
+
+
+def write_chosen(path: Path | None, cases: Iterable[Case]) -> None:
+    for reason, count in write_cases(path, cases).items() if path else ():
+        print(f"ggmlops: {count} left out of {path}: {reason!r:.200}", file=sys.stderr)

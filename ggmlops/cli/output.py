@@ -15,12 +15,14 @@ from rich.progress import track
 from rich.table import Table as RichTable
 from rich.text import Text
 
-SCHEMA = 1
+from ..checking.results import SCHEMA
+
 _Item = TypeVar("_Item")
 _COLOURS = {
     "yes": "green",
     "passed": "green",
     "partly": "yellow",
+    "claimed": "blue",
     "no": "red",
     "failed": "red",
     "crashed": "red",
@@ -34,16 +36,26 @@ class Format(StrEnum):
     csv = "csv"
 
 
+class PageFormat(StrEnum):
+    """For a command that also makes a page."""
+
+    table = "table"
+    json = "json"
+    md = "md"
+    csv = "csv"
+    html = "html"
+
+
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
-    rows: Sequence[Sequence[object]]
+    rows: Sequence[Sequence[Any]]
 
 
 def show(format: Format, data: dict[str, Any], *parts: Table | str) -> None:
     """Print `data` as JSON, or else the tables and lines. CSV is the first table alone."""
     if format == Format.json:
-        print(json.dumps({"schema": SCHEMA, **data}, allow_nan=False))
+        print(as_json(data))
     elif format == Format.csv:
         table = next(part for part in parts if isinstance(part, Table))
         writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -53,6 +65,10 @@ def show(format: Format, data: dict[str, Any], *parts: Table | str) -> None:
             print("\n\n".join(markdown(part) if isinstance(part, Table) else escaped(part) for part in shown))
         else:
             _to_terminal(shown)
+
+
+def as_json(data: dict[str, Any]) -> str:
+    return json.dumps({"schema": SCHEMA, **data}, allow_nan=False)
 
 
 def markdown(table: Table) -> str:
@@ -82,7 +98,7 @@ def _to_terminal(parts: Sequence[Table | str]) -> None:
             continue
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for column in part.columns:
-            table.add_column(Text(column), overflow="fold")
+            table.add_column(Text(_printable(column)), overflow="fold")
         for row in part.rows:
             table.add_row(
                 *(Text(_printable(cell), _COLOURS.get(str(cell).split(":")[0], "")) for cell in row)

@@ -1,16 +1,15 @@
 """One buffer a device, reused by lifetime."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import NamedTuple
 
 from ..arrays import aligned
 from ..backend import Target
 from ..graph import Tensor
-
-_STEPS_PER_BUCKET = 32
 
 
 @dataclass(eq=False)
@@ -35,6 +34,56 @@ class Arena(NamedTuple):
     peak: int  # the largest set of blocks alive at once: no layout can be smaller
 
 
+class _Spans(list[int]):
+    """Bytes that are taken, as the sorted starts and stops of ranges that do not touch."""
+
+    def take(self, start: int, stop: int) -> None:
+        low, high = bisect_left(self, start), bisect_right(self, stop)
+        self[low:high] = [start][low % 2 :] + [stop][high % 2 :]
+
+    def first_gap(self, offset: int, size: int) -> int:
+        for index in range(bisect_right(self, offset) // 2 * 2, len(self), 2):
+            if offset + size <= self[index]:
+                break
+            offset = self[index + 1]
+        return offset
+
+
+class _Timeline:
+    """What is taken when. It is a binary tree of periods, so a search does not grow with the blocks alive."""
+
+    def __init__(self, steps: int) -> None:
+        self._first_leaf = 1 << steps.bit_length()
+        self._throughout: defaultdict[int, _Spans] = defaultdict(_Spans)
+        self._sometime: defaultdict[int, _Spans] = defaultdict(_Spans)
+
+    def place(self, size: int, first: int, last: int) -> int:
+        """Take the lowest gap that is free from step `first` to step `last`."""
+        within, around = self._periods(self._first_leaf + first, self._first_leaf + last)
+        taken = [self._sometime[each] for each in within if each in self._sometime]
+        taken += [self._throughout[each] for each in around if each in self._throughout]
+        offset, tried = 0, -1
+        while offset != tried:
+            tried = offset
+            for spans in taken:
+                offset = spans.first_gap(offset, size)
+        for period in within:
+            self._throughout[period].take(offset, offset + size)
+        for period in around.union(within):
+            self._sometime[period].take(offset, offset + size)
+        return offset
+
+    @staticmethod
+    def _periods(low: int, high: int) -> tuple[list[int], set[int]]:
+        """The fewest periods that make up these leaves, and all those that hold either end."""
+        around = {leaf >> level for leaf in (low, high) for level in range(leaf.bit_length())}
+        within = []
+        while low <= high:
+            within += [low] * (low % 2) + [high] * (1 - high % 2)
+            low, high = (low + 1) // 2, (high - 1) // 2
+        return within, around
+
+
 def lay_out(blocks: Sequence[Block]) -> Arena:
     """Set each block's offset: largest first, into the lowest gap that is free for its whole life."""
     floor = 0
@@ -43,27 +92,10 @@ def lay_out(blocks: Sequence[Block]) -> Arena:
             block.offset, floor = floor, floor + aligned(block.nbytes)
     reused = [block for block in blocks if not block.pinned]
     end = max((block.first for block in reused), default=0)  # nothing is born later, so nothing can collide
-
-    # Blocks are indexed by time, so that planning grows with the graph and not with its square.
-    alive: defaultdict[int, list[Block]] = defaultdict(list)
-    born: defaultdict[int, list[Block]] = defaultdict(list)
-    top, changes = floor, [0] * (end + 2)
+    timeline, top, changes = _Timeline(end), floor, [0] * (end + 2)
     for block in sorted(reused, key=lambda block: -block.nbytes):
         size, last = aligned(block.nbytes), min(block.last, end)
-        buckets = range(block.first // _STEPS_PER_BUCKET, last // _STEPS_PER_BUCKET + 1)
-        taken = {
-            (other.offset, other.offset + aligned(other.nbytes))
-            for other in chain(alive[buckets[0]], *(born[bucket] for bucket in buckets[1:]))
-            if other.first <= block.last and block.first <= other.last
-        }
-        block.offset = floor
-        for start, stop in sorted(taken):
-            if block.offset + size <= start:
-                break
-            block.offset = max(block.offset, stop)
-        born[buckets[0]].append(block)
-        for bucket in buckets:
-            alive[bucket].append(block)
+        block.offset = floor + (timeline.place(size, block.first, last) if size else 0)
         top = max(top, block.offset + size)
         changes[block.first] += size
         changes[last + 1] -= size

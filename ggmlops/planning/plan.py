@@ -1,6 +1,5 @@
 """Plans: a graph made ready to run, again and again."""
 
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
 from ..errors import FallbackWarning, GraphError, UnsupportedOpError, unknown
 from ..graph import Tensor, in_order
+from ..threads import Lock
 from ..types import Array, dtype_of
 from .executable import Executable
 from .placement import Fallback, place
@@ -71,7 +71,7 @@ class Plan:
         self._executable = Executable(self._schedule, devices)
         self._unset = {tensor for tensor in self._schedule.inputs if tensor.layout.count}
         self._launched = False
-        self._lock = threading.RLock()
+        self._lock = Lock()
         if self.fallbacks and fallback == "warn":
             warnings.warn(fallback_message(self._schedule), FallbackWarning, stacklevel=3)
 

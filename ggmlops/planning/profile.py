@@ -13,6 +13,7 @@ import numpy as np
 
 from ..backend import Copy, Device, Region
 from ..errors import size_text
+from ..files import write_text
 from ..graph import Tensor
 from ..kernels.fusion import formulas
 from ..kernels.tasks import Map
@@ -60,7 +61,7 @@ class Profile:
         return {"traceEvents": events}
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.trace()), encoding="utf-8")
+        write_text(Path(path), json.dumps(self.trace()))
 
     def __str__(self) -> str:
         alike = defaultdict(list)

@@ -1,63 +1,32 @@
 """A schedule as one HTML page, with no script.
 
 A node is a row and a value is a rail that runs down to its last reader, as in drawings of git's history.
-So a longer graph makes a longer page, not a denser one. The page is built as a tree: names can only be text.
+So a longer graph makes a longer page, not a denser one.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.resources import files
 from typing import Any
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from ..errors import size_text
 from ..graph import Tensor
 from ..planning.report import summary, totals
 from ..planning.schedule import Schedule
 from ..planning.steps import Move, Run
+from .markup import document, table, tag
+from .output import Table
 
 _PITCH, _DOT_Y = 12, 13  # pixels
 _MOST_RAILS = 24  # further values have a link and no line
 _COLOURS = 4
-
-
-def _tag(name: str, classes: str = "", *children: Element | str, **attributes: object) -> Element:
-    element = Element(name, {key: str(value) for key, value in attributes.items()})
-    if classes:
-        element.set("class", classes)
-    for child in children:
-        if not isinstance(child, str):
-            element.append(child)
-        elif len(element):
-            element[-1].tail = (element[-1].tail or "") + child
-        else:
-            element.text = (element.text or "") + child
-    return element
+_STYLE = "graph_page.css"
 
 
 def _breakable(name: str) -> list[Element | str]:
     """A long name may wrap after its dots."""
     return [part or Element("wbr") for part in re.split(r"(?<=\.)()", name)]
-
-
-def _table(columns: Sequence[str], rows: Sequence[Sequence[Element | str]]) -> Element:
-    head = _tag("tr", "", *(_tag("th", "", column) for column in columns))
-    return _tag("table", "", head, *(_tag("tr", "", *(_tag("td", "", cell) for cell in row)) for row in rows))
-
-
-def _document(title: str, *parts: Element) -> str:
-    head = _tag(
-        "head",
-        "",
-        _tag("meta", charset="utf-8"),
-        Element("meta", name="viewport", content="width=device-width"),
-        _tag("title", "", title),
-        _tag("style", "", files(__package__).joinpath("page.css").read_text(encoding="utf-8")),
-    )
-    page = _tag("html", "", head, _tag("body", "", _tag("h1", "", title), *parts), lang="en")
-    # ASCII is right whatever the encoding of standard output.
-    return f"<!doctype html>\n{tostring(page, 'us-ascii', 'html').decode()}"
 
 
 def _colours(devices: Sequence[str]) -> dict[str, str]:
@@ -71,11 +40,16 @@ def cases_page(title: str, devices: Sequence[str], cases: Sequence[Mapping[str, 
     colours = _colours(devices)
 
     def cells(case: Mapping[str, Any]) -> list[Element | str]:
-        device = _tag("span", f"key {colours.get(case['device'], '')}", case["device"] or "unknown")
+        device = tag("span", f"key {colours.get(case['device'], '')}", case["device"] or "unknown")
         return [case["op"], case["name"], device, case["reason"]]
 
-    table = _table(("op", "case", "device", "reason"), [cells(case) for case in cases])
-    return _document(title, _tag("p", "", verdict), table)
+    return table_page(
+        title, Table(("op", "case", "device", "reason"), [cells(case) for case in cases]), [verdict]
+    )
+
+
+def table_page(title: str, shown: Table, lines: Sequence[str]) -> str:
+    return document(title, _STYLE, *(tag("p", "", line) for line in lines), table(shown.columns, shown.rows))
 
 
 def _behind_views(tensor: Tensor) -> Tensor:
@@ -127,7 +101,7 @@ class _Drawing:
         return self._colours[self._about[node]["device"]]
 
     def _link(self, index: int) -> Element:
-        return _tag("a", "", str(index), href=f"#n{index}")
+        return tag("a", "", str(index), href=f"#n{index}")
 
     def refusals(self) -> list[Element]:
         by_reason = defaultdict(list)
@@ -138,73 +112,72 @@ class _Drawing:
             [
                 str(len(found)),
                 self._link(found[0]),
-                _tag("span", f"key {self._colours[device]}", device),
+                tag("span", f"key {self._colours[device]}", device),
                 reason,
             ]
             for (device, reason), found in by_reason.items()
         ]
-        return [_tag("h2", "", "Reasons"), _table(("nodes", "first", "runs on", "why"), rows)] if rows else []
+        return [tag("h2", "", "Reasons"), table(("nodes", "first", "runs on", "why"), rows)] if rows else []
 
     def overview(self) -> Element:
         """The whole graph in one bar, which stays in sight."""
         keys, ticks = [], []
         for device, colour in self._colours.items():
             count = sum(self._about[node]["device"] == device for node in self._rows)
-            keys.append(_tag("span", f"key {colour}", f"{device}: {count} of {len(self._rows)} nodes"))
+            keys.append(tag("span", f"key {colour}", f"{device}: {count} of {len(self._rows)} nodes"))
         for node in self._rows:
             index = self._about[node]["index"]
             label = f"{index} {node.op.name} {node.name or ''}"
-            ticks.append(_tag("a", self._colour(node), href=f"#n{index}", title=label, tabindex=-1))
-        hint = _tag("span", "faint", "Left to right in running order; click to go there.")
-        return _tag("nav", "", *keys, hint, _tag("div", "strip", *ticks))
+            ticks.append(tag("a", self._colour(node), href=f"#n{index}", title=label, tabindex=-1))
+        hint = tag("span", "faint", "Left to right in running order; click to go there.")
+        return tag("nav", "", *keys, hint, tag("div", "strip", *ticks))
 
     def graph(self) -> Element:
         head = [
-            _tag("span", "number" * (text == "#"), text)
-            for text in ("", "#", "op", "result", "name", "reads")
+            tag("span", "number" * (text == "#"), text) for text in ("", "#", "op", "result", "name", "reads")
         ]
-        rows = [_tag("div", "row head", *head), *self._each_row()]
-        return _tag("div", "", *rows, style=f"--rails: {(self._widest + 2) * _PITCH}px")
+        rows = [tag("div", "row head", *head), *self._each_row()]
+        return tag("div", "", *rows, style=f"--rails: {(self._widest + 2) * _PITCH}px")
 
     def _each_row(self) -> Iterator[Element]:
         split = -1
         for node in self._rows:
             if self._splits and split != (split := self._split_of[node]):
-                rails, heading = _svg(*self._passing()), _tag("span", "", self._splits[split])
-                yield _tag("div", f"row split {self._colour(node)}", rails, heading)
+                rails, heading = _svg(*self._passing()), tag("span", "", self._splits[split])
+                yield tag("div", f"row split {self._colour(node)}", rails, heading)
             yield self._row(node)
 
     def _row(self, node: Tensor) -> Element:
         about, notes = self._about[node], list[Element]()
         if about["fused_into"] is not None:
-            notes.append(_tag("span", "faint", "fused into ", self._link(about["fused_into"])))
+            notes.append(tag("span", "faint", "fused into ", self._link(about["fused_into"])))
         if node in self._outputs:
-            notes.append(_tag("b", "", "output"))
+            notes.append(tag("b", "", "output"))
         cells = [
             self._join(node, is_hollow=about["fused_into"] is not None or node in self._placement.rewrites),
-            _tag("span", "number", str(about["index"])),
-            _tag("span", "op", node.op.name, title=", ".join(f"{k}={v}" for k, v in node.params.items())),
-            _tag("span", "layout", str(node.layout)),
-            _tag("span", "", *_breakable(node.name or "")),
-            _tag("span", "reads", *map(self._source, self._reads(node)), *notes),
+            tag("span", "number", str(about["index"])),
+            tag("span", "op", node.op.name, title=", ".join(f"{k}={v}" for k, v in node.params.items())),
+            tag("span", "layout", str(node.layout)),
+            tag("span", "", *_breakable(node.name or "")),
+            tag("span", "reads", *map(self._source, self._reads(node)), *notes),
         ]
-        cells += [_tag("span", "reason", about["reason"])] if about["reason"] else []
-        return _tag("div", f"row {self._colour(node)}", *cells, id=f"n{about['index']}")
+        cells += [tag("span", "reason", about["reason"])] if about["reason"] else []
+        return tag("div", f"row {self._colour(node)}", *cells, id=f"n{about['index']}")
 
     def _source(self, source: Tensor) -> Element:
         origin = _behind_views(source)
         about, view = self._about[origin], "" if origin is source else "view of "
         if origin.computes:
-            return _tag("span", "", view, self._link(about["index"]), title=source.layout)
+            return tag("span", "", view, self._link(about["index"]), title=source.layout)
         label = f"{view}{about['op']} {origin.name or origin.layout}"
-        return _tag("span", "" if origin.is_input else "faint", *_breakable(label), title=source.layout)
+        return tag("span", "" if origin.is_input else "faint", *_breakable(label), title=source.layout)
 
     def _passing(self) -> list[Element]:
         return [self._line(value, 0) for value in self._rails]
 
     def _line(self, value: Tensor, top: int) -> Element:
         x = _x(self._rails[value])
-        return _tag("line", self._colour(value), x1=x, x2=x, y1=top, y2="100%")
+        return tag("line", self._colour(value), x1=x, x2=x, y1=top, y2="100%")
 
     def _join(self, node: Tensor, is_hollow: bool) -> Element:
         """Bring the sources' rails to the node's dot, end those that it reads last, and start its own."""
@@ -216,12 +189,12 @@ class _Drawing:
         rail, shapes = min(freed or free or [_MOST_RAILS]), self._passing()
         for source, start in sources.items():
             curve = f"M{_x(start)} 0Q{_x(start)} {_DOT_Y} {_x(rail)} {_DOT_Y}"
-            shapes.append(_tag("path", self._colour(source), d=curve))
+            shapes.append(tag("path", self._colour(source), d=curve))
         if node in self._last_reader and rail < _MOST_RAILS:
             self._rails[node] = rail
             shapes.append(self._line(node, _DOT_Y))
         self._widest = max(self._widest, rail)
-        return _svg(*shapes, _tag("circle", "hollow" * is_hollow, cx=_x(rail), cy=_DOT_Y, r=3.5))
+        return _svg(*shapes, tag("circle", "hollow" * is_hollow, cx=_x(rail), cy=_DOT_Y, r=3.5))
 
 
 def _x(rail: int) -> int:
@@ -229,11 +202,11 @@ def _x(rail: int) -> int:
 
 
 def _svg(*shapes: Element) -> Element:
-    return _tag("div", "rails", _tag("svg", "", *shapes))
+    return tag("div", "rails", tag("svg", "", *shapes))
 
 
 def graph_page(title: str, schedule: Schedule) -> str:
     drawing = _Drawing(schedule)
-    lines = [_tag("p", "", line) for line in totals(drawing.data)]
-    parts = [*lines, *drawing.refusals(), _tag("h2", "", "Graph"), drawing.overview(), drawing.graph()]
-    return _document(title, *parts)
+    lines = [tag("p", "", line) for line in totals(drawing.data)]
+    parts = [*lines, *drawing.refusals(), tag("h2", "", "Graph"), drawing.overview(), drawing.graph()]
+    return document(title, _STYLE, *parts)
