@@ -11,7 +11,7 @@ HAS_SYCL = $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 HAS_CUDA = $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 COMMA = ,
 
-.PHONY: run test conformance lint docs clean
+.PHONY: run test conformance matrix baseline lint docs clean
 
 run: $(VENV)/.run  # make run ARGS="photo.jpg --device opencl"
 	$(BIN)/python examples/seamless.py $(ARGS)
@@ -24,13 +24,31 @@ conformance: $(VENV)/.run  # make conformance CASES=FILE ARGS="--device opencl -
 	$(if $(CASES),,$(error name a file of cases: make conformance CASES=FILE))
 	@$(BIN)/ggmlops check --cases "$(CASES)" --large --jobs $(JOBS) $(ARGS)
 
+# `make matrix` checks each local device into $(RESULTS), and holds the results to the baseline.
+DEVICES ?= $(shell $(BIN)/ggmlops devices --format csv | awk -F, 'NR > 1 && $$2 != "unavailable" {print $$1}')
+RESULTS ?= build/matrix
+BASELINE = .ci/baseline.json
+UPSTREAM ?= $(wildcard $(foreach name,Metal Vulkan CANN OpenCL SYCL,$(GGML_SOURCE)/docs/ops/$(name).csv))
+matrix: $(VENV)/.run  # make matrix DEVICES="cpu-numba opencl" ARGS="--op PAD"
+	mkdir -p $(RESULTS) && rm -f $(RESULTS)/*.json
+	@for device in $(DEVICES); do \
+		$(BIN)/ggmlops check -d $$device -j $(JOBS) --no-shrink --out $(RESULTS)/$$(echo $$device | tr : -).json $(ARGS) | tail -n 1; \
+		test -s $(RESULTS)/$$(echo $$device | tr : -).json || exit 2; \
+	done
+	$(BIN)/ggmlops matrix $(RESULTS)/*.json $(UPSTREAM) --format html > $(RESULTS)/matrix.html || test $$? = 1
+	$(BIN)/ggmlops matrix $(RESULTS)/*.json --baseline $(BASELINE) --partial
+
+baseline: $(VENV)/.run  # accepts the results of the last `make matrix`
+	$(BIN)/ggmlops matrix $(RESULTS)/*.json --save-baseline $(BASELINE) > /dev/null || test $$? = 1
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-docs: $(VENV)/.run  # writes docs/ops.md and docs/support.md
+docs: $(VENV)/.run  # writes docs/ops.md, docs/support.md and tests/public_surface.txt
 	$(BIN)/python tests/op_pages.py
+	$(BIN)/python tests/public_surface.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
