@@ -12,7 +12,7 @@ from ggmlops.kernels import products
 from ggmlops.kernels.tasks import scratch_end
 from ggmlops.types import QUANTISED, WRITTEN
 from quant_data import any_bytes, assert_same_floats, hard_values
-from support import need_device, run_on
+from support import INTERPRETER, need_device, run_on
 
 
 @pytest.mark.parametrize("type", QUANTISED)
@@ -27,6 +27,14 @@ def test_quantising_gives_the_same_bits(device, type):
     target = gg.tensor(np.ones_like(values), type)
     run_on(device, gg.cpy(gg.tensor(values), target))
     assert target.tobytes() == gg.tensor(values, type).tobytes()
+
+
+def test_the_scale_of_iq4_nl_is_summed_in_order(device):
+    """Another order changes about one scale in 5,000."""
+    values = np.random.default_rng(0).uniform(-1, 1, (64 if device == INTERPRETER else 50_000, 32))
+    target = gg.tensor(np.ones_like(values), "iq4_nl")
+    run_on(device, gg.cpy(gg.tensor(values), target))
+    assert target.tobytes() == gg.tensor(values, "iq4_nl").tobytes()
 
 
 @pytest.mark.parametrize("type", QUANTISED)

@@ -12,7 +12,7 @@ import numpy as np
 from ..types import Array
 from .blocks import LANES, SPAN, Block, table
 from .decoders import IQ4_LEVELS
-from .expr import COLUMN, Expr, arg, fold, maximum, minimum, over_row, quotient, to_bits, to_int, where
+from .expr import COLUMN, Expr, arg, fma, fold, maximum, minimum, over_row, quotient, to_bits, to_int, where
 from .functions import fabs, floor, nearest
 
 Source = Callable[[Expr], Expr]  # a block's elements by their position in it
@@ -87,7 +87,8 @@ def _iq4_nl(block: Block, x: Source) -> list[Expr]:
         def add(total: Expr, position: Expr) -> Expr:
             value = x(position)
             level = _iq4_level(half_of(value))
-            return total + value * value * level * factor(value, level)
+            # Intel's OpenCL compiler reorders a loop of plain additions.
+            return fma(value * value * level * factor(value, level), 1.0, total)
 
         return fold(arg(SPAN), 0.0, add)  # in order, since that decides the last bit
 
