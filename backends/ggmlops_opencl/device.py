@@ -123,7 +123,8 @@ class OpenClDevice(Device):
         if source not in self._programs:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
-                self._programs[source] = cl.Program(self._context, source).build()
+                # -w: NVIDIA's compiler counts its warnings on standard error, a line for each kernel.
+                self._programs[source] = cl.Program(self._context, source).build(["-w"])
         return self._programs[source]
 
     @contextmanager
