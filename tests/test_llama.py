@@ -13,30 +13,16 @@ from checkpoints import fetched
 from ggmlops.checking.reference import nmse
 from llama_convert import convert
 from llama_model import Conversation
-from llama_text import Vocabulary, word_splitters
+from llama_text import Vocabulary
+from small_models import TEXT, save_llama
 from support import need_module
 
-TEXT = "The 12 ferries crossed the fjord, and the café's lights went out one by one. " * 2
 TOKENS = np.random.default_rng(0).integers(300, size=45).tolist()
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    torch, transformers, tokenizers = map(need_module, ("torch", "transformers", "tokenizers"))
-    made = tmp_path_factory.mktemp("small")
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=2, initializer_range=0.1, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(made)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = word_splitters()["smollm"]
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=290, special_tokens=["<a>", "<b>", "<end>"], initial_alphabet=alphabet
-    )
-    tokenizer.train_from_iterator([TEXT], trainer)
-    tokenizer.save(str(made / "tokenizer.json"))
-    return made
+    return save_llama(tmp_path_factory.mktemp("small"))
 
 
 @cache

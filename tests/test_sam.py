@@ -16,25 +16,9 @@ import sam_images
 import sam_weights
 from ggmlops.checking.reference import nmse
 from sam_images import Point
+from small_models import SIDE, save_sam
 from support import INTERPRETER, ROOT, backend_of, need_device, need_module, python
 
-SIDE = 40  # five patches, which windows of three do not divide
-SMALL = {
-    "vision_config": {
-        "image_size": SIDE,
-        "patch_size": 8,
-        "window_size": 3,
-        "global_attn_indexes": [1],
-        "hidden_size": 32,
-        "mlp_dim": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "output_channels": 32,
-        "num_pos_feats": 16,
-    },
-    "prompt_encoder_config": {"image_size": SIDE, "patch_size": 8, "hidden_size": 32},
-    "mask_decoder_config": {"hidden_size": 32, "mlp_dim": 48, "num_attention_heads": 2},
-}
 RANDOM = np.random.default_rng(0)
 BATCH = {
     "pixels": RANDOM.standard_normal((2, 3, SIDE, SIDE), np.float32),
@@ -46,8 +30,7 @@ GATED = {"WIN_PART": 1, "WIN_UNPART": 1, "GET_REL_POS": 4}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    need_module("sam_peer").save_random_model(made := tmp_path_factory.mktemp("sam"), **SMALL)
-    return made
+    return save_sam(tmp_path_factory.mktemp("sam"))
 
 
 @cache

@@ -123,7 +123,7 @@ class OpenClDevice(Device):
         if source not in self._programs:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
-                # -w: NVIDIA's compiler counts its warnings on standard error, a line for each kernel.
+                # Without -w, a loop that cannot be unrolled puts a line on standard error.
                 self._programs[source] = cl.Program(self._context, source).build(["-w"])
         return self._programs[source]
 
