@@ -8,10 +8,10 @@ import random
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import from_record, samples, to_record
+from ggmlops.checking.cases import Case, from_record, samples, to_record
 from ggmlops.checking.check import check_case
 from ggmlops.discovery import open_device
-from support import BACKENDS, INTERPRETER
+from support import BACKENDS, INTERPRETER, need_device
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
@@ -59,3 +59,11 @@ def test_samples_survive_a_file_of_cases(op):
         assert case.node is not None, case.problem
         assert (case.node.op, case.node.op_params) == (node.op, node.op_params)
         assert case.node.layout.same_places(node.layout)
+
+
+def test_an_emulated_device_skips_what_would_seem_to_hang():
+    case = Case.of(gg.clamp(gg.new_tensor("f32", [2**15 + 1]), 0, 1))
+    emulated = open_device(need_device(INTERPRETER))
+    assert check_case(case, emulated).status == "skipped"
+    assert check_case(case, emulated, large=True).status == "passed"
+    assert check_case(case, open_device("cpu-numba")).status == "passed"

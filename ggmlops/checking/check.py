@@ -22,6 +22,7 @@ from .reference import differences, expected, expected_writes, nmse
 Status = Literal["passed", "failed", "crashed", "refused", "skipped", "differs"]
 LARGE_BYTES = 2**30  # a case with a tensor of this size takes a minute and much memory
 MOST_BYTES = 2**36
+EMULATED_ELEMENTS = 2**15  # beyond this an interpreter can take so long that it seems to hang
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outco
         )
     if nbytes >= LARGE_BYTES and not large:
         return Outcome(case, "skipped", f"has a tensor of {size_text(nbytes)}; --large runs it")
+    count = max(each.layout.count for each in (node, *node.parents))
+    if count > EMULATED_ELEMENTS and not large and any(each.info.kind == "emulated" for each in devices):
+        return Outcome(
+            case, "skipped", f"has over {EMULATED_ELEMENTS:,} elements to emulate; --large runs it"
+        )
     return None
 
 

@@ -40,7 +40,7 @@ def check(
     against: Against = None,
     seed: Annotated[int, typer.Option(min=0, help="For the inputs.")] = 0,
     large: Annotated[
-        bool, typer.Option("--large", help="Also run cases with tensors of 1 GiB or more.")
+        bool, typer.Option("--large", help="Also run cases that are skipped for their size.")
     ] = False,
     shrink: Annotated[bool, typer.Option(help="Find a small case for each fault.")] = True,
     save_cases: Annotated[
