@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_CHECKPOINT_FILE = re.compile(r"[^/]+\.(json|safetensors)")
 
 
 class BadModel(Exception):
     """A model that cannot be fetched, read or run."""
 
 
-def fetched(name: str, files: Sequence[str]) -> Path:
-    """The folder of a model from the hub, which is downloaded once and then cached."""
-    from huggingface_hub import snapshot_download
+def fetched(name: str, files: Sequence[str] = ()) -> Path:
+    """The folder of a model from the hub, with these files, or else its settings and weights."""
+    from huggingface_hub import hf_hub_download, list_repo_files
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns="*/*"))
+    try:  # file by file, since mirrors of the hub may not list a snapshot by its commit
+        files = files or [each for each in list_repo_files(name) if _CHECKPOINT_FILE.fullmatch(each)]
+        for file in files:
+            hf_hub_download(name, file)
+        return Path(hf_hub_download(name, "config.json")).parent
     except Exception as error:  # the hub's client has errors of many kinds for the network and the disk
         cause = str(error).strip().partition("\n")[0]
         raise BadModel(f"cannot download {name} ({cause}); give a folder that holds the model") from error

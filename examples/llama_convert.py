@@ -17,7 +17,7 @@ from llama_text import word_splitters
 
 def convert(model: str, type: str, out: Path) -> None:
     """`model` is a folder or a name on the hub. `out` appears only when it is whole."""
-    folder = Path(model) if Path(model).is_dir() else fetched(model, ["*.json", "*.safetensors"])
+    folder = Path(model) if Path(model).is_dir() else fetched(model)
     partial = out.with_name(f"{out.name}.part")
     writer = gguf.GGUFWriter(partial, "llama", use_temp_file=True)
     try:

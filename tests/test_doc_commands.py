@@ -47,7 +47,9 @@ def _readers_folder(tmp_path, monkeypatch, cli, libggml, hub):
     """The files that the pages speak of."""
     need_device("opencl")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(need_module("huggingface_hub"), "snapshot_download", lambda name, **_: hub[name])
+    client = need_module("huggingface_hub")
+    monkeypatch.setattr(client, "list_repo_files", lambda name: [each.name for each in hub[name].iterdir()])
+    monkeypatch.setattr(client, "hf_hub_download", lambda name, file: hub[name] / file)
     Path("examples").symlink_to(ROOT / "examples")
     Path("vk").mkdir()
     Path("vk/lib").symlink_to(libggml)

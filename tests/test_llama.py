@@ -110,7 +110,7 @@ def test_bad_input_gets_one_line(folder, tmp_path, monkeypatch, capsys, argument
 
 @pytest.mark.model
 def test_the_real_model_in_f16_equals_transformers(tmp_path):
-    folder = fetched(llama.HUB_MODEL, ["*.json", "*.safetensors"])
+    folder = fetched(llama.HUB_MODEL)
     convert(llama.HUB_MODEL, "f16", tmp_path / "model.gguf")
     model = llama.load(str(tmp_path / "model.gguf"))
     tokens = Vocabulary(model.metadata).encode(TEXT)
