@@ -44,6 +44,13 @@ def _streamed(task: Map) -> Expr | None:
     return main if is_large and width >= 4 * LANES and COLUMN in main.free else None
 
 
+def _looks_ahead(task: Map) -> bool:
+    """The hardware's own prefetching stops at each page. A fold has too many streams for this to help."""
+    if task.stores[0].args[1].op == "load" and _streamed(task) is None:
+        return False  # a copy within the cache has no slack for it
+    return task.elements >= _AHEAD_ELEMENTS and task.reduces_rows == task.has_loops
+
+
 class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "where({0}, {1}, {2})",
@@ -59,8 +66,7 @@ class MapPrinter(Printer):
     def __init__(self, task: Map) -> None:
         super().__init__(task)
         self._has_many_rows = task.rows >= _MANY_ROWS
-        # The hardware's own prefetching stops at each page. A fold has too many streams for this to help.
-        self._looks_ahead = task.elements >= _AHEAD_ELEMENTS and task.reduces_rows == task.has_loops
+        self._looks_ahead = _looks_ahead(task)
         width, height, *outer = task.sizes
         self._staged = {} if task.reduces_rows else {load: f"t{k}" for k, load in enumerate(task.transposed)}
         span = _STAGED_COLUMNS if self._staged else width if task.reduces_rows else min(width, _TILE_ELEMENTS)
