@@ -37,16 +37,19 @@ def stage(tile: Address, src: Address, pitch: int, rows: int, columns: int) -> N
             transpose(block, _PITCH, src + (column * pitch + row), pitch, columns - column, rows - row)
 
 
+def _outgrows_cache(task: Map) -> bool:
+    return task.sizes[0] * task.rows * TYPES[task.stores[0].detail.operand.type].size >= _STREAM_BYTES
+
+
 def _streamed(task: Map) -> Expr | None:
     """The store that should go past the cache."""
-    main, width = task.stores[0], task.sizes[0]
-    is_large = width * task.rows * TYPES[main.detail.operand.type].size >= _STREAM_BYTES
-    return main if is_large and width >= 4 * LANES and COLUMN in main.free else None
+    main = task.stores[0]
+    return main if _outgrows_cache(task) and task.sizes[0] >= 4 * LANES and COLUMN in main.free else None
 
 
 def _looks_ahead(task: Map) -> bool:
     """The hardware's own prefetching stops at each page. A fold has too many streams for this to help."""
-    if task.stores[0].args[1].op == "load" and _streamed(task) is None:
+    if task.stores[0].args[1].op == "load" and not _outgrows_cache(task):
         return False  # a copy within the cache has no slack for it
     return task.elements >= _AHEAD_ELEMENTS and task.reduces_rows == task.has_loops
 
