@@ -33,7 +33,8 @@ def baseline_of(columns: Sequence[Column]) -> Baseline:
         for op, cell in column.cells.items():
             statuses = baseline.setdefault(column.title, {}).setdefault(op, {})
             for trial in cell.trials:
-                statuses[_key(trial)] = worst([trial.status, statuses.get(_key(trial), trial.status)])
+                key = _key(trial)
+                statuses[key] = worst([trial.status, statuses.get(key, trial.status)])
     return {
         title: {
             op: {key: status for key, status in cases.items() if status in WORKING + FAULTS}
