@@ -134,3 +134,51 @@ def test_a_long_chain_is_cut_into_kernels_of_a_bounded_size():
 def test_a_plan_shows_what_it_fused():
     assert "fused into 4" in str(gg.plan(gg.relu(data(8, 2) * 2 + data(8))))
     assert "fused" not in str(gg.plan(gg.relu(data(8, 2) * 2 + data(8)), fuse=False))
+
+
+def attention_with(mask, heads=2):
+    q, k, v = data(16, 24, heads), data(16, 128, heads, type="f16"), data(32, 128, heads, type="f16")
+    return gg.flash_attn_ext(q, k, v, mask, 0.25)
+
+
+def relative_positions():
+    return gg.add_rel_pos(data(128, 24, 2, type="f16"), data(64, 4, 6, 2), data(2, 4, 6, 2))
+
+
+def a_hidden_block_and_row():
+    """The large values become -inf only when they are rounded to f16."""
+    values = data(128, 24, 2).numpy().copy()
+    values[0, :, :64] = values[1, 0, :] = -1e9
+    return gg.cast(gg.tensor(values), "f16")
+
+
+@pytest.mark.parametrize(
+    ("build", "op"), [(relative_positions, "ADD_REL_POS"), (a_hidden_block_and_row, "CPY")]
+)
+def test_attention_works_out_its_own_mask(device, build, op):
+    result = attention_with(build())
+    if backend_of(device) == "cuda-torch":
+        assert launches([result], device) == [f"{op}+FLASH_ATTN_EXT"]
+    fused, apart = (gg.compute(result, device=device, fallback="error", fuse=fuse) for fuse in (True, False))
+    assert nmse(fused, apart) < 1e-9
+    assert nmse(fused, evaluate([result])[0]) < 1e-6
+
+
+def test_a_mask_that_heads_share_is_made_once():
+    result = attention_with(gg.cast(data(128, 24), "f16"))
+    assert launches([result], "cuda-torch") == ["CPY", "FLASH_ATTN_EXT"]
+
+
+@pytest.mark.parametrize("type", ["f16", "q8_0"])
+def test_products_that_share_an_input_are_one_kernel(device, type, monkeypatch):
+    if backend_of(device) != "cuda-torch":
+        pytest.skip("only cuda-torch merges launches")
+    from ggmlops_cuda_torch.compiler import KernelLaunch
+
+    grids, launch = [], KernelLaunch.__call__
+    monkeypatch.setattr(KernelLaunch, "__call__", lambda self: (grids.append(self.grid), launch(self)))
+    x = data(64)
+    results = [gg.mul_mat(data(64, rows, type=type), x) for rows in (7, 20, 3)]
+    for got, wanted in zip(gg.compute(results, device=device), evaluate(results), strict=True):
+        assert nmse(got, wanted) < 1e-10
+    assert grids == [(10, 3)]

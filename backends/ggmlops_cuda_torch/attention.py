@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ggmlops.backend import Call, Replay
 
+from . import maps, tiling
 from .access import converted, hidden, revealed, wait_for_turn
 from .compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
 from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
@@ -18,6 +19,7 @@ _MARKS_AT_ONCE = tl.constexpr(128)
 @jit
 def _mark_blocks(
     marks: tl.tensor, mask: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
+    formula_args: tl.tuple, FORMULA: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Whether each block of the mask lets any score through. Its first entry usually tells."""
@@ -25,12 +27,20 @@ def _mark_blocks(
     keys, queries, heads = revealed(sizes)
     across, down, block = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES), tl.program_id(0).to(INT)
     key, query, plane = block % across * KEYS, block // across % down * QUERIES, block // (across * down)
-    mask += key * steps[0] + query * steps[1] + plane % heads * steps[2] + plane // heads * steps[3]
-    largest = converted(tl.load(mask), tl.float32)
+    head, image = plane % heads, plane // heads
+    if FORMULA is None:
+        mask += key * steps[0] + query * steps[1] + head * steps[2] + image * steps[3]
+        largest = converted(tl.load(mask), tl.float32)
+    else:
+        largest = FORMULA(0, block % across, query, head, image, key < keys, query < queries, *formula_args)
     if largest == -float("inf"):
         ks, qs = tl.arange(0, KEYS)[None, :].to(INT), tl.arange(0, QUERIES)[:, None].to(INT)
         inside = (ks < keys - key) & (qs < queries - query)
-        entries = converted(tl.load(mask + ks * steps[0] + qs * steps[1], inside), tl.float32)
+        if FORMULA is None:
+            entries = converted(tl.load(mask + ks * steps[0] + qs * steps[1], inside), tl.float32)
+        else:
+            qs += query
+            entries = FORMULA(ks, block % across, qs, head, image, ks < KEYS, qs < queries, *formula_args)
         largest = tl.max(tl.where(inside & (entries != -float("inf")), 0.0, -float("inf")))
     tl.store(marks + block, (largest != -float("inf")).to(tl.int32))
 
@@ -52,6 +62,7 @@ def _attend(
     mask: tl.tensor, marks: tl.tensor, sinks: tl.tensor,
     widths: tl.tuple, sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
+    formula_args: tl.tuple, FORMULA: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     MASK_UNIT: tl.constexpr, WHOLE_BLOCKS: tl.constexpr, HAS_CAP: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -72,10 +83,11 @@ def _attend(
     k += head // k_group[0] * k_steps[2] + image // k_group[1] * k_steps[3] + ds[:, None] * k_steps[0]
     v += head // v_group[0] * v_steps[2] + image // v_group[1] * v_steps[3] + es * v_steps[0]
     first, last = 0, blocks
-    if mask is not None:
+    if marks is not None:
         plane, volume = head % mask_planes[0], image % mask_planes[1]
-        row_starts = qs * mask_steps[1] + plane * mask_steps[2] + volume * mask_steps[3]
-        mask += row_starts // MASK_UNIT * MASK_UNIT
+        if FORMULA is None:
+            row_starts = qs * mask_steps[1] + plane * mask_steps[2] + volume * mask_steps[3]
+            mask += row_starts // MASK_UNIT * MASK_UNIT
         marks += ((volume * mask_planes[0] + plane) * down + band) * blocks
         first, last = _marked_range(marks, blocks)
         slope = mask_factor(head, heads, max_bias)
@@ -86,12 +98,17 @@ def _attend(
         at = block * KEYS + ks
         is_key = (at < keys) | WHOLE_BLOCKS
         is_read = is_key
-        if mask is not None:
+        if marks is not None:
             is_read = at < keys * tl.load(marks + block)
         key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0)
         scores = tl.dot(query, converted(key, OPERAND), input_precision=METHOD)
         scores = scaled(scores, scale, softcap, HAS_CAP)
-        if mask is not None:
+        if FORMULA is not None:
+            columns = ks[None, :]
+            scores += slope * FORMULA(
+                columns, block, qs, head, image, columns < KEYS, qs < queries, *formula_args
+            )
+        elif mask is not None:
             bias = tl.load(mask + at[None, :] * mask_steps[0], is_key[None, :] & (qs < queries), other=0)
             scores += slope * converted(bias, tl.float32)
         scores = tl.where(is_key[None, :], scores, -float("inf"))
@@ -113,10 +130,22 @@ def _attend(
 def launch(tiled: TiledAttention, call: Call) -> Replay:
     task, tile = tiled.task, tiled.tile
     (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
-    tensors = task.dst, task.q, task.k, task.v, task.mask, tiled.marks, task.sinks
+    mask, formula, formula_args = task.mask, None, (0,)
+    if tiled.mask_formula:
+        shape = tiling.Tile(tile.queries, tile.keys)
+        mask, (formula, formula_args) = (
+            None,
+            maps.function(tiled.mask_formula, shape, call, maps.MapPrinter.value),
+        )
+    tensors = task.dst, task.q, task.k, task.v, mask, tiled.marks, task.sinks
     memory = [each and typed(each.operand, call) for each in tensors]
     mask_heads, mask_steps = (task.mask.sizes[2], task.mask.moves) if task.mask else (1, (0,) * 4)
-    shared = {"QUERIES": tile.queries, "KEYS": tile.keys, "INT": index_type(tiled.operands)}
+    shared = {
+        "FORMULA": formula,
+        "QUERIES": tile.queries,
+        "KEYS": tile.keys,
+        "INT": index_type(tiled.operands),
+    }
     options = shared | {
         "K_WIDTH": padded(k_width),
         "V_WIDTH": padded(v_width),
@@ -129,8 +158,8 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "num_stages": tile.stages,
     }
     programs = triton.cdiv(queries, tile.queries) * heads * images
-    attend = KernelLaunch(_attend, (programs,), [*memory, *numbers(task)], options)
+    attend = KernelLaunch(_attend, (programs,), [*memory, *numbers(task), formula_args], options)
     if not tiled.marks:
         return attend
-    args = [memory[5], memory[4], hidden(keys, queries, mask_heads), mask_steps]
+    args = [memory[5], memory[4], hidden(keys, queries, mask_heads), mask_steps, formula_args]
     return in_turn([KernelLaunch(_mark_blocks, (tiled.marks.operand.size,), args, shared), attend])

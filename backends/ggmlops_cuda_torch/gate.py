@@ -5,7 +5,7 @@ from functools import partial
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
-from ggmlops.kernels import convolution, cumulative, pooling, resizing, sliding
+from ggmlops.kernels import convolution, cumulative, pooling, sliding
 from ggmlops.kernels.products import out_prod
 from ggmlops.kernels.scoring import lightning_indexer
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
@@ -29,7 +29,7 @@ kernels.relower("POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=patches.ov
 kernels.relower("CUMSUM", cumulative.cumsum_in_pieces)
 kernels.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
 kernels.relower("TOP_K_MASK", tasks.top_k_mask)
-kernels.relower("UPSCALE", partial(resizing.upscale, in_one_pass=("nearest", "bilinear")))
+kernels.relower("UPSCALE", tasks.upscale)
 kernels.add("REPEAT_BACK", ["f32"], tasks.repeat_back)  # as in llama.cpp #16734
 kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
 kernels.add(

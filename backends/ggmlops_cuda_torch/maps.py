@@ -45,6 +45,7 @@ class MapPrinter(Printer):
         "where": "tl.where({0}, {1}, {2})",
         "fma": "tl.fma({0}, {1}, {2})",
         "to_float": "{0}.to(tl.float32)",
+        "as_f16": "{0}.to(tl.float16).to(tl.float32)",
         "to_int": "{0}.to(tl.int32).to(INT)",
         "quotient": "tl.div_rn({0}, {1})",
         "to_bits": "{0}.to(tl.int32, bitcast=True).to(INT)",
@@ -106,6 +107,14 @@ class MapPrinter(Printer):
             self.bind(expr, name)
         self.row()
         return self._source([*given.values(), "in_columns", "in_rows"], [])
+
+    def value(self) -> str:
+        """The source of a function that gives the task's one value for a tile. Its rows are on axis 2."""
+        self._row_axes, names = {INDEX[2]}, [f"i{axis}" for axis in range(len(self.task.sizes))]
+        for index, name in zip(INDEX, names, strict=False):
+            self.bind(index, f"tl.cast({name}, INT)")
+        self.line(f"return {self.emit(*self.task.stores)}")
+        return self._source([*names, "in_columns", "in_rows"], [])
 
     def _source(self, leading: list[str], trailing: list[str]) -> str:
         pointers, numbers = (range(len(each)) for each in (self.task.operands, self.numbers))
@@ -262,15 +271,21 @@ def _program(task: Map, tile: Tile, template: type[MapPrinter]) -> tuple[Any, li
 
 
 @lru_cache(maxsize=4096)
-def _finish_function(task: Map, tile: Tile) -> tuple[Any, list[int]]:
+def _function(task: Map, tile: Tile, source: Callable[[MapPrinter], str]) -> tuple[Any, list[int]]:
     printer = MapPrinter(task, tile)
-    return _kernel(printer.finish(), 0), printer.numbers
+    return _kernel(source(printer), 0), printer.numbers
+
+
+def function(
+    task: Map, tile: Tile, call: Call, source: Callable[[MapPrinter], str]
+) -> tuple[Any, tuple[Any, ...]]:
+    """A Map for a hand-written kernel to call, and the arguments that it takes after the tile's own."""
+    jitted, numbers = _function(task, tile, source)
+    return jitted, (*(typed(operand, call) for operand in task.operands), *numbers)
 
 
 def finishing(product: MatMul, tile: Tile, call: Call) -> tuple[Any, tuple[Any, ...]]:
-    """A product's last step, and the arguments that it takes after the tile's own."""
-    function, numbers = _finish_function(product.finishing, tile)
-    return function, (*(typed(operand, call) for operand in product.finishing.operands), *numbers)
+    return function(product.finishing, tile, call, MapPrinter.finish)
 
 
 def launch(

@@ -10,7 +10,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
 from . import maps, matvec, tiling
-from .access import converted, hidden, revealed, wait_for_turn
+from .access import converted, hidden, prefetch, revealed, wait_for_turn
 from .compiler import KernelLaunch, dot_options, index_type, jit, typed
 from .routes import arguments, follow
 
@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     k: int
     warps: int = 4
     stages: int = 3
+    lines: int = 0  # of each row of `a`, which are prefetched
 
 
 _ENOUGH_PROGRAMS = 96  # about one for each multiprocessor of a large GPU
@@ -53,6 +54,7 @@ def _product(
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
     finish_args: tl.tuple, routes: tl.tuple, FINISH: tl.constexpr, IS_ROUTED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
+    LINES: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     m, k = sizes
@@ -68,6 +70,11 @@ def _product(
     ks = tl.arange(0, TILE_K).to(INT)
 
     a += head // heads_per_a * a_steps[2] + image // images_per_a * a_steps[3]
+    if OVERLAPS and LINES > 0 and not IS_ROUTED:
+        line: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
+        prefetch(
+            a + tl.minimum(ms, m - 1) * a_steps[1] + tl.minimum(tl.arange(0, LINES)[:, None] * line, k - 1)
+        )
     a += ks[:, None] * a_steps[0] + ms * a_steps[1]
     b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
     wait_for_turn(OVERLAPS)
@@ -110,6 +117,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
+        "LINES": tile.lines,
         "WHOLE_K": k % tile.k == 0,
         **dot_options("f32" if tile.n == 1 else task.precision, memory[0]),
         "INT": index_type(task.operands),

@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     lanes: int
     warps: int = 4
     unroll: int = 1
-    prefetches: bool = False
+    lines: int = 0  # of each row, which are prefetched
 
 
 # More rows share each load of the column, and more lanes read longer runs of memory.
@@ -29,7 +29,7 @@ _LARGE = {"q8_0": Tile(8, 256, 8), "q4_0": Tile(16, 128)}
 
 def choose_tile(type: str, rows: int, lanes: int) -> Tile:
     """A small matrix is bound by latency, so it is spread thinly, with all its loads in flight at once."""
-    return _LARGE.get(type, Tile(8, 128)) if rows * lanes >= 2**21 else Tile(2, 128, 4, 4, prefetches=True)
+    return _LARGE.get(type, Tile(8, 128)) if rows * lanes >= 2**21 else Tile(2, 128, 4, 4, 64)
 
 
 @jit
@@ -91,7 +91,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "LANES": dot.lanes,
         "ROWS": tile.rows,
         "WIDTH": tile.lanes,
-        "LINES": min(triton.next_power_of_2(blocks * count * a.itemsize // 128 + 2), 64) * tile.prefetches,
+        "LINES": min(triton.next_power_of_2(blocks * count * a.itemsize // 128 + 2), tile.lines),
         "UNROLL": tile.unroll,
         "INT": index_type([words.operand, *task.operands]),
         "num_warps": tile.warps,

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import experts, products, reduction, rotary, sorting
+from ggmlops.kernels import experts, products, reduction, resizing, rotary, sorting
 from ggmlops.kernels.elementwise import copy
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, stride
 from ggmlops.kernels.products import Attention, Decoding, MatMul
 from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
 from ggmlops.types import QUANTISED
@@ -59,6 +60,11 @@ def rope(node: Tensor) -> list[Map]:
     return rotary.rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
 
 
+def upscale(node: Tensor) -> list[Map]:
+    task = resizing.enlarge_in_bands(node)
+    return [task] if task else resizing.upscale(node, in_one_pass=("nearest", "bilinear"))
+
+
 def top_k_mask(node: Tensor) -> list[Map]:
     """Once most cache lines of a row hold a kept cell, it is cheaper to read the mask in order."""
     blocks = (*node.src, None, None)[3]
@@ -97,6 +103,19 @@ class TiledAttention:
     task: Attention
     tile: AttentionTile
     marks: Strided | None
+    mask_formula: Map | None = None  # set by fusion: the mask is then not in memory
+
+    @property
+    def reading(self) -> Map | None:
+        """The mask by key, block of keys, query, head and image, unless heads or images share it."""
+        mask, (blocks, rest) = self.task.mask, divmod(self.task.k.sizes[1], self.tile.keys)
+        if not mask or rest or self.mask_formula or mask.sizes[1:] != self.task.q.sizes[1:]:
+            return None
+        key = ROW * stride(self.tile.keys) + COLUMN
+        return Map((self.tile.keys, blocks, *mask.sizes[1:]), mask.load([key, *INDEX[2:5]]))
+
+    def reading_by(self, formula: Map) -> "TiledAttention":
+        return replace(self, mask_formula=formula)
 
     @property
     def flops(self) -> int:
@@ -104,7 +123,10 @@ class TiledAttention:
 
     @property
     def operands(self) -> list[Operand]:
-        return self.task.operands + ([self.marks.operand] if self.marks else [])
+        marks = [self.marks.operand] if self.marks else []
+        if self.mask_formula:
+            return [*replace(self.task, mask=None).operands, *marks, *self.mask_formula.operands]
+        return self.task.operands + marks
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,10 @@ def cumsum_in_pieces(node: Tensor) -> list[Map]:
     sizes, at = (_PIECE, -(-length // _PIECE), *outer), [ROW * _PIECE + COLUMN, *rest]
     exists, sums = at[0] < stride(length), Strided.scratch("f32", sizes[1:])
     value, before = src.load(at, exists), over_row("sum", sums.load([COLUMN, *rest], COLUMN < ROW))
+    # The first pass takes the rows backwards, so that the second starts on those still in the cache.
+    backwards = [arg(outer[0] - 1) - rest[0], *rest[1:]]
+    total = over_row("sum", src.load([at[0], *backwards], exists))
     return [
-        Map(sizes, sums.store(INDEX[1:5], over_row("sum", value))),
+        Map(sizes, sums.store([ROW, *backwards], total)),
         Map(sizes, dst.store(at, running_sum(value) + before, exists)),
     ]

@@ -179,6 +179,11 @@ def to_int(value: Expr) -> Expr:
     return Expr("to_int", "int", value)
 
 
+def as_f16(value: Expr) -> Expr:
+    """Rounded to f16. Only for a backend with a `Reader`."""
+    return Expr("as_f16", "float", value)
+
+
 def from_bits(value: Expr) -> Expr:
     return Expr("from_bits", "float", value)
 

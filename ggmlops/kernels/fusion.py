@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
+from ..types import TYPES
 from .affine import Affine, position
-from .expr import Expr, from_bits, to_bits
+from .expr import Expr, as_f16, from_bits, to_bits
 from .products import MatMul
 from .tasks import FAULT, Access, Map, Operand, Task
 
@@ -28,6 +29,17 @@ class Fused(NamedTuple):
     shift: int
 
 
+@runtime_checkable
+class Reader(Task, Protocol):
+    """A hand-written task that can work one of its sources out by a formula."""
+
+    @property
+    def reading(self) -> Map | None:
+        """The load of that source, in place of a store."""
+
+    def reading_by(self, formula: Map) -> Task: ...
+
+
 def formulas(task: Task) -> Map | None:
     """The part of a task that is written as formulas, and does all its stores."""
     return task if type(task) is Map else task.finishing if isinstance(task, MatMul) else None
@@ -37,15 +49,18 @@ def formulas(task: Task) -> Map | None:
 def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, int], ...]) -> Fused | None:
     """The producer fills its slot `written`. `read` has the consumer's slots in that memory, with offsets."""
     made, skipped = formulas(producer), dict(read)
-    if made is None or type(consumer) is not Map or any(x.detail.operand.slot == written for x in made.loads):
+    wanted = consumer if type(consumer) is Map else consumer.reading if isinstance(consumer, Reader) else None
+    if made is None or wanted is None or any(x.detail.operand.slot == written for x in made.loads):
         return None
-    if made.only_if is not None or consumer.only_if is not None:
+    if made.only_if is not None or wanted.only_if is not None:
         return None
     stores = [store for store in made.stores if store.detail.operand.slot == written]
-    loads = [load for load in consumer.loads if load.detail.operand.slot in skipped]
-    if not all(map(_is_exact, (*stores, *loads))):
+    loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
+    link = _Link(made, stores, wanted, loads, skipped)
+    if isinstance(consumer, Reader):
+        return _into_reader(link, consumer) if producer is made else None
+    if not link.is_in("f32", "i32"):
         return None
-    link = _Link(made, stores, consumer, loads, skipped)
 
     if fused := link.into_producer(shift := _first_free_slot(producer) - FAULT):
         result = Fused(
@@ -55,7 +70,22 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
         result = Fused(fused, False, shift)
     else:
         return None
-    return result if len(fused.operands) <= _MOST_OPERANDS and fused.weight <= _MOST_WEIGHT else None
+    return result if _is_light(fused) else None
+
+
+def _into_reader(link: _Link, reader: Reader) -> Fused | None:
+    if not link.loads or not (link.is_in("f32") or link.is_in("f16")):
+        return None
+    formula = link.into_consumer(shift := _first_free_slot(reader) - FAULT)
+    if formula is None or not _is_light(formula):
+        return None
+    task = reader.reading_by(formula)
+    is_still_read = any(operand.slot in link.skipped for operand in task.operands)
+    return None if is_still_read else Fused(task, False, shift)
+
+
+def _is_light(task: Map) -> bool:
+    return len(task.operands) <= _MOST_OPERANDS and task.weight <= _MOST_WEIGHT
 
 
 def _first_free_slot(task: Task) -> int:
@@ -68,6 +98,11 @@ class _Link(NamedTuple):
     consumer: Map
     loads: Sequence[Expr]
     skipped: Mapping[int, int]  # bytes, by slot
+
+    def is_in(self, *types: str) -> bool:
+        """Whether the value goes through memory only as these types, and plainly."""
+        accesses = (*self.stores, *self.loads)
+        return all(each.detail.operand.type in types and _is_plain(each) for each in accesses)
 
     def into_producer(self, shift: int) -> Map | None:
         """Each store goes on to do the consumer's work for its element."""
@@ -106,29 +141,31 @@ class _Link(NamedTuple):
     @property
     def _count(self) -> int:
         operands: list[Operand] = [store.detail.operand for store in self.stores]
-        return max(operand.offset // 4 + operand.size for operand in operands)
+        return max(operand.offset // TYPES[operand.type].size + operand.size for operand in operands)
 
     def _address(self, access: Expr, task: Map) -> Affine | None:
-        """In 4-byte elements from the start of the memory between the two tasks."""
+        """In elements from the start of the memory between the two tasks."""
         operand = access.detail.operand
         start = operand.offset + (self.skipped[operand.slot] if access.op == "load" else 0)
         found = Affine.of(access.args[0], task.sizes)
-        return found and found._replace(offset=found.offset + start // 4)
+        return found and found._replace(offset=found.offset + start // TYPES[operand.type].size)
 
 
-def _is_exact(access: Expr) -> bool:
-    """Whether a load or a store is of four bytes, always happens, and neither rounds nor wraps."""
+def _is_plain(access: Expr) -> bool:
+    """Whether a load or a store always happens, and no integer wraps in it."""
     type, is_store = access.detail.operand.type, access.op == "store"
     if len(access.args) > 1 + is_store:  # a condition could hide an address that is out of range
         return False
     if is_store and type == "i32":
         value = access.args[1]
         return value.op == "to_bits" or (value.op == "load" and value.detail.operand.type == "i32")
-    return type in ("f32", "i32")
+    return True
 
 
 def _as_loaded(value: Expr, load: Expr) -> Expr:
     """Moves take floats as their bits."""
+    if load.detail.operand.type == "f16":
+        return as_f16(value)
     return value if value.kind == load.kind else from_bits(value) if load.kind == "float" else to_bits(value)
 
 

@@ -85,7 +85,8 @@ def pool_2d_back(node: Tensor, overlap: Callable[..., Map] = overlap) -> list[Ta
     (dst, gradient, image), window = views(node), _window(node)
     if 0 in gradient.sizes:
         return zeros(dst)
-    taps, winners = math.prod(slide.taps for slide in window), Strided.scratch("i32", gradient.sizes)
+    taps = math.prod(slide.taps for slide in window)
+    winners = Strided.scratch("i8" if taps < 128 else "i32", gradient.sizes)
 
     def share(at: Sequence[Expr], tap: Sequence[Expr], outer: Sequence[Expr], exists: Expr | None) -> Expr:
         given = gradient.load([*at, *outer], exists)

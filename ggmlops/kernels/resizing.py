@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import cache
+from typing import TypeVar
 
 from ..graph import Tensor
 from ..params import Params
-from .expr import INDEX, Expr, arg, fma, fold, maximum, real, to_float, where
+from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold, lift, maximum, real, to_float, where
 from .tasks import Map, Strided, lowers, views
 
 Read = Callable[[Expr], Expr]  # the source's element at a position on the axis, or at the nearer edge
+_Position = TypeVar("_Position", Expr, int)
+_BAND = 8  # rows
 
 
 def _scaled(position: Expr, step: Fraction) -> Expr:
@@ -29,7 +33,7 @@ def _linear(read: Read, before: Expr, past: Expr) -> Expr:
     return fma(read(before + 1), past, read(before) * (1 - past))
 
 
-def _cubic(read: Read, before: Expr, past: Expr) -> Expr:
+def _cubic(read: Callable[[_Position], Expr], before: _Position, past: Expr) -> Expr:
     rest = 1 - past
     inner = [fma(t * t, fma(t, 1.25, -2.25), 1.0) for t in (past, rest)]
     outer = past * rest * -0.75
@@ -84,6 +88,30 @@ def _resize(dst: Strided, src: Strided, axes: Sequence[int], params: Params) -> 
         (step.numerator + 1) * (count + 1) >= 2**29 for step, count in zip(steps, dst.sizes, strict=True)
     )
     return task
+
+
+def enlarge_in_bands(node: Tensor) -> Map | None:
+    """Bicubic in one pass, if the taps repeat every few rows: those rows then share their sums across."""
+    (dst, src), (mode, align_corners, _) = views(node), node.params.values()
+    across, down, *outer = (Fraction(n, size) for n, size in zip(src.sizes, dst.sizes, strict=True))
+    if mode != "bicubic" or align_corners or outer != [1, 1] or across == 1 or down >= 1:
+        return None
+    if down.denominator > _BAND or (across.numerator + 1) * (dst.sizes[0] + 1) >= 2**29:
+        return None
+    band = _BAND // down.denominator * down.denominator
+    centre, top = _centre(COLUMN, across, False), ROW * arg(int(band * down))
+
+    @cache
+    def summed(row: int) -> Expr:
+        return _cubic(lambda x: src.load(src.nearest([x, top + row, *INDEX[2:4]], [0, 1])), *centre)
+
+    stores = []
+    for row in range(band):
+        before, past = divmod((row + Fraction(1, 2)) * down - Fraction(1, 2), 1)
+        index = [COLUMN, ROW * band + row, *INDEX[2:4]]
+        value = _cubic(summed, before, lift(float(past)))
+        stores.append(dst.store(index, value, dst.contains(index, [1] if dst.sizes[1] % band else [])))
+    return Map((dst.sizes[0], -(-dst.sizes[1] // band), *dst.sizes[2:]), *stores)
 
 
 @lowers("UPSCALE")

@@ -65,6 +65,7 @@ def _samples() -> Iterator[Tensor]:
             yield interpolate(a, *ne, mode, antialias=antialias, align_corners=True)
     yield from (interpolate(a, *ne, 3, 2, "bilinear", align_corners=True) for ne in ((23, 31), (1, 1)))
     yield interpolate(a, 23, 10, 7, 1, "bicubic")
+    yield from (interpolate(a, *ne, 3, 2, "bicubic") for ne in ((46, 20), (9, 25)))  # taps that repeat
     yield interpolate(new_tensor("f32", [1, 1]), 5, 4, 1, 1, "bicubic", align_corners=True)
     yield interpolate(new_tensor("f32", [65537, 2]), 65539, 2, 1, 1, "bilinear")  # positions past 32 bits
 
