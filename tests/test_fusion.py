@@ -169,16 +169,19 @@ def test_a_mask_that_heads_share_is_made_once():
     assert launches([result], "cuda-torch") == ["CPY", "FLASH_ATTN_EXT"]
 
 
-@pytest.mark.parametrize("type", ["f16", "q8_0"])
-def test_products_that_share_an_input_are_one_kernel(device, type, monkeypatch):
-    if backend_of(device) != "cuda-torch":
-        pytest.skip("only cuda-torch merges launches")
-    from ggmlops_cuda_torch.compiler import KernelLaunch
+@pytest.mark.parametrize("type", ["f16", "q8_0", "q4_0"])
+def test_products_that_share_an_input_are_one_launch(device, type):
+    x, up = data(192, 1, 2), gg.tensor(np.random.default_rng(1).normal(size=(2, 21, 192)), type)
+    result = gg.swiglu_split(gg.mul_mat(data(192, 21, 2, type=type), x) + data(21), gg.mul_mat(up, x) * 2)
+    if backend_of(device) == "cuda-torch":
+        assert launches([result], device) == ["MUL_MAT+SCALE+MUL_MAT+ADD+SWIGLU"]
+    fused, apart = (gg.compute(result, device=device, fallback="error", fuse=fuse) for fuse in (True, False))
+    assert nmse(fused, apart) < 1e-12
+    assert nmse(fused, evaluate([result])[0]) < 5e-4
 
-    grids, launch = [], KernelLaunch.__call__
-    monkeypatch.setattr(KernelLaunch, "__call__", lambda self: (grids.append(self.grid), launch(self)))
-    x = data(64)
-    results = [gg.mul_mat(data(64, rows, type=type), x) for rows in (7, 20, 3)]
-    for got, wanted in zip(gg.compute(results, device=device), evaluate(results), strict=True):
-        assert nmse(got, wanted) < 1e-10
-    assert grids == [(10, 3)]
+
+def test_products_of_other_inputs_or_orders_stay_apart():
+    x, gate, up = data(64), data(64, 6, type="f16"), data(64, 6, type="f16")
+    assert len(launches([gg.mul_mat(gate, x) * gg.mul_mat(up, data(64))], "cuda-torch")) == 2
+    turned = gg.transpose(gg.reshape(gg.mul_mat(up, x), [2, 3]))
+    assert len(launches([gg.reshape(gg.mul_mat(gate, x), [3, 2]) * turned], "cuda-torch")) > 1

@@ -95,6 +95,17 @@ def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
 
 
 @jit
-def prefetch(place: tl.tensor) -> None:
-    """Into the L2 cache, which all kernels share: it is safe before `wait_for_turn`."""
+def prefetch_rows(
+    a: tl.tensor, twin: tl.tensor, starts: tl.tensor, length: tl.tensor, LINES: tl.constexpr
+) -> None:
+    """The first lines of some rows, into the L2 cache, which all kernels share: safe before `wait_for_turn`."""
+    line: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
+    places = starts + tl.minimum(tl.arange(0, LINES)[:, None] * line, length - 1)
+    _prefetch(a + places)
+    if twin is not None:
+        _prefetch(twin + places)
+
+
+@jit
+def _prefetch(place: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [place], tl.int32, False, 1)

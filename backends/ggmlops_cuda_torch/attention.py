@@ -14,46 +14,63 @@ from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
 from .tasks import TiledAttention, padded
 
 _MARKS_AT_ONCE = tl.constexpr(128)
+_MANY_BLOCKS = 8192  # for which starting a program each would cost more than the marking
+
+
+@jit
+def _entries(
+    mask: tl.tensor, sizes: tl.tuple, steps: tl.tuple, block: tl.tensor, ks: tl.tensor, qs: tl.tensor,
+    formula_args: tl.tuple, FORMULA: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether these places in a block of the mask let their scores through."""
+    keys, queries, heads, _ = sizes
+    across, down = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES)
+    key, query, plane = (
+        block % across * KEYS + ks,
+        block // across % down * QUERIES + qs,
+        block // (across * down),
+    )
+    head, image, inside = plane % heads, plane // heads, (key < keys) & (query < queries)
+    if FORMULA is None:
+        mask += key * steps[0] + query * steps[1] + head * steps[2] + image * steps[3]
+        entries = converted(tl.load(mask, inside), tl.float32)
+    else:
+        entries = FORMULA(ks, block % across, query, head, image, key < keys, query < queries, *formula_args)
+    return inside & (entries != -float("inf"))
 
 
 @jit
 def _mark_blocks(
     marks: tl.tensor, mask: tl.tensor, sizes: tl.tuple, steps: tl.tuple,
-    formula_args: tl.tuple, FORMULA: tl.constexpr,
+    formula_args: tl.tuple, FORMULA: tl.constexpr, RUN: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Whether each block of the mask lets any score through. Its first entry usually tells."""
+    """Whether each of a run of blocks lets any score through. Their first entries usually tell."""
     wait_for_turn(OVERLAPS)
-    keys, queries, heads = revealed(sizes)
-    across, down, block = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES), tl.program_id(0).to(INT)
-    key, query, plane = block % across * KEYS, block // across % down * QUERIES, block // (across * down)
-    head, image = plane % heads, plane // heads
-    if FORMULA is None:
-        mask += key * steps[0] + query * steps[1] + head * steps[2] + image * steps[3]
-        largest = converted(tl.load(mask), tl.float32)
-    else:
-        largest = FORMULA(0, block % across, query, head, image, key < keys, query < queries, *formula_args)
-    if largest == -float("inf"):
+    sizes, first = revealed(sizes), tl.program_id(0).to(INT) * RUN
+    run = tl.minimum(first + tl.arange(0, RUN), sizes[3] - 1)
+    is_open = _entries(mask, sizes, steps, run, 0 * run, 0 * run, formula_args, FORMULA, QUERIES, KEYS).to(
+        tl.int32
+    )
+    if tl.min(is_open) == 0:
         ks, qs = tl.arange(0, KEYS)[None, :].to(INT), tl.arange(0, QUERIES)[:, None].to(INT)
-        inside = (ks < keys - key) & (qs < queries - query)
-        if FORMULA is None:
-            entries = converted(tl.load(mask + ks * steps[0] + qs * steps[1], inside), tl.float32)
-        else:
-            qs += query
-            entries = FORMULA(ks, block % across, qs, head, image, ks < KEYS, qs < queries, *formula_args)
-        largest = tl.max(tl.where(inside & (entries != -float("inf")), 0.0, -float("inf")))
-    tl.store(marks + block, (largest != -float("inf")).to(tl.int32))
+        for block in range(first, tl.minimum(first + RUN, sizes[3])):
+            if tl.max(tl.where(run == block, is_open, 0)) == 0:
+                opens = _entries(mask, sizes, steps, block, ks, qs, formula_args, FORMULA, QUERIES, KEYS)
+                is_open = tl.where(run == block, tl.max(opens.to(tl.int32)), is_open)
+    tl.store(marks + run, is_open)
 
 
 @jit
 def _marked_range(marks: tl.tensor, blocks: tl.tensor) -> tl.tuple:
-    first, last = tl.cast(blocks, tl.int32), tl.cast(0, tl.int32)
+    """Never empty: NVIDIA's assembler stops overlapping the products of a loop that might not run."""
+    first, last = tl.cast(blocks - 1, tl.int32), tl.cast(0, tl.int32)
     for start in range(0, blocks, _MARKS_AT_ONCE):
         which = start + tl.arange(0, _MARKS_AT_ONCE)
         is_open = tl.load(marks + which, which < blocks, other=0) != 0
         first = tl.minimum(first, tl.min(tl.where(is_open, which, first)))
         last = tl.maximum(last, tl.max(tl.where(is_open, which + 1, 0)))
-    return first, last
+    return first, tl.maximum(last, first + 1)
 
 
 @jit
@@ -94,6 +111,7 @@ def _attend(
 
     top, weight = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, V_WIDTH), tl.float32)
+    tl.assume(first < last)
     for block in range(first, last):
         at = block * KEYS + ks
         is_key = (at < keys) | WHOLE_BLOCKS
@@ -158,8 +176,14 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "num_stages": tile.stages,
     }
     programs = triton.cdiv(queries, tile.queries) * heads * images
-    attend = KernelLaunch(_attend, (programs,), [*memory, *numbers(task), formula_args], options)
+    attend = KernelLaunch(
+        _attend, (programs,), [*memory, *numbers(task), formula_args], options, flushes=True
+    )
     if not tiled.marks:
         return attend
-    args = [memory[5], memory[4], hidden(keys, queries, mask_heads), mask_steps, formula_args]
-    return in_turn([KernelLaunch(_mark_blocks, (tiled.marks.operand.size,), args, shared), attend])
+    blocks = tiled.marks.operand.size
+    run = 16 if blocks >= _MANY_BLOCKS else 1
+    args = [memory[5], memory[4], hidden(keys, queries, mask_heads, blocks), mask_steps, formula_args]
+    return in_turn(
+        [KernelLaunch(_mark_blocks, (triton.cdiv(blocks, run),), args, shared | {"RUN": run}), attend]
+    )

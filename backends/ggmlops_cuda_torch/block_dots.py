@@ -54,6 +54,39 @@ def _q8_0(
 
 
 @jit
+def _q8_0_pair(
+    so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
+) -> tl.tensor:
+    """Two blocks, in words of four bytes. The first's first two codes take the place of the second's scale."""
+    is_second, part = lane >= 4, lane % 4
+    head, first = tl.load(block + lane // 4 * 8), lane // 4 * 8 + part
+    total, weight = 0.0, 0.0
+    for half in tl.static_range(2):
+        word, early = (
+            tl.load(block + 1 + first + 4 * half),
+            4 * (first + 4 * half) + tl.where(is_second, 0, 2),
+        )
+        late = early + 2
+        if half == 1:
+            word, late = (
+                tl.where(lane == 3, word & 0xFFFF | head & -65536, word),
+                tl.where(lane == 3, 0, late),
+            )
+        word ^= -0x7F7F7F80
+        a, b, c, d = (
+            _x(x, early, is_real),
+            _x(x, early + 1, is_real),
+            _x(x, late, is_real),
+            _x(x, late + 1, is_real),
+        )
+        total = _plus(
+            _plus(_plus(_plus(total, word, 0, 8, a), word, 8, 8, b), word, 16, 8, c), word >> 8, 16, 8, d
+        )
+        weight += a + b + c + d
+    return tl.fma(total + _times(-128, weight), _half(head >> (lane // 4 * 16)), so_far)
+
+
+@jit
 def _nibbles(
     so_far: tl.tensor,
     block: tl.tensor,
@@ -150,3 +183,4 @@ BLOCK_DOTS = {
     "q4_K": BlockDot(_q4_K, 16),
     "q6_K": BlockDot(_q6_K, 16),
 }
+Q8_0_PAIRS = BlockDot(_q8_0_pair, 8)

@@ -86,6 +86,7 @@ class KernelLaunch:
     grid: tuple[int, ...]
     args: Sequence[Any]
     options: Mapping[str, Any] = field(default_factory=dict)
+    flushes: bool = False  # whether library functions may take and give 0 for a subnormal
 
     def __call__(self) -> None:
         options, memory = {"enable_fp_fusion": False, **self.options}, self.args[0]  # formulas say `fma`
@@ -93,7 +94,8 @@ class KernelLaunch:
             options["OVERLAPS"] = options["launch_pdl"] = memory.is_cuda and _can_overlap(memory.device)
         if memory.is_cuda:
             if torch.version.hip is None:
-                options["enable_reflect_ftz"] = False  # or NVIDIA's sine and floor take a subnormal for zero
+                # By default NVIDIA's sine and floor take a subnormal for zero.
+                options["enable_reflect_ftz"] = self.flushes
             self._launch(options, options.pop("num_stages", 3))
             return
         with _interpreting():

@@ -24,7 +24,6 @@ from ggmlops.types import QUANTISED, TYPES, Array
 
 from . import attention, maps, matmul, scans, split_attention
 from .compiler import DTYPES, in_turn
-from .merging import merged
 from .tasks import SplitAttention, TiledAttention
 from .tiling import Paired, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
@@ -155,12 +154,12 @@ class CudaDevice(Device):
                 works += [
                     Work(_LAUNCHERS[type(task)](task, step), task_touches(task, step)) for task in tasks
                 ]
-        waves = [merged(wave) for wave in in_waves(works)]
-        if not (self._is_gpu and waves):
-            return partial(self._guarded, in_turn([launch for wave in waves for launch in wave]))
+        if not (self._is_gpu and works):
+            return partial(self._guarded, in_turn([launch for wave in in_waves(works) for launch in wave]))
         with self._failures():
             return partial(
-                self._guarded, capture([partial(_side_by_side, wave) for wave in waves], self._device)
+                self._guarded,
+                capture([partial(_side_by_side, wave) for wave in in_waves(works)], self._device),
             )
 
     def wait(self) -> None:

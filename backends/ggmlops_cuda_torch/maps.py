@@ -10,7 +10,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr, arg
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
-from ggmlops.kernels.products import PRODUCT, MatMul
+from ggmlops.kernels.products import PRODUCT, TWIN_PRODUCT, MatMul
 from ggmlops.kernels.tasks import Map
 
 from . import access
@@ -102,7 +102,14 @@ class MapPrinter(Printer):
 
     def finish(self) -> str:
         """The source of a function that a product calls with each tile of its sums."""
-        given = {PRODUCT: "total", COLUMN: "i0", ROW: "row", INDEX[2]: "i2", INDEX[3]: "i3"}
+        given = {
+            PRODUCT: "total",
+            TWIN_PRODUCT: "twin",
+            COLUMN: "i0",
+            ROW: "row",
+            INDEX[2]: "i2",
+            INDEX[3]: "i3",
+        }
         for expr, name in given.items():
             self.bind(expr, name)
         self.row()

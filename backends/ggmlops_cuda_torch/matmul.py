@@ -10,7 +10,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
 
 from . import maps, matvec, tiling
-from .access import converted, hidden, prefetch, revealed, wait_for_turn
+from .access import converted, hidden, prefetch_rows, revealed, wait_for_turn
 from .compiler import KernelLaunch, dot_options, index_type, jit, typed
 from .routes import arguments, follow
 
@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     lines: int = 0  # of each row of `a`, which are prefetched
+    evict: str = ""
 
 
 _ENOUGH_PROGRAMS = 96  # about one for each multiprocessor of a large GPU
@@ -32,7 +33,9 @@ def choose_tile(task: MatMul) -> Tile:
     """The largest tile that the matrices fill and that still keeps the GPU busy."""
     (m, n, *batch), is_narrow = task.dst.sizes, task.precision != "f32"
     if n == 1:
-        return Tile(2, 1, 1024, stages=1) if task.a.strides[0] == 1 else Tile(64, 1, 32, stages=1)
+        if task.a.strides[0] != 1:
+            return Tile(64, 1, 32, stages=1)
+        return Tile(4, 1, 1024, 4, 1, 16) if m >= 4096 else Tile(2, 1, 1024, 4, 1, 32)
     if is_narrow and task.b.operand.type != "f32":
         # The widest tile leaves one program to a multiprocessor, which pays only on a long sum.
         long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 2048 else []
@@ -50,11 +53,11 @@ def choose_tile(task: MatMul) -> Tile:
 
 @jit
 def _product(
-    a: tl.tensor, b: tl.tensor,
+    a: tl.tensor, b: tl.tensor, twin: tl.tensor,
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
     finish_args: tl.tuple, routes: tl.tuple, FINISH: tl.constexpr, IS_ROUTED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
-    LINES: tl.constexpr,
+    LINES: tl.constexpr, EVICT: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     m, k = sizes
@@ -69,13 +72,12 @@ def _product(
     ns = (top + within % bands).to(INT) * TILE_N + tl.arange(0, TILE_N)[:, None]
     ks = tl.arange(0, TILE_K).to(INT)
 
-    a += head // heads_per_a * a_steps[2] + image // images_per_a * a_steps[3]
+    rows = head // heads_per_a * a_steps[2] + image // images_per_a * a_steps[3] + ms * a_steps[1]
     if OVERLAPS and LINES > 0 and not IS_ROUTED:
-        line: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
-        prefetch(
-            a + tl.minimum(ms, m - 1) * a_steps[1] + tl.minimum(tl.arange(0, LINES)[:, None] * line, k - 1)
-        )
-    a += ks[:, None] * a_steps[0] + ms * a_steps[1]
+        prefetch_rows(a, twin, tl.where(ms < m, rows, 0), k, LINES)
+    a += rows + ks[:, None] * a_steps[0]
+    if twin is not None:  # with one column
+        twin += rows + ks[:, None] * a_steps[0]
     b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
     wait_for_turn(OVERLAPS)
     if IS_ROUTED:
@@ -84,19 +86,24 @@ def _product(
             return
         a, b, ns = a + offset, b + first.to(INT) * b_steps[1], ns + first
     total = tl.zeros((TILE_K if TILE_N == 1 else TILE_N, TILE_M), tl.float32)
+    twin_total = total
     for start in range(0, k, TILE_K):
         in_k = (ks < k - start) | WHOLE_K
-        from_a = converted(tl.load(a, in_k[:, None] & (ms < m), other=0), OPERAND)
+        from_a = converted(tl.load(a, in_k[:, None] & (ms < m), other=0, eviction_policy=EVICT), OPERAND)
         from_b = converted(tl.load(b, in_k[None, :] & (ns < n), other=0), OPERAND)
         if TILE_N == 1:
             total = tl.fma(from_a, tl.reshape(from_b, (TILE_K, 1)), total)
         else:
             total = tl.dot(from_b, from_a, total, input_precision=METHOD)
+        if twin is not None:
+            from_twin = converted(tl.load(twin, in_k[:, None] & (ms < m), other=0), OPERAND)
+            twin_total = tl.fma(from_twin, tl.reshape(from_b, (TILE_K, 1)), twin_total)
+            twin += tl.cast(a_steps[0], INT) * TILE_K
         a += tl.cast(a_steps[0], INT) * TILE_K
         b += tl.cast(b_steps[0], INT) * TILE_K
     if TILE_N == 1:
-        total = tl.sum(total, 0)[None, :]
-    FINISH(total, ms, ns, head, image, ms < m, ns < n, *finish_args)
+        total, twin_total = tl.sum(total, 0)[None, :], tl.sum(twin_total, 0)[None, :]
+    FINISH(total, twin_total, ms, ns, head, image, ms < m, ns < n, *finish_args)
 
 
 def launch(task: MatMul, call: Call) -> KernelLaunch:
@@ -117,6 +124,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
+        "EVICT": tile.evict,
         "LINES": tile.lines,
         "WHOLE_K": k % tile.k == 0,
         **dot_options("f32" if tile.n == 1 else task.precision, memory[0]),
@@ -126,5 +134,8 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     }
     programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * heads * images
     return KernelLaunch(
-        _product, (programs,), [*memory, *numbers, finish_args, arguments(task, call)], options
+        _product,
+        (programs,),
+        [*memory, task.twin and typed(task.twin, call), *numbers, finish_args, arguments(task, call)],
+        options,
     )

@@ -1,5 +1,6 @@
 """A quantised matrix times a few columns: each program takes some rows through one column."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -7,10 +8,11 @@ import triton.language as tl
 
 from ggmlops.backend import Call
 from ggmlops.kernels.products import MatMul
+from ggmlops.kernels.tasks import Strided
 
 from . import maps, tiling
-from .access import prefetch, wait_for_turn
-from .block_dots import BLOCK_DOTS, RESTORE
+from .access import prefetch_rows, wait_for_turn
+from .block_dots import BLOCK_DOTS, Q8_0_PAIRS, RESTORE, BlockDot
 from .compiler import KernelLaunch, index_type, jit, typed
 from .routes import arguments, follow
 
@@ -24,6 +26,7 @@ class Tile(NamedTuple):
 
 
 # More rows share each load of the column, and more lanes read longer runs of memory.
+_PAIRS_FROM = 0
 _LARGE = {"q8_0": Tile(8, 256, 8), "q4_0": Tile(16, 128)}
 
 
@@ -34,7 +37,7 @@ def choose_tile(type: str, rows: int, lanes: int) -> Tile:
 
 @jit
 def _product(
-    a: tl.tensor, b: tl.tensor,
+    a: tl.tensor, b: tl.tensor, twin: tl.tensor,
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
     finish_args: tl.tuple, routes: tl.tuple, FINISH: tl.constexpr, IS_ROUTED: tl.constexpr,
     DOT: tl.constexpr, BLOCK: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr,
@@ -48,15 +51,14 @@ def _product(
     head, image = matrix % heads, matrix // heads
     # Rows and blocks past the end repeat the last, so that loads of weights need no mask.
     ms, ns = band * ROWS + tl.arange(0, ROWS)[None, :], column + tl.zeros((1, 1), INT)
-    a += (
+    rows = (
         tl.minimum(ms, m - 1) * a_steps[0]
         + head // heads_per_a * a_steps[1]
         + image // images_per_a * a_steps[2]
     )
     b += column * b_steps[0] + head * b_steps[1] + image * b_steps[2]
     if OVERLAPS and LINES > 0 and not IS_ROUTED:
-        line_words: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
-        prefetch(a + tl.minimum(tl.arange(0, LINES)[:, None] * line_words, blocks * WORDS - 1))
+        prefetch_rows(a, twin, rows, blocks * WORDS, LINES)
     wait_for_turn(OVERLAPS)
     if IS_ROUTED:  # with one column
         a += follow(routes, matrix)[0]
@@ -64,17 +66,33 @@ def _product(
     # Lanes go first: where a load shows no order, as of a block's scale, Triton lays threads along axis 0.
     slots = tl.arange(0, WIDTH)[:, None]
     total = tl.zeros((WIDTH, ROWS), tl.float32)
+    twin_total = total
     for start in tl.range(0, blocks, WIDTH // LANES, loop_unroll_factor=UNROLL):
         block = start + slots // LANES
-        place = a + tl.minimum(block, blocks - 1) * WORDS
-        total = DOT(total, place, slots % LANES, b + block * BLOCK, block < blocks)
-    FINISH((tl.sum(total, 0) * RESTORE)[None, :], ms, ns, head, image, ms < m, ns < n, *finish_args)
+        place, x = rows + tl.minimum(block, blocks - 1) * WORDS, b + block * BLOCK
+        total = DOT(total, a + place, slots % LANES, x, block < blocks)
+        if twin is not None:
+            twin_total = DOT(twin_total, twin + place, slots % LANES, x, block < blocks)
+    total, twin_total = (tl.sum(total, 0) * RESTORE)[None, :], (tl.sum(twin_total, 0) * RESTORE)[None, :]
+    FINISH(total, twin_total, ms, ns, head, image, ms < m, ns < n, *finish_args)
+
+
+def _as_words(task: MatMul) -> tuple[BlockDot, Strided]:
+    """Two blocks of q8_0 are whole words of four bytes, and so take fewer loads."""
+    words = task.a.bits
+    (count, blocks), outer = words.sizes[:2], words.axes[2:]
+    is_large = task.dst.sizes[0] * task.a.sizes[0] >= _PAIRS_FROM
+    if task.a.operand.type == "q8_0" and is_large and blocks % 2 == 0 and not task.routes:
+        if wide := words.with_axes([(2 * count, 1), (blocks // 2, 2 * count), *outer]).words:
+            return Q8_0_PAIRS, wide
+    return BLOCK_DOTS[task.a.operand.type], words
 
 
 def launch(task: MatMul, call: Call) -> KernelLaunch:
-    dot, words = BLOCK_DOTS[task.a.operand.type], task.a.bits
+    dot, words = _as_words(task)
     (m, n, heads, images), (count, blocks, _, a_heads, a_images) = task.dst.sizes, words.sizes
     tile, a = choose_tile(task.a.operand.type, m, blocks * dot.lanes), typed(words.operand, call)
+    twin = task.twin and typed(replace(words.operand, slot=task.twin.slot), call)
     finish, finish_args = maps.finishing(task, tiling.Tile(1, tile.rows), call)
     args = (
         (m, n, blocks),
@@ -86,7 +104,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "FINISH": finish,
         "IS_ROUTED": task.routes is not None,
         "DOT": dot.function,
-        "BLOCK": task.a.block,
+        "BLOCK": task.a.sizes[0] // blocks,
         "WORDS": count,
         "LANES": dot.lanes,
         "ROWS": tile.rows,
@@ -101,6 +119,6 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     return KernelLaunch(
         _product,
         (programs,),
-        [a, typed(task.b.operand, call), *args, finish_args, arguments(task, call, count)],
+        [a, typed(task.b.operand, call), twin, *args, finish_args, arguments(task, call, count)],
         options,
     )

@@ -23,10 +23,11 @@ def _attend(
     INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     k_width, v_width = widths
-    queries, keys, heads, splits, rows = revealed(sizes)
+    queries, keys, heads, splits = revealed(sizes)
     k_group, v_group, mask_planes = revealed(groups[0]), revealed(groups[1]), revealed(groups[2])
     _, q_steps, k_steps, v_steps, mask_steps, _ = steps
     # The first keys go first, since the later ones are more often masked.
+    rows = tl.num_programs(0) // splits
     row, split = (tl.program_id(0) % rows).to(INT), tl.program_id(0) // rows
     query, head, image = row % queries, row // queries % heads, row // queries // heads
     ds, es = tl.arange(0, K_WIDTH)[None, :].to(INT), tl.arange(0, V_WIDTH)[None, :].to(INT)
@@ -68,7 +69,7 @@ def _join(
     dst_steps: tl.tuple, sink_step: tl.tensor,
     SPLITS: tl.constexpr, V_WIDTH: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    queries, _, heads, splits, _ = revealed(sizes)
+    queries, _, heads, splits = revealed(sizes)
     row = tl.program_id(0).to(INT)
     query, head, image = row % queries, row // queries % heads, row // queries // heads
     which, es = tl.arange(0, SPLITS), tl.arange(0, V_WIDTH).to(INT)
@@ -93,7 +94,7 @@ def launch(split: SplitAttention, call: Call) -> Replay:
     tensors = task.dst, split.parts, task.q, task.k, task.v, task.mask, task.sinks
     dst, parts, *sources, sinks = (each and typed(each.operand, call) for each in tensors)
     widths, sizes, groups, steps, *floats = numbers(task)
-    sizes += hidden(splits, rows)
+    sizes += hidden(splits)
     shared = {"V_WIDTH": padded(task.v.sizes[0]), "INT": index_type(split.operands), "enable_fp_fusion": True}
     options = {"KEYS": split.keys, "K_WIDTH": padded(task.k.sizes[0]), "HAS_CAP": task.softcap != 0}
     args = [parts, *sources, widths, sizes, groups, steps, *floats]

@@ -26,8 +26,12 @@ def mul_mat(node: Tensor) -> list[Task]:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
     if any(source.type in QUANTISED for source in node.src):
         dst, a, b = views(node)
-        return [MatMul(dst, a, b)] if _suits_block_dots(dst, a, b) else products.mul_mat(node, DECODING)
+        if _suits_block_dots(dst, a, b):
+            return [MatMul(dst, a, b, takes_twin=True)]
+        return products.mul_mat(node, DECODING)
     (task,) = products.mul_mat(node)
+    if isinstance(task, MatMul) and task.dst.sizes[1] == 1:
+        return [replace(task, takes_twin=True)]
     if not isinstance(task, MatMul) or task.b.operand.type == task.precision or task.precision == "f32":
         return [task]
     if min(task.dst.sizes[:2]) < _ROWS_WORTH_A_COPY:

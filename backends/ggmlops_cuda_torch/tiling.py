@@ -80,7 +80,9 @@ def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
     singly = width > LANES and gathers(task)
     if on_gpu and task.elements <= _FEW_ELEMENTS:
         elements = 128  # one for each thread: only the latency counts
-    elif task.has_loops or isinstance(task, Paired) or (singly and len(task.loads) >= _MANY_LOADS):
+    elif isinstance(task, Paired):
+        elements = 256
+    elif task.has_loops or (singly and len(task.loads) >= _MANY_LOADS):
         elements = 512
     else:  # a GPU starts under one program a nanosecond, so each must write some kilobytes
         elements = 4096 // max(2, TYPES[task.stores[0].detail.operand.type].size)

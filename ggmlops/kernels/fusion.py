@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from ..types import TYPES
 from .affine import Affine, position
 from .expr import Expr, as_f16, from_bits, to_bits
-from .products import MatMul
-from .tasks import FAULT, Access, Map, Operand, Task
+from .products import PRODUCT, TWIN_PRODUCT, MatMul
+from .tasks import FAULT, Access, Map, Operand, Strided, Task
 
 _MOST_OPERANDS = 12  # each is a stream through memory and an argument
 _MOST_WEIGHT = 600  # keeps compiling quick, and values in registers
@@ -73,6 +73,29 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
     return result if _is_light(fused) else None
 
 
+@lru_cache(maxsize=4096)
+def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int, int], ...]) -> Fused | None:
+    """As `fuse`, for two products of the same `b`, where the second's finish reads the first's result."""
+    forms = [(x.dst.sizes, x.precision, *map(_without_slot, (x.a, x.b))) for x in (producer, consumer)]
+    if not (producer.takes_twin and consumer.takes_twin) or forms[0] != forms[1]:
+        return None
+    made, wanted, skipped = producer.finishing, consumer.finishing, dict(read)
+    loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
+    link, shift = _Link(made, made.stores, wanted, loads, skipped), _first_free_slot(consumer) - FAULT
+    if len(made.stores) != 1 or not link.is_in("f32") or not link.is_in_step:
+        return None
+    if any(x.detail.operand.slot == written for x in made.loads) or consumer.a.operand.slot in skipped:
+        return None
+    (value,) = _restated(made.stores[0].args[1:], {PRODUCT: TWIN_PRODUCT}, _as_guest(shift))
+    finish = Map(wanted.sizes, *_restated(wanted.stores, dict.fromkeys(loads, value)))
+    both = replace(consumer, finish=finish, takes_twin=False, twin=_shifted(producer.a.operand, shift))
+    return Fused(both, False, shift) if _is_light(finish) else None
+
+
+def _without_slot(tensor: Strided) -> Strided:
+    return replace(tensor, operand=replace(tensor.operand, slot=0))
+
+
 def _into_reader(link: _Link, reader: Reader) -> Fused | None:
     if not link.loads or not (link.is_in("f32") or link.is_in("f16")):
         return None
@@ -103,6 +126,12 @@ class _Link(NamedTuple):
         """Whether the value goes through memory only as these types, and plainly."""
         accesses = (*self.stores, *self.loads)
         return all(each.detail.operand.type in types and _is_plain(each) for each in accesses)
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether each load is of the element that the producer stores at the same position."""
+        stored = self._address(self.stores[0], self.producer)
+        return stored is not None and all(self._address(load, self.consumer) == stored for load in self.loads)
 
     def into_producer(self, shift: int) -> Map | None:
         """Each store goes on to do the consumer's work for its element."""

@@ -15,7 +15,7 @@ from .expr import INDEX, arg, variable
 from .quantised import panels, row_dot
 from .tasks import Map, Operand, Strided, Task, lowers, scratch_end, views
 
-PRODUCT = variable("float", *INDEX[:4])
+PRODUCT, TWIN_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
 _WORTH_A_COPY = 256  # rows of `b` that repay rounding it once, ahead of the panels
 
 
@@ -48,10 +48,13 @@ class MatMul:
     # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
     finish: Map | None = None
     routes: Routes | None = None
+    takes_twin: bool = False
+    # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `finish` as TWIN_PRODUCT.
+    twin: Operand | None = None
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.dst.sizes) * self.a.sizes[0]
+        return (4 if self.twin else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
 
     @cached_property
     def finishing(self) -> Map:
@@ -60,7 +63,7 @@ class MatMul:
     @property
     def operands(self) -> list[Operand]:
         table = [self.routes.table.operand] if self.routes else []
-        return [*self.finishing.operands, self.a.operand, self.b.operand, *table]
+        return [*self.finishing.operands, self.a.operand, self.b.operand, *table, *filter(None, [self.twin])]
 
 
 def product(dst: Strided, a: Strided, b: Strided, precision: str = "f32") -> Task:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..gates import KernelBackend
-from ..kernels.fusion import formulas, fuse
+from ..kernels.fusion import formulas, fuse, pair
+from ..kernels.products import MatMul
 from ..kernels.tasks import SCRATCH
 from .arena import Block
 from .steps import Move, Run, Step
@@ -62,6 +63,11 @@ def _launches(step: Step) -> list[Step]:
     return launches
 
 
+def _share_an_input(*launches: Run) -> bool:
+    first, second = (isinstance(x.task, MatMul) and x.places.get(x.task.b.operand.slot) for x in launches)
+    return bool(first) and first == second
+
+
 def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
     backend = consumer.device.backend
     if not (isinstance(backend, KernelBackend) and isinstance(producer.task, backend.fuses)):
@@ -73,7 +79,8 @@ def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
     # Scratch may be written in part, and a launch has one record of faults.
     if list(written.values()) != [0] or SCRATCH in written or (producer.faulting and consumer.faulting):
         return None
-    if (both := fuse(producer.task, *written, consumer.task, tuple(read.items()))) is None:
+    join = pair if _share_an_input(producer, consumer) else fuse
+    if (both := join(producer.task, *written, consumer.task, tuple(read.items()))) is None:
         return None
     shifts = (0, both.shift) if both.producer_is_host else (both.shift, 0)
     places = {
