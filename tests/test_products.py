@@ -105,6 +105,9 @@ def test_a_fused_product_meets_the_right_elements(k, m, n):
     assert nmse(run_on("cpu-numba", node), np.maximum(b.astype(float) @ a.T + bias, 0) + residual) < F32_ERROR
 
 
+BLOCK_DOTS = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
+
+
 def _masked_attention(queries, size):
     q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, 400, 1])
     return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [400, queries]), 0.5)
@@ -118,11 +121,23 @@ def _masked_attention(queries, size):
         gg.mul_mat(gg.new_tensor("f32", [19, 2000]), gg.new_tensor("f32", [19, 2000])),
         _masked_attention(70, 40),
         _masked_attention(3, 136),
+        *(
+            gg.mul_mat(gg.new_tensor(type, [1280, 21]), gg.new_tensor("f32", [1280, 2]))
+            for type in BLOCK_DOTS
+        ),
     ],
-    ids=["dots", "square", "large", "attention", "few queries"],
+    ids=["dots", "square", "large", "attention", "few queries", *BLOCK_DOTS],
 )
 def test_each_blocking_for_a_gpu(monkeypatch, node):
     device = open_device(need_device("opencl"))
     monkeypatch.setattr(device, "_tuning", GPU)
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.parametrize("width", [64, 96, 1280])
+def test_q8_0_read_in_pairs_of_blocks(monkeypatch, width):
+    device = open_device(need_device("cuda-torch"))
+    monkeypatch.setattr("ggmlops_cuda_torch.matvec._MANY_WEIGHTS", 0)
+    a, b = gg.tensor(noise(width, 9), "q8_0"), noise(width, 2, seed=1)
+    assert nmse(run_on(device.name, gg.mul_mat(a, gg.tensor(b))), b.astype(float) @ a.numpy().T) < F32_ERROR

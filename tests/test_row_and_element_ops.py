@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ggmlops as gg
 from ggmlops.checking.reference import expected
-from support import iota, run_on
+from support import INTERPRETER, iota, run_on
 
 INF, NAN = math.inf, math.nan
 
@@ -149,3 +149,12 @@ def test_only_a_near_tie_has_two_right_roundings():
     for got, want in (([35, 31], [35, 31]), ([34.75, 31], [34.75, 31]), ([35.25, 30.875], [34.75, 31])):
         rounded = expected(node, sources, np.array(got, sources[0].dtype).reshape(1, 1, 1, 2))
         assert rounded.ravel().tolist() == want
+
+
+def test_a_long_row_keeps_its_small_terms(device):
+    """Added one by one to the first, each of the others would round to nothing."""
+    if device == INTERPRETER:
+        pytest.skip("too large to emulate")
+    row = np.full(2**22, math.log(2.0**-25), np.float32)
+    row[:16] = 0
+    assert_allclose(run_on(device, gg.soft_max(floats(row)))[0], 1 / (16 + 2**-3), rtol=1e-4)

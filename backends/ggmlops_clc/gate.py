@@ -5,6 +5,8 @@ from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
 from ggmlops.types import INTEGERS, PLAIN, QUANTISED
 
+from . import block_dots
+
 
 def _integer_conversion(node: Tensor) -> str | None:
     source = node.src[0].type
@@ -13,6 +15,7 @@ def _integer_conversion(node: Tensor) -> str | None:
 
 def shared_kernels() -> KernelTable:
     kernels = KernelTable(portable.kernels)
+    kernels.relower("MUL_MAT", block_dots.mul_mat)
     kernels.add("PAD", PLAIN)  # not circular, as in llama.cpp #16985
     kernels.refuse("WIN_PART WIN_UNPART GET_REL_POS")  # as in llama.cpp #17383
     # As in llama.cpp #15783.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.printer import OPERATORS, RUN, Printer
 from ggmlops.kernels.tasks import Map
 
 from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
@@ -194,7 +194,18 @@ class MapPrinter(Printer):
         lowest = "-INFINITY" if expr.kind == "float" else "INT_MIN"
         total, initial = self.fresh(), "0" if expr.detail == "sum" else lowest
         self.declare(total, initial, expr)
-        self.columns(lambda: self.assign(total, combined.format(total, self.emit(expr.args[0]))))
+        earlier = self.fresh() if self.sums_in_runs(expr, self._lanes) else None
+
+        def add_columns() -> None:
+            self.assign(total, combined.format(total, self.emit(expr.args[0])))
+            if earlier:
+                self.line(f"if (i0 / {self._lanes} % {RUN} == 0) {earlier} += {total}, {total} = 0;")
+
+        if earlier:
+            self.declare(earlier, "0", expr)
+        self.columns(add_columns)
+        if earlier:
+            self.assign(total, f"{total} + {earlier}")
         if self._lanes > 1:
             partial = f"partial_{_C_TYPES[expr.kind]}"
             self.line(f"{partial}[get_local_id(0)] = {total};")

@@ -8,11 +8,12 @@ from ggmlops.kernels.products import Attention, MatMul
 from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map, Task
 
-from . import maps, products, scans
+from . import block_dots, maps, products, scans
 from .program import Program, Tuning
 
 _PROGRAMS: dict[type, Callable[[Any, Tuning], Program]] = {
     Map: maps.program,
+    block_dots.BlockDots: block_dots.program,
     Scan: scans.program,
     MatMul: products.product,
     Attention: products.attention,

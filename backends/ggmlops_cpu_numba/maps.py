@@ -11,7 +11,7 @@ from ggmlops.backend import Call
 from ggmlops.kernels.blocks import Table
 from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, Printer
+from ggmlops.kernels.printer import OPERATORS, RUN, Printer
 from ggmlops.kernels.products import PRODUCT
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
@@ -197,6 +197,8 @@ class MapPrinter(Printer):
         lowest = "-inf" if expr.kind == "float" else str(-(2**62))
         initial = lowest if expr.detail == "max" else "0.0" if expr.kind == "float" else "0"
         self.assign(total, f"splat({initial})")
+        if earlier := self.sums_in_runs(expr, LANES) and self.fresh():
+            self.assign(earlier, total)
 
         def add_columns() -> None:
             value = self.emit(expr.args[0])
@@ -204,9 +206,12 @@ class MapPrinter(Printer):
                 self.assign(total, f"where(mask, {total} + {value}, {total})")
             else:
                 self.assign(total, f"where(mask & ({value} > {total}), {value}, {total})")
+            if earlier:
+                with self.block(f"if column & {RUN * LANES - 1} < {LANES}:"):
+                    self.line(f"{earlier}, {total} = {earlier} + {total}, splat(0.0)")
 
         self.columns(add_columns)
-        return f"lane_{expr.detail}({total})"
+        return f"lane_{expr.detail}({total}{f' + {earlier}' if earlier else ''})"
 
 
 class _Finisher(MapPrinter):

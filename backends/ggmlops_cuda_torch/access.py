@@ -20,6 +20,13 @@ def store(place: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 
 @jit
+def set_bits(place: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
+    place, mask = tl.broadcast(place, mask)
+    place, bits = tl.broadcast(place, bits.to(tl.int32))
+    tl.atomic_or(place, bits, mask, sem="relaxed")
+
+
+@jit
 def store_pair(
     place: tl.tensor, first: tl.tensor, second: tl.tensor, has_first: tl.tensor, has_second: tl.tensor
 ) -> None:
@@ -98,7 +105,7 @@ def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
 def prefetch_rows(
     a: tl.tensor, twin: tl.tensor, starts: tl.tensor, length: tl.tensor, LINES: tl.constexpr
 ) -> None:
-    """The first lines of some rows, into the L2 cache, which all kernels share: safe before `wait_for_turn`."""
+    """Their first lines go to the L2 cache, which all kernels share: it is safe before `wait_for_turn`."""
     line: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
     places = starts + tl.minimum(tl.arange(0, LINES)[:, None] * line, length - 1)
     _prefetch(a + places)

@@ -57,7 +57,7 @@ def _q8_0(
 def _q8_0_pair(
     so_far: tl.tensor, block: tl.tensor, lane: tl.tensor, x: tl.tensor, is_real: tl.tensor
 ) -> tl.tensor:
-    """Two blocks, in words of four bytes. The first's first two codes take the place of the second's scale."""
+    """Two blocks, in words of four bytes. The first two codes take the place of the second scale."""
     is_second, part = lane >= 4, lane % 4
     head, first = tl.load(block + lane // 4 * 8), lane // 4 * 8 + part
     total, weight = 0.0, 0.0

@@ -25,13 +25,14 @@ from ggmlops.types import QUANTISED, TYPES, Array
 from . import attention, maps, matmul, scans, split_attention
 from .compiler import DTYPES, in_turn
 from .tasks import SplitAttention, TiledAttention
-from .tiling import Paired, Turned
+from .tiling import Ored, Paired, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: maps.launch,
     Turned: maps.launch,
     Paired: maps.launch,
+    Ored: maps.launch,
     Scan: scans.launch,
     MatMul: matmul.launch,
     TiledAttention: attention.launch,

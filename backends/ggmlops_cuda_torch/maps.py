@@ -15,7 +15,7 @@ from ggmlops.kernels.tasks import Map
 
 from . import access
 from .compiler import KernelLaunch, jit_source, typed
-from .tiling import Paired, Tile, Turned, choose_tile, fill
+from .tiling import Ored, Paired, Tile, Turned, choose_tile, fill
 
 _LOADS_IN_FLIGHT = 8
 _WORTH_A_KERNEL = 2**20
@@ -222,7 +222,8 @@ class MapPrinter(Printer):
         return value, self._mask(expr, when) or "in_rows"
 
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
-        self.line(f"store({self._place(expr, address)}, {', '.join(self._stored(expr, value, when))})")
+        verb = "set_bits" if isinstance(self.task, Ored) else "store"
+        self.line(f"{verb}({self._place(expr, address)}, {', '.join(self._stored(expr, value, when))})")
 
     def stores(self, stores: Sequence[Expr]) -> None:
         if not isinstance(self.task, Paired):

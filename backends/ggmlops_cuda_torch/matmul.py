@@ -22,10 +22,10 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 3
     lines: int = 0  # of each row of `a`, which are prefetched
-    evict: str = ""
 
 
 _ENOUGH_PROGRAMS = 96  # about one for each multiprocessor of a large GPU
+_MANY_WEIGHTS = 2**24  # which are read once, and should not push all else out of the cache
 _GROUP = tl.constexpr(8)
 
 
@@ -35,7 +35,9 @@ def choose_tile(task: MatMul) -> Tile:
     if n == 1:
         if task.a.strides[0] != 1:
             return Tile(64, 1, 32, stages=1)
-        return Tile(4, 1, 1024, 4, 1, 16) if m >= 4096 else Tile(2, 1, 1024, 4, 1, 32)
+        return (
+            Tile(4, 1, 1024, 4, 1, 8) if m * task.a.sizes[0] >= _MANY_WEIGHTS else Tile(2, 1, 1024, 4, 1, 32)
+        )
     if is_narrow and task.b.operand.type != "f32":
         # The widest tile leaves one program to a multiprocessor, which pays only on a long sum.
         long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 2048 else []
@@ -124,7 +126,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
-        "EVICT": tile.evict,
+        "EVICT": "evict_first" if n == 1 and m * k >= _MANY_WEIGHTS else "",
         "LINES": tile.lines,
         "WHOLE_K": k % tile.k == 0,
         **dot_options("f32" if tile.n == 1 else task.precision, memory[0]),

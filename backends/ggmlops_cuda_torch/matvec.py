@@ -26,8 +26,8 @@ class Tile(NamedTuple):
 
 
 # More rows share each load of the column, and more lanes read longer runs of memory.
-_PAIRS_FROM = 0
-_LARGE = {"q8_0": Tile(8, 256, 8), "q4_0": Tile(16, 128)}
+_MANY_WEIGHTS = 2**23
+_LARGE = {"q8_0": Tile(8, 256, 8, lines=8), "q4_0": Tile(16, 128)}
 
 
 def choose_tile(type: str, rows: int, lanes: int) -> Tile:
@@ -81,10 +81,10 @@ def _as_words(task: MatMul) -> tuple[BlockDot, Strided]:
     """Two blocks of q8_0 are whole words of four bytes, and so take fewer loads."""
     words = task.a.bits
     (count, blocks), outer = words.sizes[:2], words.axes[2:]
-    is_large = task.dst.sizes[0] * task.a.sizes[0] >= _PAIRS_FROM
-    if task.a.operand.type == "q8_0" and is_large and blocks % 2 == 0 and not task.routes:
-        if wide := words.with_axes([(2 * count, 1), (blocks // 2, 2 * count), *outer]).words:
-            return Q8_0_PAIRS, wide
+    is_large = task.dst.sizes[0] * task.a.sizes[0] >= _MANY_WEIGHTS
+    pairs = words.with_axes([(2 * count, 1), (blocks // 2, 2 * count), *outer]).words
+    if task.a.operand.type == "q8_0" and pairs and is_large and blocks % 2 == 0 and not task.routes:
+        return Q8_0_PAIRS, pairs
     return BLOCK_DOTS[task.a.operand.type], words
 
 

@@ -12,6 +12,8 @@ from ggmlops.kernels.products import Attention, Decoding, MatMul
 from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
 from ggmlops.types import QUANTISED
 
+from .tiling import Ored
+
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 DECODING = Decoding("f16", panel=2**26, few_columns=4, wide=True)
 BLOCK_DOT_TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
@@ -73,7 +75,7 @@ def top_k_mask(node: Tensor) -> list[Map]:
     """Once most cache lines of a row hold a kept cell, it is cheaper to read the mask in order."""
     blocks = (*node.src, None, None)[3]
     cells = node.src[1].ne[0] * (blocks.ne[0] if blocks else 1)
-    return sorting.top_k_mask(node, by_marks=cells * 64 >= node.ne[0])
+    return sorting.top_k_mask(node, Ored if cells * 64 >= node.ne[0] and node.ne[0] % 32 == 0 else None)
 
 
 class AttentionTile(NamedTuple):

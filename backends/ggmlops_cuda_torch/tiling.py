@@ -29,6 +29,10 @@ class Paired(Map):
     """A Map in which each store of the second half goes right after its twin of the first half."""
 
 
+class Ored(Map):
+    """A Map whose stores set bits, atomically."""
+
+
 def fill(n: int, step: int) -> float:
     return n / (-(-n // step) * step)
 

@@ -13,6 +13,7 @@ _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "m
 _SYMBOLS |= {"and": "&", "or": "|", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
 OPERATORS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _SYMBOLS.items()}
 OPERATORS["shr32"] = OPERATORS["shr"]  # a backend with wider integers may drop the upper bits first
+RUN = 1024  # terms
 
 
 class Printer(ABC):
@@ -109,6 +110,10 @@ class Printer(ABC):
 
     def bind(self, expr: Expr, name: str) -> None:
         self._names[expr] = name
+
+    def sums_in_runs(self, expr: Expr, lanes: int) -> bool:
+        """Whether a lane must set its sum aside after each RUN, or the sum would round its terms away."""
+        return (expr.detail, expr.kind) == ("sum", "float") and self.task.sizes[0] > 4 * RUN * lanes
 
     def hoist(self, exprs: Sequence[Expr]) -> None:
         """Print the parts whose variables are all bound already."""

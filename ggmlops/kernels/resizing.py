@@ -35,7 +35,7 @@ def _linear(read: Read, before: Expr, past: Expr) -> Expr:
 
 def _cubic(read: Callable[[_Position], Expr], before: _Position, past: Expr) -> Expr:
     rest = 1 - past
-    inner = [fma(t * t, fma(t, 1.25, -2.25), 1.0) for t in (past, rest)]
+    inner: list[Expr] = [fma(t * t, fma(t, 1.25, -2.25), 1.0) for t in (past, rest)]
     outer = past * rest * -0.75
     total = read(before - 1) * (outer * rest)
     for offset, weight in enumerate((*inner, outer * past)):

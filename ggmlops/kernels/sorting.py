@@ -142,10 +142,11 @@ def sort(node: Tensor) -> list[Map]:
 
 
 @lowers("TOP_K_MASK")
-def top_k_mask(node: Tensor, by_marks: bool = False) -> list[Map]:
+def top_k_mask(node: Tensor, ored: type[Map] | None = None) -> list[Map]:
     """Fill with -inf, and then copy the kept cells. Threads that share a cell write the same value.
 
-    `by_marks` scatters only a byte for each kept cell, and then passes over the whole mask in order.
+    `ored` is a kind of Map whose stores set bits. Then each kept cell is only marked, and the whole mask is
+    passed over in order. Its rows must divide into 32 parts, each of which has one bit of the marks.
     """
     dst = views(node)[0]
     mask, picks, score, blocks, extra = (
@@ -153,7 +154,8 @@ def top_k_mask(node: Tensor, by_marks: bool = False) -> list[Map]:
         for slot, each in enumerate((*node.src, None, None, None)[:5])
     )
     assert mask and picks
-    member, outer, marks = INDEX[1], INDEX[2:5], Strided.scratch("i8", dst.sizes)
+    member, outer, part = INDEX[1], INDEX[2:5], dst.sizes[0] // 32
+    marks = Strided.scratch("i32", [part, *dst.sizes[1:]])
     heights = list(zip(mask.sizes[1:], dst.sizes[1:], strict=True))
 
     def tiled(row: Sequence[Expr]) -> list[Expr]:
@@ -164,17 +166,13 @@ def top_k_mask(node: Tensor, by_marks: bool = False) -> list[Map]:
 
     def keep(cell: Expr, is_live: Expr | None, columns: int, members: int = 1) -> Map:
         exists = below(cell, dst.sizes[0]) if is_live is None else below(cell, dst.sizes[0]) & is_live
-        if by_marks:
-            store = marks.store([cell, *outer], 1, exists)
-        else:
-            store = dst.bits.store([cell, *outer], mask.bits.load([cell, *tiled(outer)], exists), exists)
-        return Map((columns, members, *dst.sizes[1:]), store)
+        sizes = (columns, members, *dst.sizes[1:])
+        if ored:
+            return ored(sizes, marks.store([cell % arg(part), *outer], lift(1) << cell // arg(part), exists))
+        value = mask.bits.load([cell, *tiled(outer)], exists)
+        return Map(sizes, dst.bits.store([cell, *outer], value, exists))
 
-    tasks = [
-        elementwise(marks.words or marks, [], lambda: 0)
-        if by_marks
-        else elementwise(dst, [], lambda: -float("inf"))
-    ]
+    tasks = [elementwise(marks, [], lambda: 0) if ored else elementwise(dst, [], lambda: -float("inf"))]
     if all(each.operand.size for each in (picks, score, blocks) if each):
         pick = picks.load([COLUMN, *outer])
         is_live = below(pick, blocks.sizes[1] if blocks else (score or dst).sizes[0])
@@ -184,10 +182,9 @@ def top_k_mask(node: Tensor, by_marks: bool = False) -> list[Map]:
         tasks.append(keep(cell, is_live, picks.sizes[0], blocks.sizes[0] if blocks else 1))
     if extra and extra.operand.size:
         tasks.append(keep(extra.load([COLUMN, *outer]), None, extra.sizes[0]))
-    if by_marks:
-        magnitude, infinity = MAGNITUDES[dst.operand.type]
-        value = where(
-            marks.load(INDEX) > 0, mask.bits.load([COLUMN, *tiled(INDEX[1:4])]), infinity + ~magnitude
-        )
-        tasks.append(Map(dst.sizes, dst.bits.store(INDEX, value)))
+    if ored:
+        (magnitude, infinity), cell = MAGNITUDES[dst.operand.type], INDEX[1] * stride(part) + COLUMN
+        is_kept = (marks.load([COLUMN, *outer]) >> INDEX[1] & 1) > 0
+        value = where(is_kept, mask.bits.load([cell, *tiled(outer)]), infinity + ~magnitude)
+        tasks.append(Map((part, 32, *dst.sizes[1:]), dst.bits.store([cell, *outer], value)))
     return tasks

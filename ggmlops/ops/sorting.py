@@ -220,6 +220,7 @@ def _mask_samples() -> Iterator[Tensor]:
     )
     views = [windowed(each.type, each.ne) for each in (picks, score, blocks, extra)]
     yield top_k_mask(permuted("f32", mask.ne), *views)
+    yield from (top_k_mask(new_tensor(type, [96, 2, 1, 3]), picks, score, blocks, extra) for type in FLOATS)
     yield top_k_mask(mask, new_tensor("i32", [0, 4, 2, 3]))
     yield top_k_mask(mask, picks, None, new_tensor("i32", [4, 0]))
 

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..arrays import checked_bytes
+from ..arrays import checked_bytes, ready_bytes
 from ..backend import Target
 from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
 from ..errors import FallbackWarning, GraphError, UnsupportedOpError, unknown
 from ..graph import Tensor, in_order
 from ..threads import Lock
-from ..types import Array, dtype_of
+from ..types import DTYPES, Array, dtype_of
 from .executable import Executable
 from .placement import Fallback, place
 from .profile import Profile, profile
@@ -170,9 +170,10 @@ class Plan:
         """Check an input but write nothing yet, so that a refused launch changes none."""
         block = self._schedule.inputs.get(tensor)  # none if the plan never reads the value
         place = block and (self._executable.device(block), self._executable.region(block))
-        if place and (direct := place[0].adopt(place[1], tensor, data)):
-            return direct
-        raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")
+        if (raw := ready_bytes(data, DTYPES.get(tensor.type), tensor.shape)) is None:
+            if place and (direct := place[0].adopt(place[1], tensor, data)):
+                return direct
+            raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")
         return partial(place[0].write, *place[1], raw) if place else lambda: None
 
     def _start_read(self, output: Tensor) -> Array:
