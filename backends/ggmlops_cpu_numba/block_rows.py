@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from ggmlops.types import TYPES
 
-from .blocks import FORMATS, GROUP, UNIT, by_word, quantised
+from .blocks import FORMATS, GROUP, UNIT, by_word, k_factors, quantised
 from .matrices import VECTOR_DEPTH
 from .memory import load, pointer, stack, store
 from .simd import F32, I32, builtin, lane_sum, llvm_call, splat
@@ -18,18 +18,22 @@ from .vectors import Bytes, Vec, byte_dots
 _STREAMS = 4
 _AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
 _SCALES = VECTOR_DEPTH // GROUP
+_NUMBERS = 2 * _SCALES  # a scale for each group of the column, and then a sum
+_K_TYPES = ("q4_K", "q5_K")
 
 
 @builtin
-def quantise(_: Any, values: Any, codes: Any, scale: Any, zero: Any) -> Any:
+def quantise(_: Any, values: Any, codes: Any, scale: Any, total: Any, zero: Any, needs_total: Any) -> Any:
     """One group of f32."""
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
-        source, *places = (Bytes(builder, each) for each in args[:3])
-        for place, vector in zip(places, quantised(source.load(F32, GROUP), zero.literal_value), strict=True):
+        source, *places = (Bytes(builder, each) for each in args[: 3 + needs_total.literal_value])
+        for place, vector in zip(
+            places, quantised(source.load(F32, GROUP), zero.literal_value), strict=False
+        ):
             place.store(vector)
 
-    return types.void(values, codes, scale, zero), codegen
+    return types.void(values, codes, scale, total, zero, needs_total), codegen
 
 
 def _add_step(
@@ -52,6 +56,21 @@ def _add_step(
     return sums
 
 
+def _add_k_block(
+    type: str, sums: Sequence[Vec], blocks: Sequence[Bytes], x: Bytes, scales: Bytes
+) -> list[Vec]:
+    """The scales and the offsets of all eight groups meet the column's in one product."""
+    of_column, added = scales.load(F32, 8).joined(scales.load(F32, 8, 4 * _SCALES)), []
+    for total, block in zip(sums, blocks, strict=True):
+        factors = k_factors(block) * of_column
+        total += factors.joined(factors.filled(0), [*range(16, 24), *range(8, 16)])
+        for number, unit in enumerate(FORMATS[type].units(block, block)):
+            dots = byte_dots(unit.codes.filled(0), unit.codes, x.load(I32, 16, UNIT * number), False)
+            total = dots.cast("sitofp", F32).fma(factors[by_word(2 * number, 2 * number + 1)], total)
+        added.append(total)
+    return added
+
+
 @builtin
 def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: Any, scales: Any) -> Any:
     """Add to each row's sums the block, or the pair of blocks, `at` bytes into it."""
@@ -64,7 +83,10 @@ def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: An
                 llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
         before = [Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[2])]
         codes, scales = (Bytes(builder, each) for each in args[5:7])
-        after = _add_step(type.literal_value, before, blocks, codes, scales, is_half.literal_value)
+        if type.literal_value in _K_TYPES:
+            after = _add_k_block(type.literal_value, before, blocks, codes, scales)
+        else:
+            after = _add_step(type.literal_value, before, blocks, codes, scales, is_half.literal_value)
         return context.make_tuple(builder, sums, [each.value for each in after])
 
     return sums(type, is_half, sums, lines, types.int64, x, scales), codegen
@@ -79,13 +101,15 @@ def step_sizes(type: str) -> tuple[int, int]:
 def applier(type: str) -> Callable[..., None]:
     """Adds to each row's result its product with one column of f32."""
     (elements, nbytes), may_be_odd = step_sizes(type), TYPES[type].block < UNIT
+    needs_sums = type in _K_TYPES
 
     def apply(args: Any, _begin: int, _end: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
         pitch, columns, last = args[4], args[5], args[6] - 1
-        x, scales = stack("i8", VECTOR_DEPTH), stack("f32", _SCALES)
+        x, scales = stack("i8", VECTOR_DEPTH), stack("f32", _NUMBERS)
         for group in range(columns // GROUP):
-            quantise(vector + group * GROUP, x + group * GROUP, scales + group, 0)
+            scale = scales + group
+            quantise(vector + group * GROUP, x + group * GROUP, scale, scale + _SCALES, 0, needs_sums)
         steps, quarter = columns // elements, last // _STREAMS + 1
         # Four rows share each load of the column. They lie far apart, so that each starts a long stream.
         for row in range(quarter):

@@ -14,8 +14,8 @@ from numba.core import cgutils
 from .block_rows import quantise, step_sizes
 from .blocks import FORMATS, GROUP, UNIT
 from .compiler import has, inline
-from .memory import load, pointer, stack, store, transpose
-from .simd import F32, I32, I64, LANES, builtin, lane_sum, ramp, to_float, wide
+from .memory import pointer, stack, transpose
+from .simd import F32, I32, I64, LANES, builtin, wide
 from .tiles import ROWS
 from .vectors import I8, Bytes, Vec, byte_dots
 
@@ -165,12 +165,7 @@ def multiplier(type: str) -> Callable[..., None]:
         for row in range(ROWS):
             for number in range(depth // GROUP):
                 values, at = strip + (row * args[3] + number * GROUP), row * _GROUPS + number
-                quantise(values, x + at * GROUP, numbers + 2 * at, _ZERO)
-                if has_offsets:
-                    codes = x + at * GROUP  # of the rounded values, whose errors then cancel in part
-                    both = (load(codes, ramp(0), True) & 255) + (load(codes, ramp(LANES), True) & 255)
-                    weight = lane_sum(to_float(both - 2 * _ZERO)) * load(numbers, 2 * at, True)
-                    store(numbers, 2 * at + 1, weight, True)
+                quantise(values, x + at * GROUP, numbers + 2 * at, numbers + (2 * at + 1), _ZERO, has_offsets)
         for left in range(0, width, _TILES * LANES):
             for row in range(0, ROWS, _COLUMNS):
                 panel = panels + left * depth, 4 * LANES * depth, _extras_at(depth), depth // group

@@ -56,14 +56,17 @@ def _nibbles(first: Bytes, second: Bytes, has_offsets: bool, has_fifth: bool) ->
     yield Unit(codes, _halves(first, second, 0), _halves(first, second, 2) if has_offsets else None)
 
 
-def _k_nibbles(block: Bytes, _: Bytes, has_fifth: bool) -> Iterator[Unit]:
-    """Eight scales and eight minimums of six bits lie in twelve bytes."""
+def k_factors(block: Bytes) -> Vec:
+    """The scales of the eight groups, then their offsets. They lie in twelve bytes, with six bits each."""
     head = block.load(I8, 16)
     low = head[[*range(4, 8), *range(12, 16), *range(8, 16)]].cast("zext", I32)
     high = head[[*range(4, 8)] * 2 + [*range(8, 12)] * 2].cast("zext", I32)
     small = low >> by_word(0, 0, 0, 4) & by_word(63, 15, 63, 15) | high >> 2 & by_word(0, 48, 0, 48)
-    factors = small.cast("sitofp", F32) * (head.view(I16)[by_word(0, 1)].from_f16() * by_word(1, -1))
-    twice = [*range(8)] * 2
+    return small.cast("sitofp", F32) * (head.view(I16)[by_word(0, 1)].from_f16() * by_word(1, -1))
+
+
+def _k_nibbles(block: Bytes, _: Bytes, has_fifth: bool) -> Iterator[Unit]:
+    factors, twice = k_factors(block), [*range(8)] * 2
     for pair in range(4):
         codes = block.load(I32, 8, 16 + 32 * (has_fifth + pair))[twice] >> by_word(0, 4) & _NIBBLES
         groups = by_word(2 * pair, 2 * pair + 1)
@@ -93,12 +96,16 @@ FORMATS = {
 }
 
 
-def quantised(values: Vec, zero: int) -> tuple[Vec, Vec]:
-    """A group of activations as bytes around `zero`, and their scale. One that is not finite spoils it."""
+def quantised(values: Vec, zero: int) -> tuple[Vec, Vec, Vec]:
+    """A group of activations as bytes around `zero`, their scale and their sum. One not finite spoils it."""
     builder, sizes = values.builder, values.view(I32) & 0x7FFFFFFF
     top = llvm_call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", I32, sizes.value)
     top = builder.bitcast(llvm_call(builder, "llvm.umax.i32", I32, top, I32(27 << 23)), F32)  # 2**-100
     pair = values.made(builder.insert_element(ir.VectorType(F32, 1)(0), top, I32(0)))
     inverse = pair.made(builder.fdiv(pair.filled(127).value, pair.value))
     codes = values.fma(inverse[[0] * GROUP], _ROUNDING + zero).view(I32).cast("trunc", I8)
-    return codes, pair * (1 / 127)
+    # The sum is of the rounded values, whose errors then cancel in part.
+    unsigned = (codes + (128 - zero)).cast("zext", I32)
+    total = llvm_call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", I32, unsigned.value)
+    total = pair.made(builder.insert_element(ir.VectorType(I32, 1)(0), total, I32(0))) - 128 * GROUP
+    return codes, pair * (1 / 127), total.cast("sitofp", F32) * (pair * (1 / 127))

@@ -10,6 +10,7 @@ from ggmlops.errors import DeviceError, size_text
 from ggmlops.gates import KernelBackend
 from ggmlops.graph import Tensor
 from ggmlops.kernels.products import Attention, MatMul
+from ggmlops.kernels.scanning import OneStep
 from ggmlops.kernels.tasks import Map
 from ggmlops.threads import thread_count
 from ggmlops.types import Array
@@ -21,6 +22,7 @@ from .tasks import BandedScan, Sort
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
     Map: maps.launch,
+    OneStep: maps.launch,
     BandedScan: scans.launch,
     Sort: sorting.launch,
     MatMul: products.launch,

@@ -26,6 +26,7 @@ _STAGED_ROWS, _STAGED_COLUMNS = 128, 128  # a tile of a transposed source, which
 _PITCH = _STAGED_COLUMNS + LANES  # off a power of two, or its rows would share a few cache sets
 _STREAM_BYTES = 16 * 2**20  # a larger result would leave the cache before anything reads it
 _AHEAD_ELEMENTS, _AHEAD_BYTES = 2**20, 4096
+_LONG_ROW_BYTES = 4000
 _MANY_ROWS = 1024
 
 
@@ -44,6 +45,10 @@ def _outgrows_cache(task: Map) -> bool:
 def _streamed(task: Map) -> Expr | None:
     """The store that should go past the cache."""
     main = task.stores[0]
+    size = TYPES[main.detail.operand.type].size
+    has_ragged_rows = task.sizes[0] * size % 64 and task.sizes[0] * size < _LONG_ROW_BYTES
+    if size < 4 and (has_ragged_rows or task.interior is not None):
+        return None  # a vector at an edge would go through the cache, to a line whose other part did not
     return main if _outgrows_cache(task) and task.sizes[0] >= 4 * LANES and COLUMN in main.free else None
 
 

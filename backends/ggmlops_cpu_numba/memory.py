@@ -141,18 +141,23 @@ def _gather(builder: Any, p: Pointer, base: Any, indices: Any, mask: Any) -> Any
         run = builder.add(repeated(builder, first), wide(I64)([step * lane for lane in range(LANES)]))
         return _all(builder, builder.or_(builder.icmp_signed("==", indices, run), builder.not_(mask)))
 
-    def every_other() -> Any:
-        halves = []
-        for start in (0, LANES):
-            spread = wide(I32)([LANES if lane % 2 else (start + lane) // 2 for lane in range(LANES)])
+    def every(step: int) -> Any:
+        runs = []
+        for start in range(0, step * LANES, LANES):
+            spread = wide(I32)([LANES if lane % step else (start + lane) // step for lane in range(LANES)])
             wanted = builder.shuffle_vector(mask, wide(BIT)(None), spread)
-            halves.append(_load_run(builder, p, base, builder.add(first, I64(start)), wanted))
-        return builder.shuffle_vector(*halves, wide(I32)(list(range(0, 2 * LANES, 2))))
+            runs.append(_load_run(builder, p, base, builder.add(first, I64(start)), wanted))
+        evens = wide(I32)(list(range(0, 2 * LANES, 2)))
+        while len(runs) > 1:
+            runs = [builder.shuffle_vector(*runs[k : k + 2], evens) for k in range(0, len(runs), 2)]
+        return runs[0]
 
-    def not_a_run() -> Any:
-        return _either(builder, steps_by(2), every_other, scattered) if has("avx512bw") else scattered()
+    def not_a_run(step: int = 2) -> Any:
+        if step > 4 or not has("avx512bw"):
+            return scattered()
+        return _either(builder, steps_by(step), partial(every, step), partial(not_a_run, 2 * step))
 
-    # A computed index is often a run all the same, as inside a padded row, or a window with a stride of 2.
+    # A computed index is often a run all the same, as inside a padded row, or has a stride of 2 or 4.
     return _either(builder, steps_by(1), lambda: _load_run(builder, p, base, first, mask), not_a_run)
 
 

@@ -30,6 +30,7 @@ class _Printer(ScanPrinter, MapPrinter):
         self._lanes_along, self._unrolled = ROW, math.gcd(width, _PARTIAL_SUMS)
         self._place = "state, ramp(0)"  # of the state in the current column
         self._copy = 0  # of an unrolled loop's body
+        self._goes_through = task.steps == 1 and bool(task.saves)  # from `initial` to `save`, kept nowhere
         bands = -(-height // LANES)
         self.items = bands * math.prod(outer)
 
@@ -55,10 +56,21 @@ class _Printer(ScanPrinter, MapPrinter):
         return " & ".join([lanes] * (self._lanes_along in expr.free) + [str(when)] * bool(when)) or "True"
 
     def kept(self) -> str:
-        return f"load({self._place}, True)"
+        return self.emit(self.task.initial) if self._goes_through else f"load({self._place}, True)"
 
     def keep(self, value: str) -> None:
-        self.line(f"store({self._place}, {value}, True)")
+        if self._goes_through:
+            (save,) = self.task.saves
+            self.store(save, self.emit(save.args[0]), value)
+        else:
+            self.line(f"store({self._place}, {value}, True)")
+
+    def row(self) -> None:
+        if not self._goes_through:
+            return super().row()
+        self.bind(STEP, "0")
+        self.hoist(self.task.stores)
+        return self.step()
 
     def columns(self, body: Callable[[], None]) -> None:
         with self.block(f"for column in range(0, {self._width}, {self._unrolled}):"):

@@ -67,7 +67,9 @@ class BandedScan:
         return self.task.operands + ([self.spill] if self.spill else [])
 
 
-def _banded(task: Scan) -> BandedScan:
+def _banded(task: Scan) -> Task:
+    if task.steps == 1 and task.has_packed_rows:  # turning the states into bands and back would cost more
+        return task.only_step()
     width, height, *outer = task.sizes
     if width <= STACKED_COLUMNS:
         return BandedScan(task, None)

@@ -6,7 +6,7 @@ values that are not negative. Nothing is contracted: a fused multiply-add is wri
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -239,3 +239,19 @@ def over_row(combine: Literal["sum", "max"], value: Expr) -> Expr:
     reduced = Expr("over_row", value.kind, value, detail=combine)
     reduced.free -= {COLUMN}
     return reduced
+
+
+def restated(
+    exprs: Sequence[Expr],
+    replacements: Mapping[Expr, Expr],
+    change: Callable[[Expr], Expr] = lambda same: same,
+) -> list[Expr]:
+    """The formulas with some parts replaced, and each of the others passed through `change`."""
+    done = dict(replacements)
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            done[expr] = change(expr.with_args([visit(each) for each in expr.args]))
+        return done[expr]
+
+    return [visit(expr) for expr in exprs]

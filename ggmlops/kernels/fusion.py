@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..types import TYPES
 from .affine import Affine, position
-from .expr import Expr, as_f16, from_bits, to_bits
+from .expr import Expr, as_f16, from_bits, restated, to_bits
 from .products import PRODUCT, TWIN_PRODUCT, MatMul
 from .tasks import FAULT, Access, Map, Operand, Strided, Task
 
@@ -86,8 +86,8 @@ def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int
         return None
     if any(x.detail.operand.slot == written for x in made.loads) or consumer.a.operand.slot in skipped:
         return None
-    (value,) = _restated(made.stores[0].args[1:], {PRODUCT: TWIN_PRODUCT}, _as_guest(shift))
-    finish = Map(wanted.sizes, *_restated(wanted.stores, dict.fromkeys(loads, value)))
+    (value,) = restated(made.stores[0].args[1:], {PRODUCT: TWIN_PRODUCT}, _as_guest(shift))
+    finish = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
     both = replace(consumer, finish=finish, takes_twin=False, twin=_shifted(producer.a.operand, shift))
     return Fused(both, False, shift) if _is_light(finish) else None
 
@@ -147,7 +147,7 @@ class _Link(NamedTuple):
             values = {load: _as_loaded(store.args[1], load) for load in self.loads}
             if indices is None:
                 return None
-            kept += _restated(self.consumer.stores, indices | values, _as_guest(shift))
+            kept += restated(self.consumer.stores, indices | values, _as_guest(shift))
         return Map(self.producer.sizes, *kept, interior=self.producer.interior)
 
     def into_consumer(self, shift: int) -> Map | None:
@@ -163,9 +163,9 @@ class _Link(NamedTuple):
             address = self._address(load, consumer)
             if (indices := address and position(address, numbering)) is None:
                 return None
-            (made,) = _restated(store.args[1:], indices, _as_guest(shift))
+            (made,) = restated(store.args[1:], indices, _as_guest(shift))
             values[load] = _as_loaded(made, load)
-        return Map(consumer.sizes, *_restated(consumer.stores, values), interior=consumer.interior)
+        return Map(consumer.sizes, *restated(consumer.stores, values), interior=consumer.interior)
 
     @property
     def _count(self) -> int:
@@ -211,18 +211,3 @@ def _as_guest(shift: int) -> Callable[[Expr], Expr]:
 
 def _shifted(operand: Operand, shift: int) -> Operand:
     return replace(operand, slot=operand.slot + shift)
-
-
-def _restated(
-    exprs: Sequence[Expr],
-    replacements: Mapping[Expr, Expr],
-    change: Callable[[Expr], Expr] = lambda same: same,
-) -> list[Expr]:
-    done = dict(replacements)
-
-    def visit(expr: Expr) -> Expr:
-        if expr not in done:
-            done[expr] = change(expr.with_args([visit(each) for each in expr.args]))
-        return done[expr]
-
-    return [visit(expr) for expr in exprs]

@@ -152,6 +152,10 @@ class Printer(ABC):
             return self.constant(expr)
         if expr.op == "near_edges":
             return self.emit(expr.args[self.in_interior])
+        if expr.op == "storing":
+            value = self.emit(expr.args[1])
+            self.stores(expr.args[:1])
+            return value
         if expr.op == "fold":
             return self._fold(expr)
         if expr.op == "folded":

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from .expr import COLUMN, ROW, Expr, arg, over_row, variable
+from .expr import COLUMN, ROW, Expr, arg, lift, over_row, restated, variable
 from .printer import Printer
 from .tasks import Map
 
@@ -17,6 +17,10 @@ def state() -> Expr:
     made = Expr("state", "float")
     made.free = frozenset((COLUMN, ROW, STEP))
     return made
+
+
+class OneStep(Map):
+    """A Scan of one step, whose state goes straight through. The sum of its output stores that as it goes."""
 
 
 class Scan(Map):
@@ -46,6 +50,17 @@ class Scan(Map):
         self.first_saved = arg(max(steps - saved_steps, 0))
         super().__init__(sizes, initial, self.total, self.output, *self.saves)
         self.transposed = []
+
+    def only_step(self) -> OneStep:
+        """For a Scan of one step that saves its state."""
+
+        def change(expr: Expr) -> Expr:
+            if expr.op == "update":
+                (updated, term), save = expr.args, self.saves[0]
+                return Expr("storing", "float", save.with_args([save.args[0], updated]), term)
+            return self.initial if expr.op == "state" else expr
+
+        return OneStep(self.sizes, *restated(restated([self.output], {}, change), {STEP: lift(0)}))
 
 
 class ScanPrinter(Printer):
