@@ -40,6 +40,7 @@ _LEAST_HEIGHT, _TALLEST = 32 * ROWS, 720  # a band of `b`: it must repay the pac
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
 _FEW_WIDTH, _FEW_ELEMENTS = 1024, 2**16
 _FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
+_LEAST_ITEM = 2**19  # elements of `a`
 _ITEMS_PER_THREAD = 8
 _BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
 
@@ -174,8 +175,10 @@ def launch(task: MatMul, call: Call) -> Launch:
         readers = native(block_rows.applier, type) if block > 1 else applier(a), row_stager(b)
         # The rows of `b` after the first should find `a` in the cache.
         span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
+        # An item starts its streams and stages `b` afresh, so a small matrix gets only one for each thread.
+        pieces = min(pieces, max(k * m // _LEAST_ITEM // thread_count(), 1) * thread_count())
         span, band = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES), n
-        work = k * m * n // 4
+        work = 2 * k * m * n
     else:
         a, across = a.turned, math.ceil(m / (_IN_BYTES if block > 1 else _IN_FLOATS)[0])
         function = native(_by_tiles, block)
