@@ -1,6 +1,7 @@
 """examples/llama.py against transformers: a small model with random weights, and once the real one."""
 
 import json
+import subprocess
 from functools import cache
 
 import numpy as np
@@ -15,7 +16,7 @@ from llama_convert import convert
 from llama_model import Conversation
 from llama_text import Vocabulary
 from small_models import TEXT, save_llama
-from support import need_module
+from support import ROOT, need_module
 
 TOKENS = np.random.default_rng(0).integers(300, size=45).tolist()
 
@@ -120,3 +121,23 @@ def test_the_real_model_in_f16_equals_transformers(tmp_path):
     )
     logits = Conversation(model, 64, every_position=True).feed(tokens)
     assert nmse(logits, by_transformers(folder, tuple(tokens))) < 1e-4
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("type", ["Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0"])
+def test_a_file_from_llama_cpps_quantiser_errs_no_more_than_on_ggml(tmp_path, monkeypatch, type):
+    if not (quantiser := ROOT / "build/ggml/bin/llama-quantize").exists():
+        pytest.skip("needs `make llama-bench`")
+    monkeypatch.setenv("GGMLOPS_LIBGGML", str(quantiser.parent))
+    whole, file = tmp_path / "whole.gguf", tmp_path / "quantised.gguf"
+    convert(llama.HUB_MODEL, "f16", whole)
+    subprocess.run([quantiser, whole, file, type], check=True, capture_output=True)
+    model = llama.load(str(file))
+    tokens = Vocabulary(model.metadata).encode(TEXT)
+    wanted = by_transformers(fetched(llama.HUB_MODEL), tuple(tokens))
+    for pieces in ([tokens], [[each] for each in tokens]):
+        errors = []
+        for device in ("cpu-numba", "ggml:CPU"):
+            conversation = Conversation(model, 64, every_position=True, device=device, fallback="error")
+            errors.append(nmse(np.concatenate([conversation.feed(piece) for piece in pieces]), wanted))
+        assert errors[0] <= 1.2 * errors[1]
