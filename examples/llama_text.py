@@ -1,6 +1,5 @@
 """A GGUF file's vocabulary as a tokenizer."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,8 +61,7 @@ class Vocabulary:
         splitters = word_splitters()
         if (splitter := self._entry("pre", "gpt-2")) not in splitters:
             raise BadModel(f"the pre-tokenizer is {splitter!r}, and this example has {', '.join(splitters)}")
-        # Interning saves megabytes, which the process would keep.
-        merges = [tuple(map(sys.intern, merge.split(" "))) for merge in self._entry("merges")]
+        merges = [tuple(merge.split(" ")) for merge in self._entry("merges")]
         tokenizer = Tokenizer(models.BPE(numbers, merges, ignore_merges=splitter == "llama-bpe"))
         tokenizer.pre_tokenizer, tokenizer.decoder = splitters[splitter], decoders.ByteLevel()
         return tokenizer
