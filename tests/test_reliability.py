@@ -182,8 +182,9 @@ def test_a_kernel_that_fails_to_build_is_a_device_error(device, monkeypatch):
             patch.setattr(
                 package.maps, "jit_source", lambda source, *rest: whole(source + "\n    absent()\n", *rest)
             )
+        branches = [gg.hardswish(gg.trunc(gg.expm1(gg.tensor([1.0] * size)))) for size in (1, 2)]
         with pytest.raises(gg.DeviceError, match=backend_of(device)):
-            gg.compute(gg.hardswish(gg.trunc(gg.expm1(gg.tensor([1.0])))), device=device)
+            gg.plan(branches, device=device).run()
     assert_usable(device)
 
 
@@ -220,3 +221,15 @@ def test_damaged_caches_are_built_again_or_named(device, tmp_path):
     for path in filter(Path.is_file, tmp_path.rglob("*")):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert_right_or_the_cache_is_named(device, tmp_path)
+
+
+def test_triton_is_not_handed_a_library_that_is_cut_short(tmp_path, monkeypatch):
+    triton_cache = need_module("triton.runtime.cache")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    library = Path(np.random.mtrand.__file__).read_bytes()
+    with need_module("ggmlops_cuda_torch.cache").checked_cache():
+        files = triton_cache.get_cache_manager("00")
+    for data, is_whole in ((library, True), (library[: len(library) // 2], False), (b"", False)):
+        files.put_group("group", {"a.so": files.put(data, "a.so")})
+        assert bool(files.get_file("a.so")) == bool(files.get_group("group")) == is_whole
+    assert type(triton_cache.get_cache_manager("00")) is triton_cache.FileCacheManager

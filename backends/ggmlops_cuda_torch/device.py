@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,6 +23,7 @@ from ggmlops.types import QUANTISED, TYPES, Array
 
 from . import attention, maps, matmul, scans, split_attention
 from .compiler import DTYPES, in_turn
+from .graphs import capture_waves, time_on_gpu
 from .tasks import SplitAttention, TiledAttention
 from .tiling import Ored, Paired, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
@@ -40,7 +40,6 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
 }
 _SMALL_BYTES, _PINNED_BYTES = 2**16, 2**20
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
-_capture_lock = threading.Lock()  # torch allows one capture at a time
 
 
 def discover() -> Iterator[DeviceInfo]:
@@ -56,45 +55,6 @@ def discover() -> Iterator[DeviceInfo]:
         raise DeviceError(
             f"torch {torch.__version__} finds no CUDA GPU; {cure}, or test on cuda-torch:interpreter"
         )
-
-
-def capture(launches: Sequence[Replay], device: torch.device) -> Replay:
-    """Record launches as a CUDA graph. Nothing runs, though Triton compiles what it has not seen."""
-    graph = torch.cuda.CUDAGraph()
-    with _capture_lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
-        graph.capture_begin(capture_error_mode="relaxed")
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph.capture_end()
-
-    def replay(_pointed_to: object = launches) -> None:
-        graph.replay()
-
-    return replay
-
-
-def _side_by_side(launches: Sequence[Replay]) -> None:
-    """Within a capture, each further stream becomes a branch of the graph."""
-    main, others = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in launches[1:]]
-    for stream in others:
-        stream.wait_stream(main)
-    launches[0]()
-    for stream, launch in zip(others, launches[1:], strict=True):
-        with torch.cuda.stream(stream):
-            launch()
-        main.wait_stream(stream)
-
-
-def time_on_gpu(replay: Replay, device: torch.device) -> float:
-    with torch.cuda.device(device):
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        replay()
-        stop.record()
-        stop.synchronize()
-    return float(start.elapsed_time(stop)) / 1000
 
 
 class CudaDevice(Device):
@@ -158,10 +118,7 @@ class CudaDevice(Device):
         if not (self._is_gpu and works):
             return partial(self._guarded, in_turn([launch for wave in in_waves(works) for launch in wave]))
         with self._failures():
-            return partial(
-                self._guarded,
-                capture([partial(_side_by_side, wave) for wave in in_waves(works)], self._device),
-            )
+            return partial(self._guarded, capture_waves(in_waves(works), self._device))
 
     def wait(self) -> None:
         if self._is_gpu:

@@ -13,7 +13,7 @@ from ggmlops.ops.windows import rel_pos_rows
 from ggmlops.types import FLOATS, TYPES
 
 from .compiler import DTYPES
-from .device import capture, time_on_gpu
+from .graphs import capture, time_on_gpu
 
 
 def _pad(node: Tensor, out: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
