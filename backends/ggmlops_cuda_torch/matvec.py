@@ -25,8 +25,8 @@ class Tile(NamedTuple):
     lines: int = 0  # of each row, which are prefetched
 
 
+_WEIGHTS_WORTH_PAIRS = 2**23
 # More rows share each load of the column, and more lanes read longer runs of memory.
-_MANY_WEIGHTS = 2**23
 _LARGE = {"q8_0": Tile(8, 256, 8, lines=8), "q4_0": Tile(16, 128)}
 
 
@@ -81,7 +81,7 @@ def _as_words(task: MatMul) -> tuple[BlockDot, Strided]:
     """Two blocks of q8_0 are whole words of four bytes, and so take fewer loads."""
     words = task.a.bits
     (count, blocks), outer = words.sizes[:2], words.axes[2:]
-    is_large = task.dst.sizes[0] * task.a.sizes[0] >= _MANY_WEIGHTS
+    is_large = task.dst.sizes[0] * task.a.sizes[0] >= _WEIGHTS_WORTH_PAIRS
     pairs = words.with_axes([(2 * count, 1), (blocks // 2, 2 * count), *outer]).words
     if task.a.operand.type == "q8_0" and pairs and is_large and blocks % 2 == 0 and not task.routes:
         return Q8_0_PAIRS, pairs
