@@ -1,5 +1,6 @@
 """An OpenCL device."""
 
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from ggmlops_clc.program import ENTRY, Program, tuning_for
 from ggmlops_clc.tasks import program_for
 
 from .pocl import name_unknown_cpu
+
+_BUILDING = threading.Lock()  # the warning filters belong to the whole process
 
 
 def _is_cpu(device: Any) -> bool:
@@ -63,8 +66,13 @@ class OpenClDevice(Device):
             self._queue = cl.CommandQueue(self._context)
 
     def allocate(self, nbytes: int) -> Any:
+        # NVIDIA's driver grants any size, and looks for the memory only when the buffer is first used.
+        if nbytes > (limit := self._device.max_mem_alloc_size):
+            raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
         with self._failures():
-            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        self.write(buffer, 0, np.zeros(1, np.uint8))
+        return buffer
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         if data.size:
@@ -121,7 +129,7 @@ class OpenClDevice(Device):
     def _built(self, source: str) -> Any:
         """PoCL and NVIDIA's driver cache binaries on disk, and pyopencl does so for the others."""
         if source not in self._programs:
-            with warnings.catch_warnings():
+            with _BUILDING, warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
                 # Without -w, a loop that cannot be unrolled puts a line on standard error.
                 self._programs[source] = cl.Program(self._context, source).build(["-w"])
