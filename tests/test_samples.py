@@ -61,6 +61,10 @@ def test_samples_survive_a_file_of_cases(op):
         assert case.node.layout.same_places(node.layout)
 
 
+def test_every_op_that_computes_has_a_benchmark():
+    assert [op for op in COMPUTING if not list(gg.registry[op].benchmarks())] == []
+
+
 def test_an_emulated_device_skips_what_would_seem_to_hang():
     case = Case.of(gg.clamp(gg.new_tensor("f32", [2**15 + 1]), 0, 1))
     emulated = open_device(need_device(INTERPRETER))

@@ -209,6 +209,7 @@ CLAMP = registry.add(
         _clamp_samples,
         params=(Param("min", 0, "float", default=-np.inf), Param("max", 1, "float", default=np.inf)),
         tolerance=0,
+        benchmarks=lambda: [clamp(new_tensor("f32", [3072, 4096]), -8, 8)],
         has_inplace=True,
     )
 )

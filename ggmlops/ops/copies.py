@@ -78,6 +78,10 @@ CPY = registry.add(
         types=PLAIN + QUANTISED,
         tolerance=0,
         draw=_draw_cpy,
+        benchmarks=lambda: [
+            cast(new_tensor(source, [4096, 4096]), target)
+            for source, target in (("f32", "f16"), ("f32", "i32"), ("f32", "q8_0"), ("q4_K", "f32"))
+        ],
         writes=1,
         fills=True,
     )
@@ -124,6 +128,10 @@ CONT = registry.add(
         _cont_samples,
         types=PLAIN + QUANTISED,
         tolerance=0,
+        benchmarks=lambda: [  # heads and tokens exchanged, and a transpose
+            cont(permuted("f32", [128, 4096, 32], (0, 2, 1, 3))),
+            cont(permuted("f32", [4096, 4096])),
+        ],
     )
 )
 
@@ -168,6 +176,7 @@ DUP = registry.add(
         _dup_samples,
         types=PLAIN + QUANTISED,
         tolerance=0,
+        benchmarks=lambda: [dup(new_tensor("f32", [4096, 4096]))],
         has_inplace=True,
     )
 )

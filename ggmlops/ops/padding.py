@@ -100,6 +100,9 @@ PAD = registry.add(
         ),
         types=PLAIN,
         tolerance=0,
+        benchmarks=lambda: [
+            build(new_tensor("f32", [512, 512, 128]), 1, 1, 1, 1) for build in (pad_ext, pad_ext_circular)
+        ],
         rewrite=_rewrite_pad,
     )
 )

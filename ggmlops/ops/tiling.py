@@ -97,6 +97,9 @@ REPEAT_BACK = registry.add(
         _reference_repeat_back,
         _repeat_back_samples,
         types=PLAIN,
+        benchmarks=lambda: [  # the gradients of a bias and of a position embedding
+            repeat_back(new_tensor("f32", [768, 4096, 8]), ne) for ne in ([768], [768, 4096])
+        ],
     )
 )
 
