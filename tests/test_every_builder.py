@@ -1,5 +1,6 @@
 """`gg` has every function of ggml.h that makes a tensor."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -56,3 +57,22 @@ def test_leaves_and_views_by_ggmls_names():
     assert (gg.view_tensor(a).layout, gg.view_tensor(a).root) == (a.layout, a.root)
     made = gg.new_tensor_1d("f32", 5), gg.new_tensor_2d("f32", 5, 1), gg.new_tensor_4d("f32", 5, 4, 3, 2, "x")
     assert [each.shape for each in made] == [(5,), (1, 5), (2, 3, 4, 5)]
+
+
+def plausible(parameter):
+    """A value of the right kind, whether or not the node is valid with it."""
+    if parameter.default is not parameter.empty:
+        return parameter.default
+    kinds = {"Tensor": gg.new_tensor("f32", [2, 2]), "Sequence": [2, 2], "str": "f32", "bool": True}
+    return next((value for kind, value in kinds.items() if kind in str(parameter.annotation)), 1)
+
+
+def test_every_builder_refuses_an_array_in_place_of_a_tensor():
+    builders = [each for each in vars(gg.ops).values() if inspect.isfunction(each)]
+    assert gg.top_k in builders
+    for builder in builders:
+        parameters = inspect.signature(builder).parameters
+        arguments = {name: plausible(each) for name, each in parameters.items()}
+        for name in [name for name, each in parameters.items() if "Tensor" in str(each.annotation)]:
+            with pytest.raises(gg.GraphError):
+                builder(**arguments | {name: np.ones((2, 2))})

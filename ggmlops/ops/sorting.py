@@ -154,7 +154,8 @@ TOP_K = registry.add(
 
 def top_k(a: Tensor, k: int) -> Tensor:
     """The i32 indices of the `k` largest elements of each row: the first `k` of `argsort(a, "desc")`."""
-    return TOP_K(a, ne=_first(a, k))
+    require(integer(k, "TOP_K: k") >= 0, f"TOP_K: k must be at least 0, got {k}")
+    return TOP_K(a, ne=[k])
 
 
 def _infer_mask(draft: Draft) -> Result:
