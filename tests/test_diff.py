@@ -186,3 +186,11 @@ def test_bad_usage(cli, faulty, arguments, message):
     done = cli(f"diff {arguments}")
     assert done.status == 2
     assert message in done.err
+
+
+def test_the_moments_that_an_optimiser_writes_reach_later_nodes():
+    weights, gradient, m, v = (gg.tensor([value] * 4) for value in (1.0, 2.0, 0.0, 0.0))
+    step = gg.opt_step_adamw(weights, gradient, m, v, gg.tensor([0.1, 0.5, 0.5, 0.0, 0.0, 1.0, 1.0]))
+    found = gg.diff(gg.log(m) + v, device="cpu", effects=step)
+    assert found.ok, found
+    assert m.numpy().tolist() == [0] * 4

@@ -25,7 +25,6 @@ from .known import excused
 from .reference import evaluate, expected, nmse
 
 REFERENCE = "reference"
-_MAKE_MASKS = ("DIAG_MASK_INF", "TOP_K_MASK")  # their infinities are meant
 _MOST_TO_ARBITRATE = 2**26  # elements in a tensor: the reference makes several f64 copies of it
 _DRIFT_MARGIN = 100  # in NMSE: a plan rounds elsewhere than its nodes alone do, so it drifts differently
 
@@ -68,6 +67,14 @@ class _Side:
     def step(self, node: Tensor, memory: Bytes) -> Array:
         """The new bytes of the node's root."""
         return self.run([whole_root(alone(node, memory))])[0].reshape(-1).view(np.uint8)
+
+    def updates(self, node: Tensor, memory: Bytes) -> dict[Tensor, Array]:
+        """The new bytes of the other roots that the node writes."""
+        single = alone(node, memory)
+        results = self.run([whole_root(each) for each in single.updated], [single]) if node.updated else []
+        return {
+            each.root: raw.view(np.uint8).ravel() for each, raw in zip(node.updated, results, strict=True)
+        }
 
 
 @dataclass
@@ -116,7 +123,8 @@ class _Walk:
                     else ""
                 )
                 found = self._fault(found, "not finite", words + both, found.device, self.ours)
-        self.ours[node.root], self.theirs[node.root] = own, right
+        self.ours |= self.tested.updates(node, self.ours) | {node.root: own}
+        self.theirs |= self.trusted.updates(node, self.theirs) | {node.root: right}
         return replace(found, nmse=error, accumulated=drift)
 
     def _judge(self, found: NodeDiff, got: Array, want: Array) -> tuple[NodeDiff, float]:
@@ -168,7 +176,7 @@ def _new_non_finite(node: Tensor, result: Array, memory: Bytes) -> str:
         if not any(each.root.computes or each.in_place for each in sources):
             origin = f", from {sources[0].root!r}" if sources else ""
             return f"{count:,} of {result.size:,} values are NaN{origin}"
-    is_meant = node.op.name in _MAKE_MASKS or any(
+    is_meant = node.op.name == "TOP_K_MASK" or any(
         each in (math.inf, -math.inf) for each in node.params.values()
     )
     if (count := np.count_nonzero(np.isinf(result))) and not is_meant and not holders(np.isinf):
