@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ggmlops as gg
+from ggmlops.checking.limits import rule_in
 from ggmlops.checking.matrix import columns_of
 from ggmlops.checking.results import read_runs
 from support import PAD_CASE, need_device, write_cases
@@ -158,7 +159,7 @@ def test_a_cases_command_runs_that_very_case_again(cli, checked):
     write_cases("cases.jsonl", ADD_CASE | {"max_nmse": 1e-9, "name": "'; rm x"})
     (column,) = columns_of(read_runs(Path(checked(wrong, "a.json", "--seed", "5"))))
     (trial,) = column.trials
-    program, *arguments = shlex.split(trial.command)
+    program, *arguments = *shlex.split(trial.program), trial.case
     (again,) = cli("", *arguments, "--format", "json").json["runs"][0]["cases"]
     assert (program, again["status"], again["detail"]) == ("ggmlops", "failed", trial.detail)
 
@@ -179,3 +180,8 @@ def test_a_graphs_nodes_travel_to_a_device_and_its_answers_come_back(cli, checke
     for graph in ("graph.py:graph", "cases.jsonl"):
         done = cli("explain", graph, "-d", checked("cpu-numba", "result.json"))
         assert done.status == 0 and "cpu-numba (cpu): 4 passed" in done.out
+
+
+def test_a_limit_leaves_out_the_layout_that_broke_it():
+    reason = "TRI on ggml:CPU: ggml's TRI needs contiguous matrices, not f32[25,6,2] nb=4,112,896"
+    assert rule_in(reason) == "ggml's TRI needs contiguous matrices"

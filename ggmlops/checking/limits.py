@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 Traits = Mapping[str, str]  # of a case, such as its type
 
 _MOST_RULES, _MOST_VALUES = 3, 4
+_OFFENDER = r", not type=|, not \w+\[|: "  # where a type, a layout or another value starts
 
 
 def rule_in(reason: str) -> str:
     """A gate's reason without the op, the device and the offending value. ggml's own gate gives none."""
     rule = re.sub(r"^\S+ on \S+ ", "", reason)
-    return "" if "gives no reason" in rule else re.split(r", not type=|: ", rule)[0]
+    return "" if "gives no reason" in rule else re.split(_OFFENDER, rule)[0]
 
 
 def observed_rules(accepted: Sequence[Traits], refused: Sequence[Traits]) -> list[str]:

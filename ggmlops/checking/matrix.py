@@ -28,10 +28,6 @@ class Trial(NamedTuple):
     program: str
     traits: Traits
 
-    @property
-    def command(self) -> str:
-        return self.case and f"{self.program} {shlex.quote(self.case)}"
-
 
 @dataclass(frozen=True)
 class Cell:
