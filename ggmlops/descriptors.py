@@ -11,7 +11,7 @@ import numpy as np
 
 from .errors import GraphError, unknown
 from .graph import Tensor
-from .layout import Layout, sizes
+from .layout import Layout, four, sizes
 from .params import Param, Params
 from .types import FLOATS, Array, in_words, require_written
 
@@ -73,9 +73,8 @@ class Op:
     # For `bench`: the share of a source, by position, that a run reads or writes, if not all of it.
     touches: Callable[[Tensor], Mapping[int, float]] = field(default=lambda node: {}, repr=False)
     writes: int | None = None  # the source that the result always overwrites
-    fills: bool = (
-        False  # whether it reads none of that source, or else of the first, and sets all of its result
-    )
+    # Whether it reads none of that source, or else of the first, and sets all of its result.
+    fills: bool = False
     # Further sources that it changes, element by element. Its reference gives the result, and then each.
     updates: tuple[int, ...] = ()
     has_inplace: bool = False  # whether the result may overwrite the first source
@@ -194,6 +193,11 @@ def unless_packed(node: Tensor, rows_only: bool = False) -> str | None:
                 f"ggml's {node.op.name} needs contiguous {'rows' if rows_only else 'sources'}, not {layout}"
             )
     return None
+
+
+def require_ne(name: str, tensor: Tensor, *choices: Sequence[int]) -> None:
+    wanted = " or ".join(str(list(ne)) for ne in choices)
+    require(tensor.ne in map(four, choices), f"{name} must have ne {wanted}, got {tensor.layout}")
 
 
 def require_type(name: str, type: str, allowed: Sequence[str]) -> None:

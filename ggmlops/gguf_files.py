@@ -14,7 +14,7 @@ from .errors import GgufError, GraphError
 from .graph import Tensor
 from .layout import Layout
 from .leaves import tensor_from_bytes
-from .types import TYPES
+from .types import TYPE_NAMES
 
 LONGEST_EAGER_ARRAY = 1024
 MOST_ENTRIES = 2**20  # keys, and tensors
@@ -24,7 +24,6 @@ DEEPEST_ARRAY = 8
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_TYPE_NAMES = {info.number: name for name, info in TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -139,10 +138,10 @@ class _Reader:
     def tensor_place(self) -> tuple[Layout, int, int]:
         """The layout, the rank, and the offset in the file's data."""
         ne = [self.number("q") for _ in range(self.at_most(4, "axes", "I"))] or [1]
-        if (number := self.number("I")) not in _TYPE_NAMES:
+        if (number := self.number("I")) not in TYPE_NAMES:
             raise self.fail(f"has the type number {number}, which ggml 1.0.0 does not have")
         try:
-            return Layout.of(_TYPE_NAMES[number], ne), len(ne), self.number("Q")
+            return Layout.of(TYPE_NAMES[number], ne), len(ne), self.number("Q")
         except GraphError as error:
             raise self.fail(f"is invalid: {error}") from None
 

@@ -63,6 +63,7 @@ TYPES = {
     )
 }
 
+TYPE_NAMES = {info.number: name for name, info in TYPES.items()}
 FLOATS = ("f32", "f16", "bf16")
 INTEGERS = ("i8", "i16", "i32", "i64")
 PLAIN = FLOATS + INTEGERS

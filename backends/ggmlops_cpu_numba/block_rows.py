@@ -3,20 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from ggmlops.types import TYPES
 
 from .blocks import FORMATS, GROUP, UNIT, by_word, k_factors, quantised
-from .matrices import VECTOR_DEPTH
-from .memory import load, pointer, stack, store
-from .simd import F32, I32, builtin, lane_sum, llvm_call, splat
+from .matrices import AHEAD, VECTOR_DEPTH
+from .memory import fetch_into, load, pointer, stack, store
+from .simd import F32, I32, builtin, lane_sum, splat
 from .vectors import Bytes, Vec, byte_dots
 
 _STREAMS = 4
-_AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
 _SCALES = VECTOR_DEPTH // GROUP
 _NUMBERS = 2 * _SCALES  # a scale for each group of the column, and then a sum
 _K_TYPES = ("q4_K", "q5_K")
@@ -79,8 +77,7 @@ def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: An
         blocks = [Bytes(builder, line) + args[4] for line in cgutils.unpack_tuple(builder, args[3])]
         for block in blocks:
             for line in range(0, step_sizes(type.literal_value)[1] - 8, 64):
-                place = (block + (_AHEAD + line)).pointer
-                llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+                fetch_into(builder, 1, (block + (AHEAD + line)).pointer)
         before = [Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[2])]
         codes, scales = (Bytes(builder, each) for each in args[5:7])
         if type.literal_value in _K_TYPES:

@@ -20,7 +20,7 @@ from .pool import call_native
 from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
 
 RECORD = 8  # words that `record` gives
-_AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
+AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
 VECTOR_DEPTH = 4096  # of a vector that stays in the first cache
 
 
@@ -191,7 +191,7 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
             for column in range(0, whole, LANES):
                 if is_packed:
                     for line in lines:
-                        prefetch(line + (column + _AHEAD // size))
+                        prefetch(line + (column + AHEAD // size))
                 sums = add(sums, lines, places(column, step), load(vector, ramp(column), True), True)
             if whole < columns:
                 x = load(vector, ramp(whole), True)

@@ -282,11 +282,16 @@ def misalignment(_: Any, p: Any) -> Any:
     return types.int64(p), codegen
 
 
+def fetch_into(builder: Any, level: int, place: Any) -> None:
+    """Start to read a line into that level of the cache."""
+    place = builder.bitcast(place, cgutils.voidptr_t)
+    llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(4 - level), I32(1))
+
+
 @builtin
 def prefetch(_: Any, p: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
-        place = builder.bitcast(values[0], cgutils.voidptr_t)
-        llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+        fetch_into(builder, 2, values[0])
 
     return types.void(p), codegen
 
@@ -298,8 +303,7 @@ def look_ahead(_: Any, p: Any, index: Any, nbytes: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
         if index == RAMP:
             start = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
-            place = builder.gep(start, [values[2]])
-            llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+            fetch_into(builder, 1, builder.gep(start, [values[2]]))
 
     return types.void(p, index, types.int64), codegen
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from .compiler import has, inline, native
 from .matrices import Matrix, invoke, moved, stage
-from .memory import Address, pointer, store
-from .simd import F32, I32, I64, LANES, builtin, float_intrinsic, llvm_call, ramp, repeated, wide
+from .memory import Address, fetch_into, pointer, store
+from .simd import F32, I64, LANES, builtin, float_intrinsic, llvm_call, ramp, repeated, wide
 
 # The sums take 24 of the 32 registers of AVX-512 and NEON, 12 of AVX's 16, and 8 of SSE's 16.
 ROWS = 6 if has("avx") or has("neon") else 2
@@ -51,8 +50,7 @@ def _sum_tile(builder: Any, vectors: int, values: Any) -> None:
         reach = llvm_call(builder, "llvm.smin.i64", I64, builder.mul(count, I64(64)), ahead_bytes)
         for row in range(ROWS):
             address = builder.add(builder.add(ahead, reach), builder.mul(ahead_pitch, I64(row)))
-            place = builder.inttoptr(address, cgutils.voidptr_t)
-            llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+            fetch_into(builder, 2, builder.inttoptr(address, cgutils.voidptr_t))
         last = llvm_call(builder, "llvm.smin.i64", I64, builder.add(first, I64(_STEPS_PER_LINE)), depth)
         with cgutils.for_range_slice(builder, first, last, I64(1)) as (k, _):
             offset = builder.mul(k, I64(WIDTH))

@@ -136,9 +136,8 @@ def from_record(record: Any, origin: str = "", knows_strides: bool = True) -> Ca
 def check_form(record: Any) -> None:
     def field(holder: Mapping[str, Any], key: str, kind: Any, what: str, needed: bool = False) -> None:
         value = holder.get(key)
-        if (needed or value is not None) and not isinstance(value, kind):
-            raise ValueError(f'"{key}" must be {what}, got {json.dumps(value):.40}')
-        if what == "a list of integers" and any(type(each) is not int for each in value or ()):
+        fits = isinstance(value, kind) or (value is None and not needed)
+        if not fits or (what == "a list of integers" and any(type(each) is not int for each in value or ())):
             raise ValueError(f'"{key}" must be {what}, got {json.dumps(value):.40}')
 
     if not isinstance(record, dict):

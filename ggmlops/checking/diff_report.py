@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ..errors import GraphError
 from ..graph import Tensor
+from ..planning.report import aligned_text
 from .cases import Case, write_cases
 
 # "refused" ran on the CPU in place of one of the two; "differs" is a known difference of ggml's.
@@ -153,7 +154,4 @@ class Diff:
 
     def __str__(self) -> str:
         table = [COLUMNS, *(each.cells() for each in self.nodes)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            [*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), *self.findings()]
-        )
+        return "\n".join([aligned_text(table), *self.findings()])

@@ -72,9 +72,9 @@ _TIES = Difference(
 )
 _NOT_FINITE = Difference("ggml's activations promise nothing for NaN or an infinity", _not_finite)
 
-# By the name of the op, or of its group.
 _Q8_TIES = Difference("ggml's fast q8_0 encoder rounds ties otherwise than its reference", _other_q8_tie)
 
+# By the name of the op, or of its group.
 DIFFERENCES = {
     "CLAMP": Difference("ggml may give either bound for NaN, or if min > max", _clamped_otherwise),
     "CPY": Difference("ggml's cast to i32 neither saturates nor turns NaN into 0", _beyond_i32),

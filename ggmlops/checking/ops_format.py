@@ -9,11 +9,10 @@ from typing import Any
 from ..graph import Tensor
 from ..layout import Layout
 from ..params import WORDS
-from ..types import TYPES
+from ..types import TYPE_NAMES, TYPES
 from ..upstream import Numbering
 
 _MOST_SOURCES = 10
-_TYPE_NAMES = {info.number: name for name, info in TYPES.items()}
 
 
 def is_line(text: str) -> bool:
@@ -42,7 +41,7 @@ def to_record(line: str, numbering: Numbering) -> dict[str, Any]:
 
     def take_tensor(whose: str) -> dict[str, Any]:
         (number,) = take(1, f"the number of {whose} type")
-        return {"type": _TYPE_NAMES.get(number, f"#{number}"), "ne": take(4, f"{whose} four sizes")}
+        return {"type": TYPE_NAMES.get(number, f"#{number}"), "ne": take(4, f"{whose} four sizes")}
 
     (number,) = take(1, "an op's number")
     result = take_tensor("the result's")

@@ -4,16 +4,16 @@ Images have their spatial axes, then channels and a batch. Patches have a tap on
 a position on each spatial axis, and an image. A kernel has taps and channels, and then its filters.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product as combinations
 
 from ..graph import Tensor
 from ..types import TYPES
-from .elementwise import copy
+from .elementwise import copy, zeros
 from .expr import COLUMN
 from .products import product
-from .scratch import Steps, zeros
+from .scratch import Steps
 from .sliding import Slide, in_memory_order, leaving_axes, overlap, slides
 from .tasks import Map, Strided, Task, lowers, views
 
@@ -75,7 +75,7 @@ def _gather(patches: Strided, image: Strided, window: Sequence[Slide]) -> Map:
 
 def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
     if 0 in image.sizes:
-        return zeros(patches)
+        return [zeros(patches)]
     if window[0].taps >= _WIDE:
         return [_gather(patches, image, window)]
     # Short runs are slow: gather along the image's rows, and transpose.
@@ -86,7 +86,7 @@ def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Ta
 def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list[Task]:
     """The adjoint of `unfold`: each pixel is the sum of its places in the patches."""
     if 0 in patches.sizes:
-        return zeros(image)
+        return [zeros(image)]
     tasks, rank = Steps(), len(window)
     if patches.strides[rank + 1] > 1 and min(window[0].taps, window[0].stride) < _WIDE:
         patches = tasks.copied(patches, patches.operand.type, _by_planes(rank))
@@ -145,12 +145,12 @@ def _boxes(sizes: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
         [range(start, min(start + span, n)) for start in range(0, n, span)]
         for n, span in zip(sizes, spans, strict=True)
     ]
-    return (box[::-1] for box in combinations(*cuts[::-1]))
+    return (box[::-1] for box in itertools.product(*cuts[::-1]))
 
 
 def _convolve(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
     if 0 in (*image.sizes, *kernel.sizes):
-        return zeros(dst)
+        return [zeros(dst)]
     tasks, batch, type = Steps(), dst.sizes[-1], kernel.operand.type
     (space, channel, positions, which), order = _patch_axes(len(window)), _best_order(image, window)
     terms, depth = [axis for axis in order if axis <= channel], kernel.sizes[:-1]
@@ -195,7 +195,7 @@ def conv_3d(node: Tensor) -> list[Task]:
 def _stamp(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
     """A transposed convolution: a product makes each pixel's patch, and the patches are added up."""
     if 0 in image.sizes:
-        return zeros(dst)
+        return [zeros(dst)]
     tasks, batch, (space, channel, positions, which) = Steps(), image.sizes[-1], _patch_axes(len(window))
     pixels = tasks.joined(image, [channel], space, [channel + 1])
     filters = _for_each_image(tasks.joined(kernel, [channel + 1], [*space, channel]), batch)

@@ -53,6 +53,10 @@ def elementwise(dst: Strided, sources: Sequence[Strided], formula: Callable[...,
     return Map(dst.sizes, dst.store(INDEX, formula(*(source.load(INDEX) for source in sources))))
 
 
+def zeros(dst: Strided) -> Map:
+    return elementwise(dst.bits, [], lambda: 0)
+
+
 def in_tiles(tensor: Strided, tile: Sequence[int], whole: Sequence[int]) -> Strided:
     """Each axis split in two: the place within a tile, then the tile. A tensor of one tile repeats."""
     axes = []

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from ..graph import Tensor
 from ..types import QUANTISED
-from .elementwise import copy
+from .elementwise import copy, zeros
 from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, minimum, over_row, where
 from .gather import checked
 from .products import IN_F32, Decoding, MatMul, Routes, rounding
 from .quantised import panels, row_dot
-from .scratch import Steps, zeros
+from .scratch import Steps
 from .tasks import Map, Strided, Task, lowers, views
 
 _CHUNK = 256  # pairs that are counted together
@@ -26,7 +26,7 @@ def mul_mat_id(
     """With `takes_blocks`, the backend's MatMul takes this quantised `a` for one column, or `for_many`."""
     (dst, a, b, ids), least = views(node), node.params.prec_src
     if a.sizes[0] == 0:
-        return zeros(dst)
+        return [zeros(dst)]
     (used, tokens), is_quantised = ids.sizes[:2], a.operand.type in QUANTISED
     if used * tokens <= how.few_columns * a.sizes[2] and b.sizes[1] in (1, used):
         b = b.with_axes([b.axes[0], (1, 0), (used, b.strides[1] if b.sizes[1] > 1 else 0), b.axes[2]])

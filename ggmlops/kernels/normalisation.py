@@ -22,7 +22,7 @@ from .expr import (
     where,
 )
 from .functions import LARGEST, exp, sqrt
-from .tasks import Map, Strided, lowers, views
+from .tasks import Map, Strided, lowers, optional_view, views
 
 _PIECE = 4096  # elements that a device keeps at hand for a second pass
 
@@ -112,9 +112,7 @@ def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:
 @lowers("SOFT_MAX")
 def soft_max(node: Tensor) -> list[Map]:
     dst, src, *_ = by_rows(views(node)) if len(node.src) == 1 else views(node)
-    mask, sinks = (
-        Strided.of(slot, each) if each else None for slot, each in enumerate((*node.src, None, None)[1:3], 1)
-    )
+    mask, sinks = optional_view(node, 1), optional_view(node, 2)
     row, head, batch = INDEX[1:4]
     score = src.load(INDEX) * real(node.params.scale)
     if mask:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..graph import Tensor
+from .elementwise import zeros
 from .expr import Expr, Value, arg, largest, maximum, minimum, real, to_float, where
-from .scratch import zeros
 from .sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap
 from .tasks import Map, Strided, Task, lowers, views
 
@@ -84,7 +84,7 @@ def pool(node: Tensor, clamps: bool = False) -> list[Task]:
 def pool_2d_back(node: Tensor, overlap: Callable[..., Map] = overlap) -> list[Task]:
     (dst, gradient, image), window = views(node), _window(node)
     if 0 in gradient.sizes:
-        return zeros(dst)
+        return [zeros(dst)]
     taps = math.prod(slide.taps for slide in window)
     winners = Strided.scratch("i8" if taps < 128 else "i32", gradient.sizes)
 

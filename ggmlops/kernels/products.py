@@ -10,10 +10,10 @@ from typing import NamedTuple
 from ..graph import Tensor
 from ..types import QUANTISED
 from .caches import staged
-from .elementwise import copy, elementwise
+from .elementwise import copy, zeros
 from .expr import INDEX, arg, variable
 from .quantised import panels, row_dot
-from .tasks import Map, Operand, Strided, Task, lowers, scratch_end, views
+from .tasks import Map, Operand, Strided, Task, lowers, optional_view, scratch_end, views
 
 PRODUCT, TWIN_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
 _WORTH_A_COPY = 256  # rows of `b` that repay rounding it once, ahead of the panels
@@ -69,7 +69,7 @@ class MatMul:
 def product(dst: Strided, a: Strided, b: Strided, precision: str = "f32") -> Task:
     """The task for a product. If all of `b` shares one matrix, its batches become columns where they can."""
     if a.sizes[0] == 0:
-        return elementwise(dst.bits, [], lambda: 0)
+        return zeros(dst)
     for axis in (2, 3):
         columns, count = b.sizes[1], b.sizes[axis]
         follows = columns == 1 or all(each.strides[axis] == columns * each.strides[1] for each in (dst, b))
@@ -188,10 +188,9 @@ class Attention:
 def flash_attn_ext(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     """The last task is the attention, unless there are no keys."""
     dst, q, k, v, *_ = views(node)
-    given = (*node.src, None, None, None)
-    mask, sinks, rows = (Strided.of(slot, each) if (each := given[slot]) else None for slot in (3, 4, 5))
+    mask, sinks, rows = (optional_view(node, slot) for slot in (3, 4, 5))
     if (rows.sizes[0] if rows else k.sizes[1]) == 0:
-        return [elementwise(dst.bits, [], lambda: 0)]
+        return [zeros(dst)]
     staging, (k, v) = staged(k, v, mask, rows, how.type)
     by_query = dst.with_axes([dst.axes[axis] for axis in (0, 2, 1, 3)])
     precision = k.operand.type if k.operand.type == v.operand.type else "f32"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ..arrays import aligned
 from ..graph import Tensor
 from ..types import FLOATS, TYPES
-from .elementwise import copy, elementwise, in_tiles, simplify
+from .elementwise import copy, elementwise, in_tiles, simplify, zeros
 from .expr import COLUMN, INDEX, Expr, arg, fold, over_row, real, stride, where
 from .tasks import Map, Strided, lowers, views
 
@@ -89,7 +89,7 @@ def _partial_sums(
 def repeat_back(node: Tensor, down_column: Sequence[int] = (_DOWN_COLUMN,)) -> list[Map]:
     dst, src = views(node)
     if 0 in src.sizes:
-        return [elementwise(dst.bits, [], lambda: 0)]
+        return [zeros(dst)]
     return total(
         in_tiles(dst, dst.sizes, src.sizes), in_tiles(src, dst.sizes, src.sizes), down_column=down_column
     )

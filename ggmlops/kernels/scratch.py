@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..arrays import aligned
 from ..types import TYPES
-from .elementwise import copy, elementwise
+from .elementwise import copy
 from .tasks import Strided, Task
 
 
@@ -40,7 +40,3 @@ def _as_one(axes: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
             return None
         count *= n
     return count, step
-
-
-def zeros(dst: Strided) -> list[Task]:
-    return [elementwise(dst.bits, [], lambda: 0)]

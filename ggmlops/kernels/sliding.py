@@ -114,6 +114,10 @@ def over_window(taps: Sequence[int], initial: Value, step: Callable[..., Expr]) 
     return within(initial)
 
 
+def _within(position: Sequence[Expr], limits: Sequence[Expr]) -> list[Expr]:
+    return [(at >= 0) & (at < n) for at, n in zip(position, limits, strict=False)]
+
+
 def overlap(
     dst: Strided,
     window: Sequence[Slide],
@@ -133,8 +137,7 @@ def overlap(
     def add(total: Expr, *attempts: Expr) -> Expr:
         found = [slide.visitor(*each) for slide, *each in zip(window, index, attempts, strict=False)]
         at, tap, fits = zip(*found, strict=True)
-        exists = [(each >= 0) & (each < n) for each, n in zip(at, limits, strict=False)]
-        return total + term(at, tap, index[len(window) :], all_of([*fits, *exists]))
+        return total + term(at, tap, index[len(window) :], all_of([*fits, *_within(at, limits)]))
 
     total = over_window([slide.visits for slide in window], 0.0, add)
     return Map([dst.sizes[axis] for axis in order], dst.store(index, total))
@@ -160,8 +163,7 @@ def overlap_by_cells(dst: Strided, window: Sequence[Slide], positions: Sequence[
         total = lift(0.0)
         for found in product(*map(Slide.covering, window, phases)):
             at = [cell + shift for cell, (shift, _) in zip(INDEX, found, strict=False)]
-            exists = all_of([(each >= 0) & (each < n) for each, n in zip(at, limits, strict=False)])
-            total += term(at, [lift(k) for _, k in found], outer, exists)
+            total += term(at, [lift(k) for _, k in found], outer, all_of(_within(at, limits)))
         pixel = [
             cell * slide.stride + phase for cell, slide, phase in zip(INDEX, window, phases, strict=False)
         ]

@@ -11,7 +11,7 @@ from ..arrays import aligned
 from ..graph import Tensor
 from .elementwise import elementwise
 from .expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum, over_row, stride, where
-from .tasks import Map, Strided, lowers, views
+from .tasks import Map, Strided, lowers, optional_view, views
 
 # The bits of a float type without the sign, and those of its infinity.
 MAGNITUDES = {"f32": (0x7FFFFFFF, 0x7F800000), "f16": (0x7FFF, 0x7C00), "bf16": (0x7FFF, 0x7F80)}
@@ -148,12 +148,8 @@ def top_k_mask(node: Tensor, ored: type[Map] | None = None) -> list[Map]:
     `ored` is a kind of Map whose stores set bits. Then each kept cell is only marked, and the whole mask is
     passed over in order. Its rows must divide into 32 parts, each of which has one bit of the marks.
     """
-    dst = views(node)[0]
-    mask, picks, score, blocks, extra = (
-        Strided.of(slot, each) if each else None
-        for slot, each in enumerate((*node.src, None, None, None)[:5])
-    )
-    assert mask and picks
+    dst, mask, picks, *_ = views(node)
+    score, blocks, extra = (optional_view(node, slot) for slot in (2, 3, 4))
     member, outer, part = INDEX[1], INDEX[2:5], dst.sizes[0] // 32
     marks = Strided.scratch("i32", [part, *dst.sizes[1:]])
     heights = list(zip(mask.sizes[1:], dst.sizes[1:], strict=True))

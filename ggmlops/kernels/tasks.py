@@ -224,6 +224,11 @@ def views(node: Tensor) -> list[Strided]:
     return [Strided.of(DST, node), *(Strided.of(slot, each) for slot, each in enumerate(node.src) if each)]
 
 
+def optional_view(node: Tensor, slot: int) -> Strided | None:
+    """A source that may be absent."""
+    return Strided.of(slot, node.src[slot]) if any(node.src[slot : slot + 1]) else None
+
+
 def scratch_end(tasks: Sequence[Task]) -> int:
     """The first aligned offset beyond all the scratch that the tasks use."""
     used = [each for task in tasks for each in task.operands if each.slot == SCRATCH]

@@ -11,19 +11,11 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, QUANTISED, Array
+from .normalisation import soft_max_of
 from .products import ACCUMULATORS, divides, shared_by_groups
 from .sampling import layouts, permuted, windowed
-from .tiling import tiled
 
 __all__ = ["flash_attn_ext", "flash_attn_ext_rows"]
-
-
-def alibi_slopes(heads: int, max_bias: float) -> Array:
-    """What each head multiplies its mask by."""
-    if max_bias <= 0:
-        return np.ones(heads)
-    whole, head = 2 ** int(math.log2(heads)), np.arange(heads)
-    return np.asarray(2.0 ** (-max_bias / whole * np.where(head < whole, head + 1, head - whole + 0.5)))
 
 
 def _infer(draft: Draft) -> Result:
@@ -74,19 +66,11 @@ def _reference(
 ) -> Array:
     if rows is not None:
         k, v = _listed(node, k, rows), _listed(node, v, rows)
-    (batch, heads, queries, _), softcap = q.shape, node.params.logit_softcap
+    (batch, heads, _, _), softcap = q.shape, node.params.logit_softcap
     scores = q @ shared_by_groups(k, (batch, heads)).swapaxes(2, 3) * node.params.scale
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    if mask is not None:
-        slopes = alibi_slopes(heads, node.params.max_bias)[:, None, None]
-        scores += slopes * tiled(mask[:, :, :queries], scores.shape) if scores.size else 0
-    sink = -np.inf if sinks is None else sinks.reshape(heads, 1, 1)
-    top = np.maximum(scores.max(axis=3, keepdims=True, initial=-np.inf), sink)
-    top[top == -np.inf] = 0
-    weights = np.exp(scores - top)
-    total = weights.sum(axis=3, keepdims=True) + np.exp(sink - top)
-    weights /= np.where(total == 0, 1, total)
+    weights = soft_max_of(scores, mask, sinks, node.params.max_bias)
     return np.asarray(weights @ shared_by_groups(v, (batch, heads))).swapaxes(1, 2)
 
 

@@ -1,5 +1,6 @@
 """The ops that normalise rows or groups: NORM, RMS_NORM, L2_NORM, GROUP_NORM and SOFT_MAX."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,6 @@ from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..params import Param
 from ..types import FLOATS, Array
-from .attention import alibi_slopes
 from .products import divides
 from .sampling import ORDINARY, few_sources, layouts, sources, windowed
 from .tiling import tiled
@@ -181,17 +181,30 @@ def _infer_soft_max(draft: Draft) -> Result:
     return Result.like(a)
 
 
-def _reference_soft_max(node: Tensor, a: Array, mask: Any = None, sinks: Any = None) -> Array:
-    (_, queries, heads, _), scores = node.ne, a * node.params.scale
-    if mask is not None:
-        slopes = alibi_slopes(heads, node.params.max_bias)[:, None, None]
-        scores += slopes * tiled(mask[:, :, :queries], scores.shape)
+def _alibi_slopes(heads: int, max_bias: float) -> Array:
+    """What each head multiplies its mask by."""
+    if max_bias <= 0:
+        return np.ones(heads)
+    whole, head = 2 ** int(math.log2(heads)), np.arange(heads)
+    return np.asarray(2.0 ** (-max_bias / whole * np.where(head < whole, head + 1, head - whole + 0.5)))
+
+
+def soft_max_of(scores: Array, mask: Array | None, sinks: Array | None, max_bias: float) -> Array:
+    """For the references. It may change `scores`."""
+    _, heads, queries, _ = scores.shape
+    if mask is not None and scores.size:
+        scores += _alibi_slopes(heads, max_bias)[:, None, None] * tiled(mask[:, :, :queries], scores.shape)
     sink = -np.inf if sinks is None else sinks.reshape(heads, 1, 1)
-    top = np.maximum(scores.max(axis=3, keepdims=True), sink)
+    top = np.maximum(scores.max(axis=3, keepdims=True, initial=-np.inf), sink)
     top[top == -np.inf] = 0
     weights = np.exp(scores - top)
     total = weights.sum(axis=3, keepdims=True) + np.exp(sink - top)
-    return np.asarray(weights / np.where(total == 0, 1, total))
+    weights /= np.where(total == 0, 1, total)
+    return np.asarray(weights)
+
+
+def _reference_soft_max(node: Tensor, a: Array, mask: Any = None, sinks: Any = None) -> Array:
+    return soft_max_of(a * node.params.scale, mask, sinks, node.params.max_bias)
 
 
 def _draw_scores(node: Tensor, random: np.random.Generator) -> dict[int, Array]:

@@ -10,25 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require, require_type
+from ..descriptors import Draft, Op, Result, registry, require, require_ne, require_type
 from ..graph import Tensor
-from ..layout import four
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
 from .products import divides
-from .sampling import permuted, windowed
+from .sampling import Maker, permuted, windowed
 from .scans import unless_packed_f32
 
 __all__ = ["gated_delta_net", "gated_linear_attn", "rwkv_wkv6", "rwkv_wkv7", "ssm_scan"]
 
 _SNAPSHOTS = Param("K", 0, default=1, minimum=1)
-Maker = Callable[[str, Sequence[int]], Tensor]
-
-
-def _require_ne(name: str, tensor: Tensor, *choices: Sequence[int]) -> None:
-    wanted = " or ".join(str(list(ne)) for ne in choices)
-    require(tensor.ne in map(four, choices), f"{name} must have ne {wanted}, got {tensor.layout}")
 
 
 def _stepped(node: Tensor, state: Array, step: Callable[..., tuple[Array, Array]], *inputs: Array) -> Array:
@@ -79,12 +72,12 @@ def _infer_ssm(draft: Draft) -> Result:
     for name, source in zip(SSM_SCAN.sources, draft.src, strict=True):
         require_type(name, source.type, ["i32"] if name == "ids" else FLOATS)
     require(depth > 0, f"s's rows must not be empty, got {s.layout}")
-    _require_ne("s", s, [depth, size, heads, s.ne[3]])
-    _require_ne("dt", dt, [heads, tokens, batch])
-    _require_ne("A", a, [1, heads], [depth, heads])
-    _require_ne("B", b, [depth, b.ne[1], tokens, batch])
-    _require_ne("C", c, b.ne)
-    _require_ne("ids", ids, [batch])
+    require_ne("s", s, [depth, size, heads, s.ne[3]])
+    require_ne("dt", dt, [heads, tokens, batch])
+    require_ne("A", a, [1, heads], [depth, heads])
+    require_ne("B", b, [depth, b.ne[1], tokens, batch])
+    require_ne("C", c, b.ne)
+    require_ne("ids", ids, [batch])
     require(divides(b.ne[1], heads), f"the groups of B {b.layout} must divide the {heads} heads")
     require(s.ne[3] > 0 or batch == 0, f"s must hold a state, got {s.layout}")
     return Result("f32", [size * heads * batch * (tokens + count * depth)])
@@ -191,7 +184,7 @@ def _shared_axis_op(
         (size, heads, tokens, _), batch = draft.src[0].ne, draft.src[-1].ne[1]
         shapes = {"tf": [size, heads], "state": [size * size * heads, batch]}
         for each, source in zip(names, draft.src, strict=True):
-            _require_ne(each, source, shapes.get(each, [size, heads, tokens]))
+            require_ne(each, source, shapes.get(each, [size, heads, tokens]))
         require(
             divides(batch, tokens) or tokens == 0, f"{batch} sequences cannot share {tokens} tokens equally"
         )
@@ -301,12 +294,12 @@ def _infer_delta(draft: Draft) -> Result:
     q, k, v, g, beta, state = draft.src
     size, heads, tokens, batch = v.ne
     for name, source in (("q", q), ("k", k)):
-        _require_ne(name, source, [size, source.ne[1], tokens, source.ne[3]])
+        require_ne(name, source, [size, source.ne[1], tokens, source.ne[3]])
         fits = divides(source.ne[1], heads) and divides(source.ne[3], batch)
         require(fits, f"ne[1] and ne[3] of {name} {source.layout} must divide those of v {v.layout}")
-    _require_ne("g", g, [1, heads, tokens, batch], v.ne)
-    _require_ne("beta", beta, [1, heads, tokens, batch])
-    _require_ne("state", state, [size, size, heads, batch])
+    require_ne("g", g, [1, heads, tokens, batch], v.ne)
+    require_ne("beta", beta, [1, heads, tokens, batch])
+    require_ne("state", state, [size, size, heads, batch])
     return Result("f32", [size * heads, (tokens + draft.params.K * size) * batch])
 
 

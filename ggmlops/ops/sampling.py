@@ -1,6 +1,6 @@
 """Sources for ops' samples, one of each kind that breaks kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from ..layout import Layout, four
 from ..leaves import new_tensor, tensor
 from ..types import TYPES
 from .views import permute, strided
+
+Maker = Callable[[str, Sequence[int]], Tensor]  # new_tensor, windowed or permuted
 
 ORDINARY = (10, 5, 4, 3)
 SHAPES = (

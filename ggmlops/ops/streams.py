@@ -1,36 +1,24 @@
 """DeepSeek V4's hyper-connections, which keep several residual streams for each token."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import Draft, Op, Result, registry, require, require_ne
 from ..graph import Tensor
-from ..layout import four
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import Array
-from .sampling import permuted, windowed
+from .sampling import Maker, permuted, windowed
 
 __all__ = ["dsv4_hc_comb", "dsv4_hc_post", "dsv4_hc_pre", "dsv4_hc_pre_gated"]
 
 STREAMS = 4  # in DSV4_HC_COMB; the other two take any number
 MIXES = (2 + STREAMS) * STREAMS  # for each token: two weights a stream, and then a matrix
 
-_Maker = Callable[[str, Sequence[int]], Tensor]
-_KINDS: tuple[tuple[_Maker, str], ...] = ((new_tensor, "f32"), (windowed, "f16"), (permuted, "bf16"))
-_SIZES = (
-    (1, 4, 1),
-    (33, 1, 2),
-    (260, 5, 3),
-    (2049, 2, 1),
-    (2, 2, 65536),
-    (4, 4, 0),
-)  # width, streams, tokens
-
-
-def _require_ne(name: str, tensor: Tensor, *ne: int) -> None:
-    require(tensor.ne == four(ne), f"{name} must have ne {list(ne)}, got {tensor.layout}")
+_KINDS: tuple[tuple[Maker, str], ...] = ((new_tensor, "f32"), (windowed, "f16"), (permuted, "bf16"))
+# Width, streams and tokens.
+_SIZES = ((1, 4, 1), (33, 1, 2), (260, 5, 3), (2049, 2, 1), (2, 2, 65536), (4, 4, 0))
 
 
 def _streams(name: str, tensor: Tensor) -> tuple[int, int, int]:
@@ -46,9 +34,9 @@ def _beyond_ggml(node: Tensor) -> str | None:
 
 def _infer_comb(draft: Draft) -> Result:
     mixes, scale, base = draft.src
-    _require_ne("mixes", mixes, MIXES, mixes.ne[1])
-    _require_ne("scale", scale, max(scale.ne[0], 3))
-    _require_ne("base", base, MIXES)
+    require_ne("mixes", mixes, [MIXES, mixes.ne[1]])
+    require_ne("scale", scale, [max(scale.ne[0], 3)])
+    require_ne("base", base, [MIXES])
     return Result("f32", [STREAMS, STREAMS, mixes.ne[1]])
 
 
@@ -61,9 +49,7 @@ def _reference_comb(node: Tensor, mixes: Array, scale: Array, base: Array) -> Ar
     return np.asarray(weights)
 
 
-def _comb(
-    tokens: int, n_iter: int, eps: float = 1e-6, make: _Maker = new_tensor, type: str = "f32"
-) -> Tensor:
+def _comb(tokens: int, n_iter: int, eps: float = 1e-6, make: Maker = new_tensor, type: str = "f32") -> Tensor:
     return dsv4_hc_comb(make(type, [MIXES, tokens]), make(type, [3]), make(type, [MIXES]), eps, n_iter)
 
 
@@ -100,7 +86,7 @@ def dsv4_hc_comb(mixes: Tensor, scale: Tensor, base: Tensor, eps: float, n_iter:
 def _infer_pre(draft: Draft) -> Result:
     x, weights = draft.src
     width, streams, tokens = _streams("x", x)
-    _require_ne("weights", weights, *[width] * draft.params.gated, streams, tokens)
+    require_ne("weights", weights, [*[width] * draft.params.gated, streams, tokens])
     return Result("f32", [width, tokens])
 
 
@@ -109,7 +95,7 @@ def _reference_pre(node: Tensor, x: Array, weights: Array) -> Array:
     return np.asarray(node.params.scale * (x * weights).sum(2)[None])
 
 
-def _pre(ne: Sequence[int], gated: bool, make: _Maker = new_tensor, type: str = "f32") -> Tensor:
+def _pre(ne: Sequence[int], gated: bool, make: Maker = new_tensor, type: str = "f32") -> Tensor:
     x = make(type, ne)
     return dsv4_hc_pre_gated(x, make(type, ne), 0.25) if gated else dsv4_hc_pre(x, make(type, ne[1:]))
 
@@ -149,10 +135,10 @@ def _infer_post(draft: Draft) -> Result:
     x, residual, post, comb = (*draft.src, None)[:4]
     assert x and residual and post
     width, streams, tokens = _streams("residual", residual)
-    _require_ne("x", x, width, tokens)
-    _require_ne("post", post, streams, tokens)
+    require_ne("x", x, [width, tokens])
+    require_ne("post", post, [streams, tokens])
     if comb:
-        _require_ne("comb", comb, streams, streams, tokens)
+        require_ne("comb", comb, [streams, streams, tokens])
     return Result("f32", [width, streams, tokens])
 
 
@@ -161,7 +147,7 @@ def _reference_post(node: Tensor, x: Array, residual: Array, post: Array, comb: 
     return np.asarray(x[0, :, :, None] * post[0, ..., None] + mixed)
 
 
-def _post(ne: Sequence[int], mixes: bool, make: _Maker = new_tensor, type: str = "f32") -> Tensor:
+def _post(ne: Sequence[int], mixes: bool, make: Maker = new_tensor, type: str = "f32") -> Tensor:
     comb = make(type, [ne[1], *ne[1:]]) if mixes else None
     return dsv4_hc_post(make(type, ne[::2]), make(type, ne), make(type, ne[1:]), comb)
 
