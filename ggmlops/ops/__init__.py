@@ -9,6 +9,7 @@ from .gated import *
 from .generators import *
 from .gradients import *
 from .indexing import *
+from .losses import *
 from .normalisation import *
 from .optimisers import *
 from .overlaps import *

@@ -1,4 +1,4 @@
-"""Gradients of activations, norms and GET_ROWS, and the cross-entropy loss with its gradient."""
+"""Gradients of activations, norms and GET_ROWS."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
-from ..leaves import new_tensor, tensor
+from ..leaves import new_tensor
 from ..params import Param
 from ..types import Array
 from .indexing import GET_ROWS
@@ -15,8 +15,6 @@ from .sampling import ORDINARY, few_sources, layouts, windowed
 from .unary import spread
 
 __all__ = [
-    "cross_entropy_loss",
-    "cross_entropy_loss_back",
     "get_rows_back",
     "rms_norm_back",
     "sigmoid_back",
@@ -32,14 +30,14 @@ def require_same_shape(**tensors: Tensor) -> None:
         require(other.ne == model.ne, f"{first} {model.layout} and {name} {other.layout} must have one shape")
 
 
-def _infer_gradient(draft: Draft) -> Result:
+def infer_gradient(draft: Draft) -> Result:
     a, b = draft.src
     require_same_shape(a=a, b=b)
     require(draft.params.get("eps", 0) >= 0, f"eps must not be negative, got {draft.params.get('eps')}")
     return Result.like(a)
 
 
-def _pairs() -> Iterator[tuple[Tensor, Tensor]]:
+def pairs() -> Iterator[tuple[Tensor, Tensor]]:
     yield from ((new_tensor(b.type, b.ne), b) for b in few_sources())
     yield windowed("f32", ORDINARY), new_tensor("f16", ORDINARY)
 
@@ -50,7 +48,7 @@ def _gradient(
     """`usual` are the parameters of its samples."""
 
     def samples() -> Iterator[Tensor]:
-        yield from (op(a, b, **usual) for a, b in _pairs())
+        yield from (op(a, b, **usual) for a, b in pairs())
         if op.has_inplace:
             yield op(new_tensor("f32", [5000, 3]), new_tensor("f32", [5000, 3]), in_place=True)
 
@@ -59,7 +57,7 @@ def _gradient(
         name,
         f"{name.removesuffix('_BACK')}'s gradient, from that of its result in a and from its {role} in b.",
         ("a", "b"),
-        _infer_gradient,
+        infer_gradient,
         reference,
         samples,
         benchmarks=lambda: [op(new_tensor("f32", size), new_tensor("f32", size), **usual)],
@@ -206,80 +204,3 @@ def get_rows_back(a: Tensor, b: Tensor, c: Tensor | Sequence[int]) -> Tensor:
     order. An index outside `c` is an error, as in `get_rows`.
     """
     return GET_ROWS_BACK(a, b, ne=c.ne if isinstance(c, Tensor) else c)
-
-
-def _log_soft_max(logits: Array) -> Array:
-    shifted = logits - logits.max(3, keepdims=True, initial=-np.inf)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(3, keepdims=True)))
-
-
-def _reference_loss(node: Tensor, logits: Array, labels: Array) -> Array:
-    terms = np.where(labels == 0, 0, -labels * _log_soft_max(logits))
-    return np.asarray(terms.sum(keepdims=True) / np.prod(logits.shape[:3]))
-
-
-def _draw_logits(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
-    shape, last = node.src[-1].ne[::-1], len(node.src) - 1
-    labels = random.random(shape) ** 4 + 1e-6
-    return {last - 1: random.uniform(-10, 10, shape), last: labels / labels.sum(3, keepdims=True)}
-
-
-def _loss_sources() -> Iterator[tuple[Tensor, Tensor]]:
-    yield from ((logits, labels) for labels, logits in _pairs())
-    yield tensor([[200, 0, -np.inf], [-300, -301, -302]]), tensor([[0.0, 1, 0], [0, 0, 1]])
-
-
-def _vocabulary() -> tuple[Tensor, Tensor]:
-    return new_tensor("f32", [49152, 256]), new_tensor("f32", [49152, 256])
-
-
-def _infer_loss(draft: Draft) -> Result:
-    return Result(_infer_gradient(draft).type, ())
-
-
-CROSS_ENTROPY_LOSS = registry.add(
-    Op(
-        "CROSS_ENTROPY_LOSS",
-        "The mean over all rows of -sum(b * log(softmax(a))).",
-        ("a", "b"),
-        _infer_loss,
-        _reference_loss,
-        lambda: [cross_entropy_loss(*each) for each in _loss_sources()],
-        draw=_draw_logits,
-        benchmarks=lambda: [cross_entropy_loss(*_vocabulary())],
-    )
-)
-
-
-def cross_entropy_loss(a: Tensor, b: Tensor) -> Tensor:
-    """The mean loss of the rows of logits `a` against probabilities `b`, with no axes.
-
-    A class of probability 0 adds nothing, even if its logit is -inf.
-    """
-    return CROSS_ENTROPY_LOSS(a, b)
-
-
-def _infer_loss_back(draft: Draft) -> Result:
-    a, b, c = draft.src
-    require(a.layout.count == 1, f"a must be one number, the loss's gradient, got {a.layout}")
-    require_same_shape(b=b, c=c)
-    return Result.like(b)
-
-
-CROSS_ENTROPY_LOSS_BACK = registry.add(
-    Op(
-        "CROSS_ENTROPY_LOSS_BACK",
-        "CROSS_ENTROPY_LOSS's gradient: a * (softmax(b) - c) / rows.",
-        ("a", "b", "c"),
-        _infer_loss_back,
-        lambda node, a, b, c: a * (np.exp(_log_soft_max(b)) - c) / np.prod(b.shape[:3]),
-        lambda: [cross_entropy_loss_back(new_tensor("f32", [1]), *each) for each in _loss_sources()],
-        draw=_draw_logits,
-        benchmarks=lambda: [cross_entropy_loss_back(new_tensor("f32", [1]), *_vocabulary())],
-    )
-)
-
-
-def cross_entropy_loss_back(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """The gradient of the logits `b`, from the loss's gradient `a`. Each row of labels `c` must sum to 1."""
-    return CROSS_ENTROPY_LOSS_BACK(a, b, c)

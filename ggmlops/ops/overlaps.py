@@ -10,9 +10,9 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import Array
-from .convolution import last_axes, summed_back
 from .patches import IM2COL
 from .sampling import permuted, windowed
+from .sliding import last_axes, summed_back
 
 __all__ = ["col2im_1d", "conv_transpose_1d", "im2col_back"]
 

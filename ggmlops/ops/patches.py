@@ -12,10 +12,10 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
-from .convolution import CHANNELS_LAST, last_axes, output_size, under_each_tap
 from .copies import cont
 from .products import mul_mat
 from .sampling import layouts, permuted, sources
+from .sliding import CHANNELS_LAST, last_axes, output_size, under_each_tap
 from .views import permute, reshape
 
 __all__ = [

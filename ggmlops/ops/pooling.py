@@ -13,8 +13,8 @@ from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..params import Param, Params
 from ..types import Array
-from .convolution import CHANNELS_LAST, summed_back, under_each_tap
 from .sampling import few_sources, permuted, windowed
+from .sliding import CHANNELS_LAST, summed_back, under_each_tap
 
 __all__ = ["pool_1d", "pool_2d", "pool_2d_back"]
 

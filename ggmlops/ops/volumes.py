@@ -9,10 +9,10 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
-from .convolution import correlated, output_size
 from .copies import cont
 from .patches import patch_type, require_tensors, times_filters, unfolded
 from .sampling import permuted, windowed
+from .sliding import correlated, output_size
 from .views import permute, reshape
 
 __all__ = ["conv_3d", "conv_3d_direct", "im2col_3d"]
