@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 Traits = Mapping[str, str]  # of a case, such as its type
 
 _MOST_RULES, _MOST_VALUES = 3, 4
-_OFFENDER = r", not type=|, not \w+\[|: "  # where a type, a layout or another value starts
+_OFFENDER = r", not (?:type=|\w+\[|\w+$)|: "  # where a type, a layout or another value starts
 
 
 def rule_in(reason: str) -> str:
