@@ -71,7 +71,7 @@ class OpenClDevice(Device):
             raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
         with self._failures():
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
-        self.write(buffer, 0, np.zeros(1, np.uint8))
+            cl.enqueue_copy(self._queue, buffer, np.zeros(1, np.uint8), is_blocking=True)
         return buffer
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
