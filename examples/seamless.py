@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 import ggmlops as gg
 
@@ -43,6 +42,8 @@ class BadFile(Exception):
 
 
 def load(path: Path | None) -> Pixels:
+    from PIL import Image, ImageOps  # here, so that `graph` needs no extra
+
     if path is None:
         from skimage import data
 
@@ -63,6 +64,8 @@ def load(path: Path | None) -> Pixels:
 
 
 def save(path: Path, left: Pixels, right: Pixels) -> None:
+    from PIL import Image
+
     gutter = np.full((*left.shape[:2], GUTTER), np.iinfo(left.dtype).max, left.dtype)
     both = np.concatenate([left, gutter, right], axis=2)
     try:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -133,3 +134,8 @@ def test_explain_can_call_its_graph(pil):
     done = python("-m", "ggmlops", "explain", f"{SCRIPT}:graph", "-d", "opencl", "--format", "json")
     assert done.returncode == 1
     assert [node["op"] for node in json.loads(done.stdout)["nodes"] if node["reason"]] == ["PAD", "CPY"]
+
+
+def test_the_graph_is_explained_without_the_examples_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert cli("explain", f"{ROOT}/examples/seamless.py:graph").status == 0
