@@ -86,9 +86,10 @@ class KernelTable:
             kernel = Kernel(lower or LOWERINGS[name], types, modes, limits)
             self._kernels.setdefault(registry[name].name, []).append(kernel)
 
-    def relower(self, op: str, lower: Lowering) -> None:
-        """Accept what the base does of an op, and run it by another lowering."""
-        self._kernels[registry[op].name] = [replace(each, lower=lower) for each in self.entries(registry[op])]
+    def relower(self, ops: str, lower: Lowering) -> None:
+        """Accept what the base does of these ops, and run them by another lowering."""
+        for op in (registry[name] for name in ops.split()):
+            self._kernels[op.name] = [replace(each, lower=lower) for each in self.entries(op)]
 
     def refuse(self, ops: str) -> None:
         """Take none of the base's kernels for these ops."""

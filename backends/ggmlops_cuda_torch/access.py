@@ -48,6 +48,12 @@ def one_each(pointer: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr, COLUMNS:
 
 
 @jit
+def shared_by_rows(values: tl.tensor) -> tl.tensor:
+    """A value that is the same for each row as a scalar, which ties the tile to no layout."""
+    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == 0, values, 0))
+
+
+@jit
 def from_bf16(value: tl.tensor) -> tl.tensor:
     """By its bits, since the interpreter mishandles bf16's subnormals."""
     return (value.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -99,6 +105,21 @@ def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()  # any sooner, and waiting kernels crowd out the working one
+
+
+@jit
+def wait_when_ready(OVERLAPS: tl.constexpr, ready: tl.tensor) -> None:
+    """`wait_for_turn`, with `ready` worked out first. The assembler moves a plain wait to the top."""
+    if OVERLAPS:
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.b32 p, $1, 0; @p griddepcontrol.wait; @!p griddepcontrol.wait;} // $0",
+            "=r,r",
+            [ready.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @jit

@@ -87,6 +87,7 @@ class KernelLaunch:
     args: Sequence[Any]
     options: Mapping[str, Any] = field(default_factory=dict)
     flushes: bool = False  # whether library functions may take and give 0 for a subnormal
+    registers: int | None = None  # that a thread may use
 
     def __call__(self) -> None:
         options, memory = {"enable_fp_fusion": False, **self.options}, self.args[0]  # formulas say `fma`
@@ -96,6 +97,7 @@ class KernelLaunch:
             if torch.version.hip is None:
                 # By default NVIDIA's sine and floor take a subnormal for zero.
                 options["enable_reflect_ftz"] = self.flushes
+                options["maxnreg"] = self.registers
             self._launch(options, options.pop("num_stages", 3))
             return
         with _interpreting():

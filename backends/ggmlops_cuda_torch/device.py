@@ -21,11 +21,11 @@ from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import QUANTISED, TYPES, Array
 
-from . import attention, maps, matmul, scans, split_attention
+from . import attention, maps, matmul, phases, scans, split_attention
 from .compiler import DTYPES, in_turn
 from .graphs import capture_waves, time_on_gpu
 from .tasks import SplitAttention, TiledAttention
-from .tiling import Ored, Paired, Turned
+from .tiling import Ored, Paired, Periodic, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
@@ -33,6 +33,7 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Turned: maps.launch,
     Paired: maps.launch,
     Ored: maps.launch,
+    Periodic: phases.launch,
     Scan: scans.launch,
     MatMul: matmul.launch,
     TiledAttention: attention.launch,

@@ -5,7 +5,7 @@ from functools import partial
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
-from ggmlops.kernels import convolution, cumulative, pooling, sliding
+from ggmlops.kernels import convolution, cumulative, normalisation, pooling, sliding
 from ggmlops.kernels.products import out_prod
 from ggmlops.kernels.scoring import lightning_indexer
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
@@ -27,6 +27,9 @@ kernels.relower("IM2COL_BACK", partial(convolution.im2col_back, fold_back=patche
 kernels.relower("POOL_2D", partial(pooling.pool, clamps=True))
 kernels.relower("POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=patches.overlap_in_pairs))
 kernels.relower("CUMSUM", cumulative.cumsum_in_pieces)
+kernels.relower("GROUP_NORM", partial(normalisation.group_norm, few_pieces=64))
+kernels.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", tasks.sums)
+kernels.relower("ARGMAX", tasks.argmax)
 kernels.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
 kernels.relower("TOP_K_MASK", tasks.top_k_mask)
 kernels.relower("UPSCALE", tasks.upscale)

@@ -40,6 +40,13 @@ def _range_test(expr: Expr) -> tuple[Expr, Expr] | None:
     return (value, limit) if is_range else None
 
 
+def _steps(offset: Expr) -> list[Expr]:
+    """Its terms, with all that precede the first one that moves with the column as one."""
+    if offset.op != "add" or COLUMN not in offset.free:
+        return [offset]
+    return [*_steps(offset.args[0]), offset.args[1]]
+
+
 class MapPrinter(Printer):
     FORMS = OPERATORS | {
         "where": "tl.where({0}, {1}, {2})",
@@ -92,13 +99,22 @@ class MapPrinter(Printer):
         for axis in range(1 if spans_planes else 2, len(task.sizes)):
             self._take(f"i{axis}", task.sizes[axis], is_last=axis == len(task.sizes) - 1)
             self.bind(INDEX[axis], f"i{axis}.to(INT)")
-        self.line("wait_for_turn(OVERLAPS)")
+        self.line("wait_when_ready(OVERLAPS, READY)" if tile.brief else "wait_for_turn(OVERLAPS)")
         if task.only_if is not None:
             self.assign("in_rows", f"in_rows & {self.emit(task.only_if)}")
         if not self._loops:
             self._columns_from(f"piece * {tile.columns}")
+        if tile.brief and task.reduces_rows:
+            self._load_first()
         self.row()
         return self._source([], ["OVERLAPS: tl.constexpr"]), pieces * bands * (task.rows // rows)
+
+    def _load_first(self) -> None:
+        """No load passes a reduction's barrier, so it would only start once the earlier ones were back."""
+        indices = set(INDEX)
+        for load in sorted(self.task.loads, key=lambda each: len(each.free)):
+            if load.free <= indices:
+                self.emit(load)
 
     def finish(self) -> str:
         """The source of a function that a product calls with each tile of its sums."""
@@ -128,13 +144,15 @@ class MapPrinter(Printer):
         names = [*leading, *(f"p{k}" for k in pointers), *(f"n{k}" for k in numbers), *trailing]
         casts = [f"    a{k} = tl.cast(n{k}, INT)" for k in numbers]
         text = "\n".join([f"def kernel({', '.join(names)}):", *casts, *self.lines, ""])
+        text = text.replace("READY", " | ".join(["piece", "band", *(f"n{k}" for k in numbers)]))
         bits = 64 if self.task.needs_64_bits else 32
         return text.replace("INT", f"tl.int{bits}").replace("UNSIGNED", f"tl.uint{bits}")
 
     def _below(self, index: str, limit: str, is_certain: bool) -> str:
         """A large task whose loads go one by one is worth a kernel of its own that tests no edge."""
-        is_costly = self._tile.singly or self.task.transposed or isinstance(self.task, Turned)
-        if is_certain and is_costly and self.task.elements >= _WORTH_A_KERNEL:
+        task, tile = self.task, self._tile
+        is_costly = tile.singly or tile.brief or task.transposed or isinstance(task, Turned)
+        if is_certain and is_costly and task.elements >= _WORTH_A_KERNEL:
             return f"tl.full({index}.shape, 1, tl.int1)"
         return f"{index} < {limit}"
 
@@ -205,8 +223,8 @@ class MapPrinter(Printer):
         is_turned = isinstance(self.task, Turned) and expr.op == "load" and ROW in offset.free
         if not (is_turned or (self._tile.singly and COLUMN in offset.free)):
             return f"{pointer} + {address}"
-        if offset.op == "add" and COLUMN not in offset.args[0].free:  # a row's pointer then serves many loads
-            pointer, address = f"{pointer} + {self.emit(offset.args[0])}", self.emit(offset.args[1])
+        *shared, address = map(self.emit, _steps(offset))  # a row's pointer then serves many loads
+        pointer = " + ".join([pointer, *shared])
         return f"one_each({pointer}, {address}, {'2, 1' if is_turned else '1, 2'})"
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
@@ -254,6 +272,10 @@ class MapPrinter(Printer):
     def over_row(self, expr: Expr) -> str:
         lowest = "float('-inf')" if expr.kind == "float" else str(-(2**31))
         total, neutral = self.fresh(), lowest if expr.detail == "max" else "0"
+        if not self._loops and (expr.detail, expr.kind) != ("max", "float"):  # which must pass over NaN
+            terms = f"tl.where(in_columns, {self.emit(expr.args[0])}, {neutral})"
+            by_row = f"tl.{expr.detail}({terms}, 1)"
+            return f"{by_row}[:, None]" if expr.free & self._row_axes else f"shared_by_rows({by_row})"
         self.assign(total, self._filled(neutral, expr))
 
         def add_columns() -> None:
@@ -302,4 +324,5 @@ def launch(
     memory = [typed(operand, call) for operand in task.operands]
     tile = tile or choose_tile(task, memory[0].is_cuda)
     kernel, numbers, programs = _program(task, tile, template)
-    return KernelLaunch(kernel, (programs,), [*memory, *numbers], {"num_warps": tile.warps})
+    options = {"num_warps": tile.warps}
+    return KernelLaunch(kernel, (programs,), [*memory, *numbers], options, registers=tile.registers)

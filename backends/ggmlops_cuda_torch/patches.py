@@ -2,46 +2,57 @@
 
 import math
 from collections.abc import Sequence
+from operator import add
 
 from ggmlops.kernels import convolution
-from ggmlops.kernels.expr import COLUMN, INDEX, arg, lift, where
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, restated
 from ggmlops.kernels.sliding import Slide, Term, leaving_axes, overlap, overlap_by_cells
 from ggmlops.kernels.tasks import Map, Strided, Task
 
-from .tiling import Paired, Turned
+from .tiling import CYCLE, PLACE, Paired, Periodic, Turned
 
 _LONG_RUN = 8  # taps along a row, from which patches need no turning
-_BITS = 31
+_WORTH_A_KERNEL = 2**19  # elements, from which a kernel is compiled for the very taps
+_BAND, _LOADS_HELD = 8, 72
+_LONGEST_PERIOD = 9  # the branches for a longer one outgrow the instruction cache
+
+
+def _digits(number: Expr, bases: Sequence[Value]) -> list[Expr]:
+    """Fastest first, and then what is left above them."""
+    digits = []
+    for base in bases:
+        digits.append(number % base)
+        number //= base
+    return [*digits, number]
 
 
 def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
-    """The columns are the elements of a patch, which is packed, and the rows are the positions."""
-    rank = len(window)
-    if 0 in image.sizes or window[0].taps >= _LONG_RUN or sum(slide.taps for slide in window) > _BITS:
+    """The columns are the elements of a patch, and the rows are the positions. Both are packed."""
+    counts = [slide.taps for slide in window]
+    if 0 in image.sizes or counts[0] >= _LONG_RUN:
         return convolution.unfold(patches, image, window)
-    rows = patches.with_axes([(math.prod(patches.sizes[: rank + 1]), 1), *patches.axes[rank + 1 :]])
+    positions, width = patches.sizes[len(window) + 1 :], math.prod(patches.sizes[: len(window) + 1])
+    rows = patches.with_axes([(width, 1), (math.prod(positions), width)])
     if image.operand.type == rows.operand.type:
         image, rows = image.bits, rows.bits
-    channel, taps = COLUMN, []
-    for count in (arg(slide.taps) for slide in window):
-        taps.append(channel % count)
-        channel //= count
-    # One part of the address and of the test is the row's, and one the column's: an element only joins them.
-    corner = [slide.tap(position, lift(0)) for slide, position in zip(window, INDEX[1:], strict=False)]
-    within = [tap * arg(slide.dilation) for slide, tap in zip(window, taps, strict=True)]
-    address = image.address([*corner, 0, INDEX[rank + 1]]) + image.address([*within, channel])
-    outside, mine, first = lift(0), lift(0), 0  # a bit for each tap of each axis
-    for axis in leaving_axes(image, window, patches.sizes[rank + 1 :]):
-        mine |= lift(1 << first) << taps[axis]
-        for k in range(window[axis].taps):
-            inside = image.contains([window[axis].tap(INDEX[1 + axis], lift(k))] * rank, [axis])
-            assert inside is not None
-            outside |= where(inside, 0, 1 << first + k)
-        first += window[axis].taps
-    value = image.with_axes([(image.operand.size, 1)]).load(
-        [address], (outside & mine).equals(0) if first else None
-    )
-    return [Turned(rows.sizes, rows.store(INDEX, value))]
+    if rows.operand.size < _WORTH_A_KERNEL:
+        value = _pixel(image, window, positions, _digits(COLUMN, [*map(arg, counts)]))
+        return [Turned(rows.sizes, rows.store(INDEX, value))]
+    inner = counts[: 2 if math.prod(counts[:2]) <= _LONGEST_PERIOD else 1]
+    place = [*_digits(PLACE, inner[:-1]), *_digits(CYCLE, [*map(arg, counts[len(inner) :])])]
+    value = _pixel(image, window, positions, place)
+    return [Periodic(rows.sizes, rows.store(INDEX, value), period=math.prod(inner))]
+
+
+def _pixel(image: Strided, window: Sequence[Slide], positions: Sequence[int], place: Sequence[Expr]) -> Expr:
+    """At this place, which is a tap on each axis and a channel, in the row's patch."""
+    (*taps, channel), (*position, batch) = place, _digits(ROW, [*map(arg, positions[:-1])])
+    corner = [slide.tap(at, lift(0)) for slide, at in zip(window, position, strict=True)]
+    within = [tap * (1 if x.dilation == 1 else arg(x.dilation)) for x, tap in zip(window, taps, strict=True)]
+    inside = image.contains([*map(add, corner, within)], leaving_axes(image, window, positions))
+    # The first tap goes last: where it is a constant, the loads along a line share one pointer.
+    line = image.address([*corner, 0, batch]) + image.address([0, *within[1:], channel])
+    return image.with_axes([(image.operand.size, 1)]).load([line + image.address(within[:1])], inside)
 
 
 def overlap_in_pairs(dst: Strided, window: Sequence[Slide], positions: Sequence[int], term: Term) -> Map:
@@ -53,7 +64,10 @@ def overlap_in_pairs(dst: Strided, window: Sequence[Slide], positions: Sequence[
 
 
 def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list[Task]:
-    """The rows are the channels, whose taps are neighbours in a patch."""
+    """The rows are the channels, whose taps are neighbours in a patch.
+
+    In a large image an element does a band of lines, which between them use every tap that a load brings in.
+    """
     rank = len(window)
     if 0 in patches.sizes or window[0].taps >= _LONG_RUN:
         return convolution.fold_back(image, patches, window)
@@ -64,4 +78,14 @@ def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list
         lambda at, tap, outer, exists: patches.load([*tap, outer[0], *at, outer[1]], exists),
         order=[0, rank, *range(1, rank), rank + 1],
     )
-    return [Turned(total.sizes, *total.stores)]
+    lines = min(_LOADS_HELD // len(total.loads), _BAND, image.sizes[1])
+    if rank != 2 or lines < 2 or total.has_loops or total.elements < _WORTH_A_KERNEL:
+        return [Turned(total.sizes, *total.stores)]
+    x, channel, y, batch = INDEX[:4]
+    pixel = [x, y, channel, batch]
+    store = image.store(
+        pixel, total.stores[0].args[1], image.contains(pixel, [1] * bool(image.sizes[1] % lines))
+    )
+    width, channels, height, images = total.sizes
+    stores = [restated([store], {y: y * lines + k})[0] for k in range(lines)]
+    return [Turned((width, channels, -(-height // lines), images), *stores)]

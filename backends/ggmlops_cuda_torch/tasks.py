@@ -22,6 +22,7 @@ _ROWS_WORTH_A_COPY = 256
 _FEW_QUERIES = 2
 _BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 8192, 32, 1024
 _ELEMENTS_WORTH_A_TABLE = 2**19
+_ONE_LAUNCH, _SMALL_REDUCTION = 2**14, 2**18
 
 
 def mul_mat(node: Tensor) -> list[Task]:
@@ -59,6 +60,17 @@ def _suits_block_dots(dst: Strided, a: Strided, b: Strided) -> bool:
 def repeat_back(node: Tensor) -> list[Map]:
     """Long first sums leave little to write; short later ones keep many threads at work."""
     return reduction.repeat_back(node, down_column=(128, 16))
+
+
+def sums(node: Tensor) -> list[Map]:
+    """A small sum that needs two launches anyway is spread over the whole GPU, a warp to a part."""
+    is_spread = node.layout.count == 1 and _ONE_LAUNCH < node.src[0].layout.count <= _SMALL_REDUCTION
+    return reduction.sums(node, along_row=512 if is_spread else _ONE_LAUNCH)
+
+
+def argmax(node: Tensor) -> list[Map]:
+    is_spread = node.src[0].layout.count <= _SMALL_REDUCTION and node.src[0].ne[0] > 4096
+    return sorting.sort(node, argmax_part=2048 if is_spread else 4096)
 
 
 def rope(node: Tensor) -> list[Map]:

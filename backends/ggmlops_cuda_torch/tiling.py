@@ -1,13 +1,15 @@
 """How a Map is cut into tiles, and how a tile's elements are dealt to the threads."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggmlops.kernels.blocks import LANES
-from ggmlops.kernels.expr import COLUMN, Expr
+from ggmlops.kernels.expr import COLUMN, ROW, Expr, variable
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES
 
 _FEW_ELEMENTS = 2**15
+_BRIEF_REDUCTION = 2**21
 _MANY_STORES = 16
 _MANY_TAPS = 3
 _MANY_LOADS = 8  # all of which a thread holds at once, for each of its elements
@@ -19,10 +21,23 @@ class Tile(NamedTuple):
     columns: int
     warps: int = 4
     singly: bool = False  # neighbouring threads take neighbouring columns, not neighbouring vectors
+    brief: bool = False  # the launch is so short that its latency counts, and no thread lacks registers
+    registers: int | None = None  # for a thread; left to itself, the assembler saves them by loading late
 
 
 class Turned(Map):
     """A Map whose loads lie closest together from row to row."""
+
+
+CYCLE, PLACE = variable("int", COLUMN), variable("int", COLUMN)
+
+
+class Periodic(Turned):
+    """Its formulas may use CYCLE and PLACE: the quotient and the remainder of the column by `period`."""
+
+    def __init__(self, sizes: Sequence[int], *stores: Expr, period: int) -> None:
+        super().__init__(sizes, *stores)
+        self.period = period
 
 
 class Paired(Map):
@@ -63,26 +78,35 @@ def gathers(task: Map) -> bool:
     return sum(not all(map(_is_whole_vectors, terms)) for terms in loads) >= _MANY_TAPS
 
 
+def _reducing_tile(task: Map, on_gpu: bool) -> Tile:
+    width, has_few_rows = task.sizes[0], task.rows <= _FEW_ROWS
+    if width >= 16384 and has_few_rows:
+        return Tile(1, 16384, 32)
+    if width == LANES and len(task.stores) > 1:  # an encoder, whose rows of 1,024 elements then fill a tile
+        return Tile(32, LANES, 2)
+    columns = next((n for n in (16, 64, 256, 1024, 2048) if width <= n), 4096)
+    if task.sizes[1] > 1 and not any(ROW in each.free for each in task.reductions):
+        return Tile(4096 // columns, columns)  # many rows, which share the reductions
+    if on_gpu and has_few_rows and width <= 512 and not any(COLUMN in each.free for each in task.stores):
+        return Tile(1, min(columns, 512), 1)  # a lone warp needs no barrier
+    return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 and not task.scans_rows else 4)
+
+
 def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
     """One of a few shapes, so that few kernels are compiled: the widest that wastes little."""
     width, height = task.sizes[:2]
     if task.reduces_rows:
-        if width >= 16384 and task.rows <= _FEW_ROWS:
-            return Tile(1, 16384, 32)
-        if (
-            width == LANES and len(task.stores) > 1
-        ):  # an encoder, whose rows of 1,024 elements then fill a tile
-            return Tile(32, LANES, 2)
-        columns = next((n for n in (16, 64, 256, 1024) if width <= n), 4096)
-        return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 and not task.scans_rows else 4)
+        tile = _reducing_tile(task, on_gpu)
+        return tile._replace(brief=task.elements <= _BRIEF_REDUCTION and width <= tile.columns)
     if task.has_loops and len(task.stores) >= _MANY_STORES:
         return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
     if isinstance(task, Turned):
-        return Tile(32, 16) if len(task.loads) > 1 else Tile(128, 16, 1)
+        return Tile(16, 16, 8, registers=128) if len(task.loads) > 1 else Tile(32, 32)
     if task.transposed:
-        return Tile(32, 32) if len(task.transposed) >= _MANY_TAPS else Tile(64, 64)
+        return Tile(32, 32, registers=128) if len(task.transposed) >= _MANY_TAPS else Tile(64, 64)
     singly = width > LANES and gathers(task)
-    if on_gpu and task.elements <= _FEW_ELEMENTS:
+    brief = task.elements <= _FEW_ELEMENTS
+    if on_gpu and brief:
         elements = 128  # one for each thread: only the latency counts
     elif isinstance(task, Paired):
         elements = 256
@@ -92,9 +116,9 @@ def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
         elements = 4096 // max(2, TYPES[task.stores[0].detail.operand.type].size)
     widths = [n for n in (elements, 256, 64, 16, 4) if n <= elements]
     if task.rows == 1:
-        return Tile(1, elements, singly=singly)
+        return Tile(1, elements, singly=singly, brief=brief)
     if singly and height >= 4:  # what is worked out for a column then serves several rows
         widths = [n for n in widths if n <= 256]
     columns = next((n for n in widths if fill(width, n) >= 0.75), 16 if width > 4 else 4)
     is_short = columns >= 1024 and fill(width, columns) < 0.8  # one such row is too little to write
-    return Tile(elements // columns * (2 if is_short else 1), columns, singly=singly)
+    return Tile(elements // columns * (2 if is_short else 1), columns, singly=singly, brief=brief)

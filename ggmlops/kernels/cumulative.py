@@ -6,7 +6,8 @@ from .expr import COLUMN, INDEX, ROW, Expr, arg, fold, minimum, over_row, runnin
 from .tasks import Map, Strided, lowers, views
 
 _BLOCK = 16
-_PIECE = 4096
+_PIECES = 1024, 2048, 4096
+_SHORT = 2**18  # elements, up to which only the smallest pieces keep a whole GPU at work
 
 
 def _running_sum(dst: Strided, src: Strided, offset: int) -> list[Map]:
@@ -41,17 +42,19 @@ def cumsum_in_pieces(node: Tensor) -> list[Map]:
     """For a backend that has `running_sum`. Each piece of a long row adds up the sums of those before it."""
     dst, src = views(node)
     (length, *outer), rest = src.sizes, INDEX[2:5]
-    if length <= _PIECE:
+    if length <= _PIECES[-1]:
         return [Map(dst.sizes, dst.store(INDEX, running_sum(src.load(INDEX))))]
-    if length > _PIECE**2:
+    piece = next((n for n in _PIECES[node.layout.count > _SHORT :] if length <= n * n), None)
+    if piece is None:
         return cumsum(node)
-    sizes, at = (_PIECE, -(-length // _PIECE), *outer), [ROW * _PIECE + COLUMN, *rest]
-    exists, sums = at[0] < stride(length), Strided.scratch("f32", sizes[1:])
-    value, before = src.load(at, exists), over_row("sum", sums.load([COLUMN, *rest], COLUMN < ROW))
+    sizes, at = (piece, -(-length // piece), *outer), [ROW * piece + COLUMN, *rest]
+    room = -(-sizes[1] // 8) * 8  # whole vectors, which load faster than just the sums that are wanted
+    exists, sums = at[0] < stride(length), Strided.scratch("f32", [room, *outer])
+    before = over_row("sum", where(COLUMN < ROW, sums.load([COLUMN, *rest], stride(room) > COLUMN), 0))
     # The first pass takes the rows backwards, so that the second starts on those still in the cache.
     backwards = [arg(outer[0] - 1) - rest[0], *rest[1:]]
     total = over_row("sum", src.load([at[0], *backwards], exists))
     return [
         Map(sizes, sums.store([ROW, *backwards], total)),
-        Map(sizes, dst.store(at, running_sum(value) + before, exists)),
+        Map(sizes, dst.store(at, before + running_sum(src.load(at, exists)), exists)),
     ]

@@ -57,7 +57,8 @@ def l2_norm(node: Tensor) -> list[Map]:
 
 
 @lowers("GROUP_NORM")
-def group_norm(node: Tensor) -> list[Map]:
+def group_norm(node: Tensor, few_pieces: int = 0) -> list[Map]:
+    """Up to `few_pieces` need no launch to merge them, on a device where a tile's rows share that work."""
     channels, tasks = -(-node.ne[2] // node.params.n_groups), []
     whole, rest = divmod(node.ne[2], channels)
     for start, size, groups in [(0, channels, whole)] + [(whole * channels, rest, 1)] * bool(rest):
@@ -70,36 +71,48 @@ def group_norm(node: Tensor) -> list[Map]:
         if len(src.sizes) == 3 and src.sizes[0] <= _PIECE:
             tasks.append(_norm_rows([dst, src], node.params.eps, centred=True))
         else:
-            tasks += _norm_in_pieces(dst, src, node.params.eps)
+            tasks += _norm_in_pieces(dst, src, node.params.eps, few_pieces)
     return tasks
 
 
-def _norm_in_pieces(dst: Strided, src: Strided, eps: float) -> list[Map]:
+def _in_pieces(tensor: Strided, width: int) -> Strided:
+    (length, step), *others = tensor.axes
+    return tensor.with_axes([(width, step), (-(-length // width), width * step), *others])
+
+
+def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> list[Map]:
     """The last two axes number the groups. Each piece's own mean and spread are found, and then merged."""
-    (length, step), *others = src.axes
-    width, groups = min(length, _PIECE), src.sizes[-2:]
-    pieces = src.with_axes([(width, step), (-(-length // width), width * step), *others])
-    moments = Strided.scratch("f32", [*pieces.sizes[1:], 3])
+    length, groups = src.sizes[0], src.sizes[-2:]
+    pieces = _in_pieces(src, width := min(length, _PIECE))
+    moments = Strided.scratch("f32", [*pieces.sizes[1:], 4])
     index = INDEX[: len(pieces.sizes)]
     count = minimum(stride(length) - ROW * stride(width), stride(width))
     exists = count > COLUMN
     # Values count from the group's first, or a mean far from zero would round the spread away.
-    x = pieces.load(index, exists) - pieces.load([*[0] * (len(index) - 2), *index[-2:]])
+    first = pieces.load([*[0] * (len(index) - 2), *index[-2:]])
+    x = pieces.load(index, exists) - first
     mean = over_row("sum", where(exists, x, 0)) / to_float(count)
-    found = to_float(count), mean, over_row("sum", where(exists, (x - mean) * (x - mean), 0))
+    # The first is kept too, since the last pass may overwrite it.
+    found = to_float(count), mean, over_row("sum", where(exists, (x - mean) * (x - mean), 0)), first
     measure = Map(pieces.sizes, *(moments.store([*index[1:], k], each) for k, each in enumerate(found)))
+    by_group = Strided.scratch("f32", [math.prod(pieces.sizes[1:-2]), *groups, 4])
 
-    by_group = Strided.scratch("f32", [math.prod(pieces.sizes[1:-2]), *groups, 3])
+    def merge(group: Sequence[Expr], when: Expr | None = None) -> tuple[Expr, Expr, Expr]:
+        counts, means, squares = (by_group.load([COLUMN, *group, k], when) for k in range(3))
+        size = real(math.prod(src.sizes[:-2]))
+        mean = over_row("sum", counts * means) / size
+        variance = over_row("sum", fma(counts, (means - mean) * (means - mean), squares)) / size
+        return by_group.load([0, *group, 3]), mean, 1 / sqrt(variance + real(eps))
+
+    if by_group.sizes[0] <= few_pieces and length % few_pieces == 0:
+        dst, rows = _in_pieces(dst, few_pieces), _in_pieces(src, few_pieces)
+        start, mean, scale = merge(index[-2:], arg(by_group.sizes[0]) > COLUMN)
+        return [measure, Map(dst.sizes, dst.store(INDEX, (rows.load(INDEX) - start - mean) * scale))]
     merged = Strided.scratch("f32", [*groups, 3], aligned(4 * moments.operand.size))
-    counts, means, squares = (by_group.load([*INDEX[:3], k]) for k in range(3))
-    size = real(math.prod(src.sizes[:-2]))
-    mean = over_row("sum", counts * means) / size
-    variance = over_row("sum", fma(counts, (means - mean) * (means - mean), squares)) / size
-    found = src.load([*[0] * (len(src.sizes) - 2), *INDEX[1:3]]), mean, 1 / sqrt(variance + real(eps))
-    merge = Map(by_group.sizes[:3], *(merged.store([*INDEX[1:3], k], each) for k, each in enumerate(found)))
-
-    first, mean, scale = (merged.load([*INDEX[: len(src.sizes)][-2:], k]) for k in range(3))
-    return [measure, merge, Map(dst.sizes, dst.store(INDEX, (src.load(INDEX) - first - mean) * scale))]
+    stores = (merged.store([*INDEX[1:3], k], each) for k, each in enumerate(merge(INDEX[1:3])))
+    start, mean, scale = (merged.load([*INDEX[: len(src.sizes)][-2:], k]) for k in range(3))
+    scaled = dst.store(INDEX, (src.load(INDEX) - start - mean) * scale)
+    return [measure, Map(by_group.sizes[:3], *stores), Map(dst.sizes, scaled)]
 
 
 def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:

@@ -22,11 +22,13 @@ def total(
     divisor: int = 1,
     offset: int = 0,
     down_column: Sequence[int] = (_DOWN_COLUMN,),
+    along_row: int = _ALONG_ROW,
 ) -> list[Map]:
     """Sum `term` of the sources, or the one source, over the axes on which `dst` has stride 0.
 
     All have the same sizes. The sum is divided by `divisor`. Scratch memory is used from `offset` on.
     `down_column` has the terms in a partial sum of each stage; the last entry holds for the rest.
+    `along_row` is the same for sums along the first axis, in every stage.
     """
 
     def finish(value: Expr) -> Expr:
@@ -39,18 +41,16 @@ def total(
         sizes, summed = dst.sizes, [axis for axis, step in enumerate(dst.strides) if step == 0]
         if not summed:
             return [elementwise(dst, tensors, term) if term else copy(dst, tensors[0])]
-        along_row = summed[0] == 0 and sizes[0] >= 16
-        axis = 0 if along_row else max(summed, key=lambda axis: sizes[axis])
-        terms = min(
-            sizes[axis], _ALONG_ROW if along_row else down_column[min(len(tasks), len(down_column) - 1)]
-        )
+        in_row = summed[0] == 0 and sizes[0] >= 16
+        axis = 0 if in_row else max(summed, key=lambda axis: sizes[axis])
+        terms = min(sizes[axis], along_row if in_row else down_column[min(len(tasks), len(down_column) - 1)])
         parts = -(-sizes[axis] // terms)
         dst = dst.with_axes([*dst.axes[:axis], *dst.axes[axis + 1 :], (parts, 0)])
         is_last = parts == 1 and len(summed) == 1
         sums = dst if is_last else Strided.scratch(partial_type, dst.sizes, offset)
         split = [_in_parts(each, axis, terms) for each in tensors]
-        index, value = _partial_sums(split, sizes[axis], along_row, term)
-        box = split[0].sizes if along_row else sums.sizes
+        index, value = _partial_sums(split, sizes[axis], in_row, term)
+        box = split[0].sizes if in_row else sums.sizes
         tasks.append(Map(box, sums.store(index, finish(value) if is_last else value)))
         if is_last:
             return tasks
@@ -103,10 +103,11 @@ def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:
 
 
 @lowers("SUM SUM_ROWS MEAN COUNT_EQUAL")
-def sums(node: Tensor) -> list[Map]:
+def sums(node: Tensor, along_row: int = _ALONG_ROW) -> list[Map]:
     (dst, *sources), name = views(node), node.op.name
     sizes = sources[0].sizes
     if 0 in sizes:
         return [elementwise(dst, [], lambda: math.nan if name == "MEAN" else 0)]
     term = (lambda a, b: where(a.equals(b), 1, 0)) if name == "COUNT_EQUAL" else None
-    return total(stretched(dst, sizes), *sources, term=term, divisor=sizes[0] if name == "MEAN" else 1)
+    divisor = sizes[0] if name == "MEAN" else 1
+    return total(stretched(dst, sizes), *sources, term=term, divisor=divisor, along_row=along_row)

@@ -87,12 +87,12 @@ def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Ex
     return group, fold(arg(runs), 0, add_run)
 
 
-def _largest(dst: Strided, entries: _Entries) -> list[Map]:
+def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
     """The index of each row's first entry. A long row goes in parts, and then their winners do."""
     tasks: list[Map] = []
     spare, outer = _Spare(dst.sizes[1:]), INDEX[2:5]
     while True:
-        width = min(entries.count, _ARGMAX_PART)
+        width = min(entries.count, part)
         parts = -(-entries.count // width)
         position = INDEX[1] * stride(width) + COLUMN
         exists = position < stride(entries.count) if entries.count % width else None
@@ -119,11 +119,11 @@ def sort_views(node: Tensor) -> tuple[Strided, Strided]:
 
 
 @lowers("ARGMAX ARGSORT TOP_K")
-def sort(node: Tensor) -> list[Map]:
+def sort(node: Tensor, argmax_part: int = _ARGMAX_PART) -> list[Map]:
     dst, src = sort_views(node)
     entries, (wanted, *outer) = _Entries.of(src, descends(node)), dst.sizes
     if wanted == 1:
-        return _largest(dst, entries)
+        return _largest(dst, entries, argmax_part)
     tasks: list[Map] = []
     spare = _Spare(dst.sizes[1:])
     run, runs = 1, entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN

@@ -274,8 +274,9 @@ class Map:
         self.operands: list[Operand] = list(dict.fromkeys(expr.detail.operand for expr in accesses))
         self.loads = [expr for expr in accesses if expr.op == "load"]
         self.transposed = [expr for expr in accesses if expr.detail.pitch is not None]
-        self.scans_rows = any(expr.op == "running_sum" for expr in seen)
-        self.reduces_rows = self.scans_rows or any(expr.op == "over_row" for expr in seen)
+        self.reductions = [expr for expr in seen if expr.op in ("over_row", "running_sum")]
+        self.scans_rows = any(expr.op == "running_sum" for expr in self.reductions)
+        self.reduces_rows = bool(self.reductions)
         self.has_loops = self.reduces_rows or any(expr.op == "fold" for expr in seen)
         self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
         self.rows = math.prod(self.sizes[1:])
