@@ -1,5 +1,6 @@
 """The kernels that cuda-torch chooses by size, which the samples that an interpreter can run do not reach."""
 
+import numpy as np
 import pytest
 
 import ggmlops as gg
@@ -71,10 +72,26 @@ def test_few_pieces_of_a_group_need_no_launch_to_merge_them(build, width, launch
         gg.mean(f32(16500)),
         gg.count_equal(gg.new_tensor("i32", [17000]), gg.new_tensor("i32", [17000])),
         gg.argmax(f32(9000, 2)),
-        gg.cumsum(f32(9000, 2)),
     ],
     ids=lambda node: node.op.name,
 )
 def test_a_small_long_row_is_spread_over_many_programs(node):
     first, _ = checked_tasks(node)
     assert first.sizes[0] <= 2048
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [f32(9000, 2), gg.new_tensor("bf16", [4097, 2, 3, 2]), gg.transpose(gg.new_tensor("f16", [3, 6144]))],
+)
+def test_long_running_sums_take_one_launch(rows):
+    assert len(checked_tasks(gg.cumsum(rows))) == 1
+
+
+def test_running_sums_keep_nothing_of_an_earlier_run():
+    rows = gg.new_tensor("f32", [9000, 2], name="rows")
+    plan = gg.plan(gg.cumsum(rows), need_device("cuda-torch"), fallback="error")
+    for first in (np.nan, -3, np.inf, 5):
+        values = np.ones((2, 9000), np.float32)
+        values[0, 0] = first
+        np.testing.assert_array_equal(plan.run(rows=values), values.cumsum(1))

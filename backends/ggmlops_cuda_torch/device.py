@@ -21,10 +21,10 @@ from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import QUANTISED, TYPES, Array
 
-from . import attention, maps, matmul, phases, scans, split_attention
+from . import attention, maps, matmul, phases, running_sums, scans, split_attention
 from .compiler import DTYPES, in_turn
 from .graphs import capture_waves, time_on_gpu
-from .tasks import SplitAttention, TiledAttention
+from .tasks import RunningSums, SplitAttention, TiledAttention
 from .tiling import Ored, Paired, Periodic, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
 
@@ -35,6 +35,7 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Ored: maps.launch,
     Periodic: phases.launch,
     Scan: scans.launch,
+    RunningSums: running_sums.launch,
     MatMul: matmul.launch,
     TiledAttention: attention.launch,
     SplitAttention: split_attention.launch,

@@ -5,7 +5,7 @@ from functools import partial
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
-from ggmlops.kernels import convolution, cumulative, normalisation, pooling, sliding
+from ggmlops.kernels import convolution, normalisation, pooling, sliding
 from ggmlops.kernels.products import out_prod
 from ggmlops.kernels.scoring import lightning_indexer
 from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
@@ -26,7 +26,7 @@ kernels.relower("IM2COL_3D", partial(convolution.im2col_3d, unfold=patches.unfol
 kernels.relower("IM2COL_BACK", partial(convolution.im2col_back, fold_back=patches.fold_back))
 kernels.relower("POOL_2D", partial(pooling.pool, clamps=True))
 kernels.relower("POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=patches.overlap_in_pairs))
-kernels.relower("CUMSUM", cumulative.cumsum_in_pieces)
+kernels.relower("CUMSUM", tasks.cumsum)
 kernels.relower("GROUP_NORM", partial(normalisation.group_norm, few_pieces=64))
 kernels.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", tasks.sums)
 kernels.relower("ARGMAX", tasks.argmax)

@@ -1,13 +1,14 @@
 """cuda-torch's own lowerings, for kernels that need scratch memory. Nothing here needs a driver."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import experts, products, reduction, resizing, rotary, sorting
+from ggmlops.kernels import cumulative, experts, products, reduction, resizing, rotary, sorting
 from ggmlops.kernels.elementwise import copy
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, stride
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, running_sum, stride
 from ggmlops.kernels.products import Attention, Decoding, MatMul
 from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
 from ggmlops.types import QUANTISED
@@ -23,6 +24,7 @@ _FEW_QUERIES = 2
 _BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 8192, 32, 1024
 _ELEMENTS_WORTH_A_TABLE = 2**19
 _ONE_LAUNCH, _SMALL_REDUCTION = 2**14, 2**18
+_WIDEST_PIECE, _MOST_PIECES = 4096, 4096
 
 
 def mul_mat(node: Tensor) -> list[Task]:
@@ -88,6 +90,28 @@ def top_k_mask(node: Tensor) -> list[Map]:
     blocks = (*node.src, None, None)[3]
     cells = node.src[1].ne[0] * (blocks.ne[0] if blocks else 1)
     return sorting.top_k_mask(node, Ored if cells * 64 >= node.ne[0] and node.ne[0] % 32 == 0 else None)
+
+
+@dataclass(frozen=True)
+class RunningSums:
+    """Of rows that go in pieces of `piece` elements. `dst` is packed."""
+
+    dst: Strided
+    src: Strided
+    piece: int
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.dst.operand, self.src.operand]
+
+
+def cumsum(node: Tensor) -> Sequence[Task]:
+    dst, src = views(node)
+    if node.ne[0] <= _WIDEST_PIECE:
+        return [Map(dst.sizes, dst.store(INDEX, running_sum(src.load(INDEX))))]
+    if node.ne[0] > _WIDEST_PIECE * _MOST_PIECES:
+        return cumulative.cumsum(node)
+    return [RunningSums(dst, src, 2048 if node.ne[0] <= 2**19 else _WIDEST_PIECE)]
 
 
 class AttentionTile(NamedTuple):
