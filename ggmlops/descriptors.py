@@ -12,8 +12,8 @@ import numpy as np
 from .errors import GraphError, unknown
 from .graph import Tensor
 from .layout import Layout, four, sizes
-from .params import Param, Params
-from .types import FLOATS, Array, in_words, require_written
+from .params import Param, Params, flag
+from .types import FLOATS, Array, in_words, require_written, type_info
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,9 @@ class Op:
         try:
             self._check_sources(src)
             wanted = None if ne is None else sizes(ne)
-            return self._build(Draft(src, Params(self.params, params), type, wanted, tuple(nb)), in_place)
+            type = None if type is None else type_info(type).name
+            draft = Draft(src, Params(self.params, params), type, wanted, tuple(nb))
+            return self._build(draft, flag(in_place, "inplace"))
         except GraphError as error:
             raise GraphError(f"{self.name}: {error}") from None
 

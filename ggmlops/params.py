@@ -15,6 +15,12 @@ WORDS = 16
 _FORMATS = {"int": "<i", "float": "<f", "bool": "<i", "enum": "<i", "size": "<q"}
 
 
+def flag(value: Any, what: str) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (False, True):
+        raise GraphError(f"{what} must be true or false, got {value!r}")
+    return bool(value)
+
+
 @dataclass(frozen=True)
 class Param:
     """One parameter. A "size" takes two words; an "enum" is stored as its number in `choices`."""
@@ -40,14 +46,15 @@ class Param:
                 raise GraphError(unknown(self.name, value, self.choices))
             return value
         if self.kind == "bool":
-            if not isinstance(value, int | np.bool_) or value not in (False, True):
-                raise GraphError(f"{self.name} must be true or false, got {value!r}")
-            return bool(value)
+            return flag(value, self.name)
         if self.kind == "float":
             if not isinstance(value, numbers.Real) or value != value:
                 raise GraphError(f"{self.name} must be a number, got {value!r}")
-            with np.errstate(over="ignore"):
-                return float(np.float32(float(value)))
+            try:
+                with np.errstate(over="ignore"):
+                    return float(np.float32(float(value)))
+            except OverflowError:
+                raise GraphError(f"{self.name} is too large for a float") from None
         number, bits = integer(value, self.name), 64 if self.kind == "size" else 32
         if self.minimum is not None and number < self.minimum:
             raise GraphError(f"{self.name} must be at least {self.minimum}, got {number}")

@@ -67,12 +67,25 @@ def plausible(parameter):
     return next((value for kind, value in kinds.items() if kind in str(parameter.annotation)), 1)
 
 
+BUILDERS = [each for each in vars(gg.ops).values() if inspect.isfunction(each)]
+
+
 def test_every_builder_refuses_an_array_in_place_of_a_tensor():
-    builders = [each for each in vars(gg.ops).values() if inspect.isfunction(each)]
-    assert gg.top_k in builders
-    for builder in builders:
+    assert gg.top_k in BUILDERS
+    for builder in BUILDERS:
         parameters = inspect.signature(builder).parameters
         arguments = {name: plausible(each) for name, each in parameters.items()}
         for name in [name for name, each in parameters.items() if "Tensor" in str(each.annotation)]:
             with pytest.raises(gg.GraphError):
                 builder(**arguments | {name: np.ones((2, 2))})
+
+
+@pytest.mark.parametrize("bad", [np.ones((2, 2)), "no", {1: 2}, 10**400], ids=lambda bad: type(bad).__name__)
+def test_every_builder_refuses_what_is_no_flag_number_or_type(bad):
+    for builder in BUILDERS:
+        parameters = inspect.signature(builder).parameters
+        arguments = {name: plausible(each) for name, each in parameters.items()}
+        for name, each in parameters.items():
+            if each.annotation in (bool, float) or name.endswith("type"):
+                with pytest.raises(gg.GraphError):
+                    builder(**arguments | {name: bad})

@@ -136,7 +136,7 @@ POOL_2D = registry.add(
 def _recorded(builder: str, op: str, *numbers_given: Any) -> dict[str, Any]:
     *steps, p0, p1 = numbers_given
     for name, pad in (("p0", p0), ("p1", p1)):
-        is_valid = isinstance(pad, numbers.Real) and 0 <= float(pad) < math.inf
+        is_valid = isinstance(pad, numbers.Real) and not pad < 0 and pad < math.inf
         require(is_valid, f"{builder}: {name} must be a number of at least 0, got {pad!r}")
     return {"op": op, **dict(zip(("k0", "k1", "s0", "s1"), steps, strict=True)), "p0": int(p0), "p1": int(p1)}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..descriptors import Draft, Op, Result, registry, require
 from ..graph import Tensor
-from ..layout import four, integer
+from ..layout import four, integer, sizes
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
@@ -110,7 +110,7 @@ def interpolate(
     `antialias` widens the bilinear filter when shrinking. Positions are exact fractions, where ggml rounds
     them to f32. The rank is `a`'s, or more if an axis that `a` lacks gets a size other than 1.
     """
-    ne = [ne0, ne1, ne2, ne3]
+    ne = [*sizes([ne0, ne1, ne2, ne3], "UPSCALE: ne")]
     while isinstance(a, Tensor) and len(ne) > max(a.rank, 2) and ne[-1] == 1:
         ne.pop()
     return UPSCALE(a, ne=ne, mode=mode, align_corners=align_corners, antialias=antialias)

@@ -10,7 +10,7 @@ from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
 from ..layout import four, sizes
 from ..leaves import new_tensor
-from ..params import Param
+from ..params import Param, flag
 from ..types import FLOATS, Array
 from .sampling import permuted, windowed
 
@@ -188,7 +188,7 @@ def _build(
 ) -> Tensor:
     """A node from a builder's arguments by name."""
     lengths: dict[str, Any] = dict(zip(SECTIONS, sizes(sections, f"{op.name}: sections"), strict=False))
-    return op(a, b, c, no_trunc=not truncate, **lengths, **params)
+    return op(a, b, c, no_trunc=not flag(truncate, f"{op.name}: truncate"), **lengths, **params)
 
 
 def rope(a: Tensor, b: Tensor, n_dims: int, mode: str = "normal", *, offset: int = 0) -> Tensor:

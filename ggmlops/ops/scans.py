@@ -8,7 +8,7 @@ import numpy as np
 from ..descriptors import Draft, Op, Result, registry, require
 from ..graph import Tensor
 from ..leaves import new_tensor
-from ..params import Param
+from ..params import Param, flag
 from ..types import Array
 from .sampling import layouts, permuted, windowed
 
@@ -112,6 +112,7 @@ def solve_tri(a: Tensor, b: Tensor, left: bool = True, lower: bool = True, uni: 
 
     Only the lower triangle of `a` counts, or the upper unless `lower`. With `uni` its diagonal is taken as 1.
     """
+    left, lower = flag(left, "SOLVE_TRI: left"), flag(lower, "SOLVE_TRI: lower")
     return SOLVE_TRI(a, b, right=not left, upper=not lower, uni=uni)
 
 
