@@ -89,3 +89,13 @@ def test_every_builder_refuses_what_is_no_flag_number_or_type(bad):
             if each.annotation in (bool, float) or name.endswith("type"):
                 with pytest.raises(gg.GraphError):
                     builder(**arguments | {name: bad})
+
+
+def test_a_word_does_not_count_as_true():
+    square, positions = gg.new_tensor("f32", [2, 2]), gg.new_tensor("i32", [1])
+    with pytest.raises(gg.GraphError, match="left must be true or false, got 'no'"):
+        gg.solve_tri(square, square, left="no")
+    with pytest.raises(gg.GraphError, match="truncate must be true or false, got 'no'"):
+        gg.rope_ext(square, positions, None, 2, truncate="no")
+    with pytest.raises(gg.GraphError, match="inplace must be true or false, got 'no'"):
+        gg.leaky_relu(square, 0.1, inplace="no")
