@@ -149,7 +149,7 @@ class MapPrinter(Printer):
         return text.replace("INT", f"tl.int{bits}").replace("UNSIGNED", f"tl.uint{bits}")
 
     def _below(self, index: str, limit: str, is_certain: bool) -> str:
-        """A large task whose loads go one by one is worth a kernel of its own that tests no edge."""
+        """A large task that is brief, or loads one by one, is worth a kernel that tests no edge."""
         task, tile = self.task, self._tile
         is_costly = tile.singly or tile.brief or task.transposed or isinstance(task, Turned)
         if is_certain and is_costly and task.elements >= _WORTH_A_KERNEL:

@@ -6,7 +6,6 @@ A GPU starts programs in the order of their numbers, so what a piece waits for i
 import math
 
 import torch
-import triton
 import triton.language as tl
 
 from ggmlops.backend import Call
@@ -14,6 +13,7 @@ from ggmlops.backend import Call
 from .access import converted, hidden, revealed, wait_when_ready
 from .compiler import KernelLaunch, index_type, jit, typed
 from .tasks import RunningSums
+from .tiling import power_of_two
 
 _FEWEST_POSTS = 256  # with fewer, two threads would read one post, and might see it change between them
 
@@ -61,5 +61,5 @@ def launch(task: RunningSums, call: Call) -> KernelLaunch:
     programs = pieces * math.prod(outer)
     posts = torch.zeros(programs, dtype=torch.int64, device=dst.device)  # they outlast a launch: no scratch
     args = [dst, src, posts, length, hidden(pieces, *outer[:2]), task.src.moves]
-    options = {"PIECE": task.piece, "POSTS": max(triton.next_power_of_2(pieces), _FEWEST_POSTS)}
+    options = {"PIECE": task.piece, "POSTS": power_of_two(pieces, _FEWEST_POSTS)}
     return KernelLaunch(_add_up, (programs,), args, options | {"INT": index_type(task.operands)})

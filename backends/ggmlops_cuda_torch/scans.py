@@ -7,7 +7,7 @@ from ggmlops.kernels.scanning import Scan, ScanPrinter
 
 from . import maps
 from .compiler import KernelLaunch
-from .tiling import Tile
+from .tiling import Tile, power_of_two
 
 _WARP_ELEMENTS = 512  # with one warp to a program, a row's sum needs no barrier
 _STAGES = 3  # the next tokens load while this one is worked on
@@ -22,6 +22,6 @@ class _Printer(ScanPrinter, maps.MapPrinter):
 
 
 def launch(task: Scan, call: Call) -> KernelLaunch:
-    columns = max(1 << (task.sizes[0] - 1).bit_length(), 16)
+    columns = power_of_two(task.sizes[0], 16)
     tile = Tile(max(_WARP_ELEMENTS // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
     return maps.launch(task, call, tile, _Printer)

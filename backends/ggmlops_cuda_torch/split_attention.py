@@ -3,7 +3,6 @@
 A part is a row of f32: the weighted sum of its values, its highest score, and the sum of its weights.
 """
 
-import triton
 import triton.language as tl
 
 from ggmlops.backend import Call, Replay
@@ -12,6 +11,7 @@ from .access import converted, hidden, revealed, wait_for_turn
 from .compiler import KernelLaunch, in_turn, index_type, jit, typed
 from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
 from .tasks import SplitAttention, padded
+from .tiling import power_of_two
 
 
 @jit
@@ -102,7 +102,7 @@ def launch(split: SplitAttention, call: Call) -> Replay:
         _attend, (rows * splits,), args, shared | options | {"num_warps": 8, "num_stages": 1}
     )
     joining = shared | {
-        "SPLITS": max(triton.next_power_of_2(splits), 8),
+        "SPLITS": power_of_two(splits, 8),
         "num_warps": 1 if splits <= 8 else 4,
     }
     args = [dst, parts, sinks, widths[1], sizes, steps[0], steps[-1]]

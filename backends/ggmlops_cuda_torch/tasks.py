@@ -13,7 +13,7 @@ from ggmlops.kernels.products import Attention, Decoding, MatMul
 from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
 from ggmlops.types import QUANTISED
 
-from .tiling import Ored
+from .tiling import Ored, power_of_two
 
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 DECODING = Decoding("f16", panel=2**26, few_columns=4, wide=True)
@@ -23,7 +23,7 @@ _ROWS_WORTH_A_COPY = 256
 _FEW_QUERIES = 2
 _BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 8192, 32, 1024
 _ELEMENTS_WORTH_A_TABLE = 2**19
-_ONE_LAUNCH, _SMALL_REDUCTION = 2**14, 2**18
+_SMALL_REDUCTION = 2**18
 _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
 
 
@@ -66,13 +66,13 @@ def repeat_back(node: Tensor) -> list[Map]:
 
 def sums(node: Tensor) -> list[Map]:
     """A small sum that needs two launches anyway is spread over the whole GPU, a warp to a part."""
-    is_spread = node.layout.count == 1 and _ONE_LAUNCH < node.src[0].layout.count <= _SMALL_REDUCTION
-    return reduction.sums(node, along_row=512 if is_spread else _ONE_LAUNCH)
+    is_spread = node.layout.count == 1 and reduction.ALONG_ROW < node.src[0].layout.count <= _SMALL_REDUCTION
+    return reduction.sums(node, along_row=512) if is_spread else reduction.sums(node)
 
 
 def argmax(node: Tensor) -> list[Map]:
-    is_spread = node.src[0].layout.count <= _SMALL_REDUCTION and node.src[0].ne[0] > 4096
-    return sorting.sort(node, argmax_part=2048 if is_spread else 4096)
+    is_spread = node.src[0].layout.count <= _SMALL_REDUCTION and node.src[0].ne[0] > sorting.ARGMAX_PART
+    return sorting.sort(node, argmax_part=2048) if is_spread else sorting.sort(node)
 
 
 def rope(node: Tensor) -> list[Map]:
@@ -123,7 +123,7 @@ class AttentionTile(NamedTuple):
 
 def padded(width: int) -> int:
     """Triton's blocks are powers of two, and those of a product at least 16."""
-    return max(1 << (width - 1).bit_length(), 16)
+    return power_of_two(width, 16)
 
 
 def choose_tile(task: Attention) -> AttentionTile:

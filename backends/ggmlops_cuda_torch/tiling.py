@@ -52,6 +52,11 @@ def fill(n: int, step: int) -> float:
     return n / (-(-n // step) * step)
 
 
+def power_of_two(n: int, least: int) -> int:
+    """The size of a block that holds `n`."""
+    return max(1 << (n - 1).bit_length(), least)
+
+
 def _terms(address: Expr) -> list[Expr]:
     if address.op == "add":
         return [term for each in address.args for term in _terms(each)]
@@ -88,7 +93,7 @@ def _reducing_tile(task: Map, on_gpu: bool) -> Tile:
     if task.sizes[1] > 1 and not any(ROW in each.free for each in task.reductions):
         return Tile(4096 // columns, columns)  # many rows, which share the reductions
     if on_gpu and has_few_rows and width <= 512 and not any(COLUMN in each.free for each in task.stores):
-        return Tile(1, max(1 << (width - 1).bit_length(), 32), 1)  # a lone warp needs no barrier
+        return Tile(1, power_of_two(width, 32), 1)  # a lone warp needs no barrier
     return Tile(max(1024 // columns, 1), columns, 8 if columns > 1024 and not task.scans_rows else 4)
 
 

@@ -11,7 +11,7 @@ from .expr import COLUMN, INDEX, Expr, arg, fold, over_row, real, stride, where
 from .tasks import Map, Strided, lowers, views
 
 # Terms in one partial sum. A long sum goes in stages, which spreads it over the device and keeps it accurate.
-_ALONG_ROW = 16384
+ALONG_ROW = 16384
 _DOWN_COLUMN = 16
 
 
@@ -22,7 +22,7 @@ def total(
     divisor: int = 1,
     offset: int = 0,
     down_column: Sequence[int] = (_DOWN_COLUMN,),
-    along_row: int = _ALONG_ROW,
+    along_row: int = ALONG_ROW,
 ) -> list[Map]:
     """Sum `term` of the sources, or the one source, over the axes on which `dst` has stride 0.
 
@@ -103,7 +103,7 @@ def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:
 
 
 @lowers("SUM SUM_ROWS MEAN COUNT_EQUAL")
-def sums(node: Tensor, along_row: int = _ALONG_ROW) -> list[Map]:
+def sums(node: Tensor, along_row: int = ALONG_ROW) -> list[Map]:
     (dst, *sources), name = views(node), node.op.name
     sizes = sources[0].sizes
     if 0 in sizes:

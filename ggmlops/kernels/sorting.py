@@ -16,7 +16,7 @@ from .tasks import Map, Strided, lowers, optional_view, views
 # The bits of a float type without the sign, and those of its infinity.
 MAGNITUDES = {"f32": (0x7FFFFFFF, 0x7F800000), "f16": (0x7FFF, 0x7C00), "bf16": (0x7FFF, 0x7F80)}
 _ONE_STAGE, _FIRST_RUN, _RUNS_MERGED = 256, 32, 4
-_ARGMAX_PART = 4096
+ARGMAX_PART = 4096
 _LAST = 2**31 - 1  # after every key and every index
 _OUTER = INDEX[1:4]
 
@@ -119,7 +119,7 @@ def sort_views(node: Tensor) -> tuple[Strided, Strided]:
 
 
 @lowers("ARGMAX ARGSORT TOP_K")
-def sort(node: Tensor, argmax_part: int = _ARGMAX_PART) -> list[Map]:
+def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
     dst, src = sort_views(node)
     entries, (wanted, *outer) = _Entries.of(src, descends(node)), dst.sizes
     if wanted == 1:
