@@ -1,5 +1,6 @@
 """Reads GGUF files. The header is parsed here, since the gguf package takes seconds over a vocabulary."""
 
+import math
 import mmap
 import os
 import struct
@@ -20,6 +21,7 @@ LONGEST_EAGER_ARRAY = 1024
 MOST_ENTRIES = 2**20  # keys, and tensors
 LONGEST_NAME = 2**16 - 1  # bytes
 DEEPEST_ARRAY = 8
+MOST_AXES = 16
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -137,7 +139,11 @@ class _Reader:
 
     def tensor_place(self) -> tuple[Layout, int, int]:
         """The layout, the rank, and the offset in the file's data."""
-        ne = [self.number("q") for _ in range(self.at_most(4, "axes", "I"))] or [1]
+        ne = [self.number("q") for _ in range(self.at_most(MOST_AXES, "axes", "I"))] or [1]
+        if min(ne) < 0:
+            raise self.fail(f"is invalid: ne must not be negative, got {ne}")
+        if len(ne) > 4:  # such as the kernel of a 3D convolution, which ggml takes folded in this way
+            ne = [*ne[:3], math.prod(ne[3:])]
         if (number := self.number("I")) not in TYPE_NAMES:
             raise self.fail(f"has the type number {number}, which ggml 1.0.0 does not have")
         try:
@@ -151,6 +157,7 @@ def load_gguf(path: str | os.PathLike[str]) -> GgufFile:
 
     Tensors are mapped, not read, and keep their types. The file is never written, and must not change while
     they are in use. An array of more than 1,024 items is a sequence that is decoded on first use.
+    A tensor of more than four axes has its leading ones, in NumPy's order, folded into one.
     """
     path = os.fspath(path)
     try:

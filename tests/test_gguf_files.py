@@ -84,6 +84,13 @@ def test_tensors_are_mapped_and_the_file_is_never_written(model):
     assert set(bias.numpy()) == {3} and model.read_bytes() == before
 
 
+@pytest.mark.parametrize("leading", [(4, 3), (2, 3, 2)])
+def test_the_leading_axes_beyond_four_are_folded(tmp_path, leading):
+    kernel = np.arange(12 * 30, dtype=np.float16).reshape(*leading, 2, 3, 5)
+    file = gg.load_gguf(write(tmp_path / "video.gguf", lambda writer: writer.add_tensor("kernel", kernel)))
+    assert np.array_equal(file.tensors["kernel"].numpy(), kernel.reshape(12, 2, 3, 5))
+
+
 def test_a_long_array_is_decoded_on_first_use(model):
     tokens = gg.load_gguf(model).metadata["tokens"]
     assert isinstance(tokens, LazyArray) and len(tokens) == 1100 and "_items" not in vars(tokens)
@@ -191,7 +198,8 @@ FLAG = text(b"flag") + struct.pack("<I?", 7, True)
         (by_hand([text(b"k") + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 9]), "more than 8 deep"),
         (by_hand([text(b"general.alignment") + struct.pack("<II", 4, 24)]), "a power of two, got 24"),
         (by_hand([], [entry(b"t", 0, 1)] * 2), "the tensor 't' appears twice"),
-        (by_hand([], [entry(b"t", 0, 1, 1, 1, 1, 1)]), "has 5 axes"),
+        (by_hand([], [entry(b"t", 0, *[1] * 17)]), "has 17 axes"),
+        (by_hand([], [entry(b"t", 0, 1, 1, 1, -1, -1)]), "must not be negative"),
         (by_hand([], [entry(b"t", 4, 32)]), "the type number 4"),
         (by_hand([], [entry(b"t", 2, 33)]), "the tensor 't' is invalid: .* multiple of 32"),
         (by_hand([], [entry(b"t", 0, -1)]), "must not be negative"),
