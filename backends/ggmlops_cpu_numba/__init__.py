@@ -4,7 +4,7 @@ from ggmlops.gates import KernelBackend
 from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
 
-from .gate import kernels
+from .supports import kernels
 
 backend = KernelBackend(
     "cpu-numba",

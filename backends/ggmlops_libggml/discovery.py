@@ -9,7 +9,7 @@ from ggmlops.graph import Tensor
 from ggmlops.threads import thread_count
 from ggmlops.upstream import Numbering, RealGgml
 
-from . import gate
+from . import supports
 from .device import GgmlDevice
 from .library import endpoint, named
 
@@ -27,7 +27,8 @@ class GgmlBackend(RealGgml):
     def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:
         if not node.computes:
             return YES
-        return gate.verdict(named(), which if which and endpoint(which) else self.find(which).which, node)
+        which = which if which and endpoint(which) else self.find(which).which
+        return supports.verdict(named(), which, node)
 
     def discover(self) -> Iterator[DeviceInfo]:
         library = named()

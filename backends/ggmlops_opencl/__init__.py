@@ -3,7 +3,7 @@
 from ggmlops.gates import KernelBackend
 from ggmlops.kernels.tasks import Map
 
-from .gate import kernels
+from .supports import kernels
 
 backend = KernelBackend(
     "opencl",

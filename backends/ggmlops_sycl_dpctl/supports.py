@@ -1,6 +1,6 @@
 """What sycl-dpctl runs."""
 
-from ggmlops_clc.gate import shared_kernels
+from ggmlops_clc.supports import shared_kernels
 
 kernels = shared_kernels()
 kernels.add("REPEAT_BACK", ["f32"])  # as in llama.cpp #16734
