@@ -3,30 +3,19 @@
 import csv
 import json
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from rich import box
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table as RichTable
-from rich.text import Text
+import typer
 
 from ..checking.results import SCHEMA
+from .terminal import table_lines
 
 _Item = TypeVar("_Item")
-_COLOURS = {
-    "yes": "green",
-    "passed": "green",
-    "partly": "yellow",
-    "claimed": "blue",
-    "no": "red",
-    "failed": "red",
-    "crashed": "red",
-}
 
 
 class Format(StrEnum):
@@ -91,24 +80,20 @@ def _spreadsheet_text(cell: object) -> object:
 
 
 def _to_terminal(parts: Sequence[Table | str]) -> None:
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)  # a pipe gets whole lines
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None  # a pipe gets whole lines
     for part in parts:
         if isinstance(part, str):
-            console.print(Text(_printable(part)), soft_wrap=True)
-            continue
-        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for column in part.columns:
-            table.add_column(Text(_printable(column)), overflow="fold")
-        for row in part.rows:
-            table.add_row(
-                *(Text(_printable(cell), _COLOURS.get(str(cell).split(":")[0], "")) for cell in row)
-            )
-        console.print(table)
+            print(_printable(part))
+        else:
+            rows = [[_printable(cell) for cell in row] for row in (part.columns, *part.rows)]
+            typer.echo("\n".join(table_lines(rows, width)))  # which makes colours work on Windows too
 
 
 def progress(items: Sequence[_Item], label: str) -> Iterable[_Item]:
-    console = Console(stderr=True)
+    if not sys.stderr.isatty():
+        return items
+    from rich.console import Console  # here, since most commands have no use for it and it is slow to load
+    from rich.progress import track
+
     # No refresh thread: it would take time from whatever is being measured.
-    return track(
-        items, label, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    )
+    return track(items, label, console=Console(stderr=True), transient=True, auto_refresh=False)
