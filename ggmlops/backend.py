@@ -32,10 +32,11 @@ YES = Verdict(True)
 
 
 class Coverage(NamedTuple):
-    """How much of an op a backend accepts, with the limits in words."""
+    """How much of an op a backend accepts, with the limits in words and the reasons for them."""
 
     level: Literal["yes", "partly", "no"]
     limits: str = ""
+    why: str = ""
 
 
 @dataclass(frozen=True)

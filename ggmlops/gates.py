@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
 from .backend import YES, Backend, Call, Coverage, Device, DeviceInfo, Verdict
-from .descriptors import Op, registry
-from .errors import DeviceError, UnsupportedOpError
+from .descriptors import Op, registry, require
+from .errors import DeviceError, GraphError, UnsupportedOpError, unknown
 from .graph import Tensor
 from .kernels import LOWERINGS
 from .kernels.tasks import SCRATCH, Lowering, Task
-from .types import TYPES, in_words
+from .types import TYPES, in_words, type_info
 
 _REMEMBERED_NODES = 4096
 
@@ -28,95 +28,151 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """Nodes of an op that a backend does not take: all of them, unless a field narrows that."""
+
+    why: str = ""
+    modes: Mapping[str, Any] = field(default_factory=dict)
+    types_other_than: Sequence[str] = ()
+    when: Limit | None = None
+
+    def of(self, node: Tensor) -> str | None:
+        """What the backend lacks for this node, or None if the refusal does not cover it."""
+        if self.types_other_than:
+            other = [each.type for each in (*node.parents, node) if each.type not in self.types_other_than]
+            return f"takes {self.in_words()}, not type={other[0]}" if other else None
+        if self.when:
+            breach = self.when.breach(node)
+            return None if breach is None else f"has {self.when.rule}: {breach}"
+        if any(node.params[name] != mode for name, mode in self.modes.items()):
+            return None
+        return f"has no kernel for {self._modes_in_words()}" if self.modes else "has no kernel"
+
+    def in_words(self) -> str:
+        """The limit on the op. It is empty if nothing is left."""
+        if self.types_other_than:
+            return f"{in_words(self.types_other_than)} only"
+        if self.when:
+            return self.when.rule
+        return f"not {self._modes_in_words()}" if self.modes else ""
+
+    def _modes_in_words(self) -> str:
+        return " with ".join(f"{name}={mode}" for name, mode in self.modes.items())
+
+
+@dataclass(frozen=True)
 class Kernel:
-    """A way to run an op, and the nodes that it accepts."""
+    """A way to run an op. `gaps` are the types and modes that it does not list."""
 
     lower: Lowering
     types: Sequence[str]
-    modes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    limits: Sequence[Limit] = ()
+    gaps: Sequence[Refusal]
 
-    def handled_modes(self, op: Op) -> dict[str, Sequence[Any]]:
-        return {param.name: self.modes.get(param.name, param.modes[:1]) for param in op.params if param.modes}
-
-    def refusal(self, node: Tensor) -> str | None:
-        for tensor in (*node.parents, node):
-            if tensor.type not in self.types:
-                return f"takes {in_words(self.types)} only, not type={tensor.type}"
-        for name, handled in self.handled_modes(node.op).items():
-            if node.params[name] not in handled:
-                return f"has no kernel for {name}={node.params[name]}"
-        for limit in self.limits:
-            if (breach := limit.breach(node)) is not None:
-                return f"has {limit.rule}: {breach}"
-        return None
-
-    def limits_in_words(self, op: Op) -> list[str]:
-        words = [] if set(op.types) <= set(self.types) else [f"{in_words(self.types)} only"]
-        handled = self.handled_modes(op)
+    @classmethod
+    def of(cls, op: Op, lower: Lowering, types: Sequence[str], modes: Mapping[str, Sequence[Any]]) -> Kernel:
+        gaps = [Refusal(types_other_than=types)]
         for param in op.params:
-            words += [f"not {param.name}={mode}" for mode in param.modes if mode not in handled[param.name]]
-        return words + [limit.rule for limit in self.limits]
+            handled = modes.get(param.name, param.modes[:1])
+            gaps += [Refusal(modes={param.name: mode}) for mode in param.modes if mode not in handled]
+        return cls(lower, types, gaps)
 
 
 class KernelTable:
-    """A backend's kernels. The gate is derived from it, so the two cannot disagree.
+    """A backend's kernels and refusals. The gate is derived from it, so the two cannot disagree.
 
-    An op that this table says nothing about is looked up in `base`.
+    It has all that `base` has, except for the kernels that it replaces. Ops are named with spaces between.
     """
 
     def __init__(self, base: KernelTable | None = None) -> None:
         self._base = base
-        self._kernels: dict[str, list[Kernel]] = {}
+        self._kernels: dict[str, Kernel] = {}
+        self._refusals: dict[str, list[Refusal]] = {}
 
     def add(
+        self, ops: str, types: Sequence[str], lower: Lowering | None = None, /, **modes: Sequence[Any]
+    ) -> None:
+        """Run the ops in these types and modes, by `lower` or else by their shared lowering.
+
+        A flag or an enum that `modes` leaves out is accepted only in its plain value.
+        """
+        named = [registry[name] for name in ops.split()]
+        modes = {name: _checked_modes(named, name, listed) for name, listed in modes.items()}
+        for op in named:
+            self._kernels[op.name] = Kernel.of(op, lower or LOWERINGS[op.name], _checked_types(types), modes)
+
+    def relower(self, ops: str, lower: Lowering, /, **modes: Sequence[Any]) -> None:
+        """Run the ops by another lowering, in the base's types. It lists its own modes, as for `add`."""
+        named = [registry[name] for name in ops.split()]
+        modes = {name: _checked_modes(named, name, listed) for name, listed in modes.items()}
+        for op in named:
+            if (shared := self.kernel(op)) is None:
+                raise GraphError(f"{op.name} has no kernel to replace; use add")
+            self._kernels[op.name] = Kernel.of(op, lower, shared.types, modes)
+
+    def refuse(
         self,
         ops: str,
-        types: Sequence[str],
-        lower: Lowering | None = None,
-        limits: Sequence[Limit] = (),
-        **modes: Sequence[Any],
+        /,
+        *,
+        why: str,
+        when: Limit | None = None,
+        types_other_than: Sequence[str] = (),
+        **modes: Any,
     ) -> None:
-        """Accept the ops, separated by spaces, in these types and modes. The first entry to say yes runs.
+        """Refuse the ops: wholly, or in these modes, or in other types, or `when` a limit is broken.
 
-        Without `lower` the op goes through its shared family. A flag or an enum that `modes` leaves out is
-        accepted only in its plain value.
+        `why` gives the reason and its source, which verdicts and `ggmlops ops` show.
         """
-        for name in ops.split():
-            kernel = Kernel(lower or LOWERINGS[name], types, modes, limits)
-            self._kernels.setdefault(registry[name].name, []).append(kernel)
-
-    def relower(self, ops: str, lower: Lowering) -> None:
-        """Accept what the base does of these ops, and run them by another lowering."""
+        require(why, f"the refusal of {ops} needs a reason")
+        kinds = sum(map(bool, (when, types_other_than, modes)))
+        require(kinds <= 1, f"a refusal of {ops} takes only one of when, types_other_than and modes")
         for op in (registry[name] for name in ops.split()):
-            self._kernels[op.name] = [replace(each, lower=lower) for each in self.entries(op)]
+            checked = {name: _checked_modes([op], name, [mode])[0] for name, mode in modes.items()}
+            refusal = Refusal(why, checked, _checked_types(types_other_than), when)
+            self._refusals.setdefault(op.name, []).append(refusal)
 
-    def refuse(self, ops: str) -> None:
-        """Take none of the base's kernels for these ops."""
-        self._kernels |= {registry[name].name: [] for name in ops.split()}
+    def kernel(self, op: Op) -> Kernel | None:
+        return self._kernels.get(op.name) or (self._base.kernel(op) if self._base else None)
 
-    def entries(self, op: Op) -> Sequence[Kernel]:
-        if op.name in self._kernels or self._base is None:
-            return self._kernels.get(op.name, ())
-        return self._base.entries(op)
+    def stated(self, op: Op) -> list[Refusal]:
+        return [*self._refusals.get(op.name, ()), *(self._base.stated(op) if self._base else ())]
 
-    def choose(self, node: Tensor) -> Kernel | str:
-        """The kernel that accepts the node, or why the last and most general one does not."""
-        refusal: str | None = "has no kernel"
-        for kernel in self.entries(node.op):
-            if (refusal := kernel.refusal(node)) is None:
-                return kernel
-        return str(refusal)
+    def refusals(self, op: Op) -> list[Refusal]:
+        """The stated ones, and then whatever the kernel does not list."""
+        kernel = self.kernel(op)
+        return [*self.stated(op), *(kernel.gaps if kernel else [Refusal()])]
+
+    def objection(self, node: Tensor) -> str | None:
+        """Why the node is refused, or None if it is not."""
+        for refusal in self.refusals(node.op):
+            if lack := refusal.of(node):
+                return f"{lack} ({refusal.why})" if refusal.why else lack
+        return None
 
     def coverage(self, op: Op) -> Coverage:
         if op.is_view:
             return Coverage("yes")
-        limits = [kernel.limits_in_words(op) for kernel in self.entries(op)]
-        if not limits:
-            return Coverage("no")
-        if not all(limits):
-            return Coverage("yes")
-        return Coverage("partly", "; or ".join("; ".join(words) for words in limits))
+        refusals = [
+            each
+            for each in self.refusals(op)
+            if not (each.types_other_than and set(op.types) <= set(each.types_other_than))
+        ]
+        limits = dict.fromkeys(each.in_words() for each in refusals)
+        why = "; ".join(dict.fromkeys(each.why for each in refusals if each.why))
+        if "" in limits:
+            return Coverage("no", "", why)
+        return Coverage("partly", "; ".join(limits), why) if limits else Coverage("yes")
+
+
+def _checked_types(types: Sequence[str]) -> tuple[str, ...]:
+    return tuple(type_info(name).name for name in types)
+
+
+def _checked_modes(ops: Sequence[Op], name: str, modes: Sequence[Any]) -> list[Any]:
+    """Values of a flag or an enum that at least one of the ops has."""
+    params = {param.name: param for op in ops for param in op.params if param.modes}
+    require(name in params, f"{' '.join(op.name for op in ops)}: {unknown('mode', name, params)}")
+    return [params[name].checked(mode) for mode in modes]
 
 
 class KernelBackend(Backend):
@@ -145,9 +201,9 @@ class KernelBackend(Backend):
         self._lowered: dict[object, Sequence[Task]] = {}
 
     def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:
-        if not node.computes or isinstance(chosen := self.kernels.choose(node), Kernel):
+        if not node.computes or (objection := self.kernels.objection(node)) is None:
             return YES
-        return Verdict(False, f"{node.op.name} on {self.name} {chosen}")
+        return Verdict(False, f"{node.op.name} on {self.name} {objection}")
 
     def coverage(self, op: Op) -> Coverage:
         return self.kernels.coverage(op)
@@ -161,7 +217,7 @@ class KernelBackend(Backend):
             *(each and (each.layout, each.view_offs % 16) for each in (node, *node.src)),
         )
         if (tasks := self._lowered.get(key)) is None:
-            if not isinstance(kernel := self.kernels.choose(node), Kernel):
+            if (kernel := self.kernels.kernel(node.op)) is None or self.kernels.objection(node):
                 raise UnsupportedOpError(self.supports_op(node).reason)
             if len(self._lowered) >= _REMEMBERED_NODES:
                 self._lowered.clear()

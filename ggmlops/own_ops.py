@@ -47,7 +47,7 @@ def register_op(op: Op, kernel: Lowering | None = None) -> Op:
     _check_words(op)
     op = registry.add(replace(op, beyond_ggml=lambda node: "it is not one of ggml's ops"))
     if kernel:
-        portable.kernels.add(name, op.types, kernel, (), **{p.name: p.modes for p in op.params if p.modes})
+        portable.table.add(name, op.types, kernel, **{p.name: p.modes for p in op.params if p.modes})
     else:
         if not isinstance(host := backends().get(LAST_RESORT), NumpyBackend):
             register_backend(host := NumpyBackend())

@@ -1,83 +1,128 @@
-"""The kernels that are written once, as formulas, and so run on every backend built from a KernelTable.
+"""The lowerings that are written once, as formulas, and so run on every backend built from a KernelTable.
 
-A backend starts from this table, and then narrows, replaces or refuses single ops in its own gate.
+A backend's supports.py starts from this table. Modes are written out, and never taken from a descriptor,
+so that a new one is refused until its lowering handles it.
 """
 
 from .gates import KernelTable, Limit
 from .kernels.activations import GLU_OPS, UNARY_OPS
-from .kernels.recurrent import SCAN_MODES, SCAN_OPS, too_wide
+from .kernels.recurrent import SCAN_OPS, too_wide
 from .kernels.scanning import WIDEST_STATE
 from .ops.gradients import GET_ROWS_BACK
-from .ops.pooling import POOLS
-from .ops.products import ACCUMULATORS, HINTS, OPERANDS
-from .ops.rearranging import TRIANGLES
-from .ops.rotary import ROPE_MODES
 from .types import FLOATS, INTEGERS, PLAIN, QUANTISED, WRITTEN
 
-kernels = KernelTable()
+table = KernelTable()
 
-# Elementwise
-kernels.add("ADD", FLOATS + QUANTISED)
-kernels.add("SUB MUL DIV SCALE CLAMP", FLOATS)
-kernels.add(UNARY_OPS, FLOATS)
-kernels.add(GLU_OPS, FLOATS, swapped=(False, True))
-kernels.add("ADD_REL_POS", FLOATS, inplace=(False, True))
-kernels.add("FILL ARANGE TIMESTEP_EMBEDDING", FLOATS)
-kernels.add("ADD_ID", (*FLOATS, "i32"))
-kernels.add("ACC", FLOATS, inplace=(False, True))
+# binary
+table.add("ADD", FLOATS + QUANTISED)
+table.add("SUB MUL DIV", FLOATS)
+table.add("ADD_ID", (*FLOATS, "i32"))
 
-# Rotations
-kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), mode=[*ROPE_MODES], no_trunc=(False, True))
+# unary
+table.add(UNARY_OPS, FLOATS)
+table.add("SCALE CLAMP", FLOATS)
 
-# Copies and index remaps
-kernels.add("REPEAT PAD_REFLECT_1D", PLAIN)
-kernels.add("CPY CONT DUP CONCAT GET_ROWS", PLAIN + QUANTISED)
-kernels.add("SET_ROWS", PLAIN + WRITTEN)
-kernels.add("PAD", PLAIN, circular=(False, True))
-kernels.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
-kernels.add("DIAG ROLL", PLAIN)
-kernels.add("TRI", PLAIN, triangle=[*TRIANGLES])
-kernels.add("SET", PLAIN, inplace=(False, True))
+# glu
+table.add(GLU_OPS, FLOATS, swapped=(False, True))
 
-# Reductions
-kernels.add("SUM SUM_ROWS MEAN L2_NORM GROUP_NORM", FLOATS)
-kernels.add("COUNT_EQUAL", INTEGERS)
-kernels.add("REPEAT_BACK", PLAIN)
-kernels.add("NORM RMS_NORM SOFT_MAX", FLOATS)
+# copy
+table.add("CPY CONT DUP", PLAIN + QUANTISED)
+table.add("CONCAT", PLAIN + QUANTISED)
+table.add("SET", PLAIN, inplace=(False, True))
+table.add("ACC", FLOATS, inplace=(False, True))
 
-# Sorts
-kernels.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "desc"))
+# fill
+table.add("FILL ARANGE TIMESTEP_EMBEDDING", FLOATS)
+table.add("DIAG", PLAIN)
+table.add("TRI", PLAIN, triangle=("upper_diag", "upper", "lower_diag", "lower"))
 
-# Products: these lower to MatMul and Attention, the two tasks that each backend writes by hand
-kernels.add("MUL_MAT", FLOATS + QUANTISED, prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS], hint=[*HINTS])
-kernels.add("MUL_MAT_ID", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS], prec_src=[*OPERANDS])
-kernels.add("OUT_PROD LIGHTNING_INDEXER", FLOATS + QUANTISED)
-kernels.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=[*ACCUMULATORS])
-kernels.add("CONV_2D CONV_3D CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D", FLOATS)
+# pad
+table.add("PAD", PLAIN, circular=(False, True))
+table.add("PAD_REFLECT_1D", PLAIN)
+table.add("ROLL", PLAIN)
 
-# Scans
-kernels.add("CUMSUM", FLOATS)
-_NARROW = Limit(f"rows of state of up to {WIDEST_STATE} elements", too_wide)
-kernels.add(SCAN_OPS, (*FLOATS, "i32"), None, [_NARROW], **SCAN_MODES)
+# repeat
+table.add("REPEAT REPEAT_BACK", PLAIN)
 
-# Training
-kernels.add("SILU_BACK SIGMOID_BACK RMS_NORM_BACK SOFT_MAX_BACK", FLOATS)
-kernels.add("CROSS_ENTROPY_LOSS CROSS_ENTROPY_LOSS_BACK OPT_STEP_ADAMW OPT_STEP_SGD", FLOATS)
-kernels.add("GET_ROWS_BACK", GET_ROWS_BACK.types)
+# rows
+table.add("GET_ROWS", PLAIN + QUANTISED)
+table.add("SET_ROWS", PLAIN + WRITTEN)
+table.add("GET_ROWS_BACK", GET_ROWS_BACK.types)
 
-# Hyper-connections
-kernels.add("DSV4_HC_COMB DSV4_HC_PRE DSV4_HC_POST", FLOATS, gated=(False, True))
+# reduce
+table.add("SUM SUM_ROWS MEAN", FLOATS)
+table.add("COUNT_EQUAL", INTEGERS)
+table.add("CUMSUM", FLOATS)
 
-# Sliding windows
-kernels.add("SSM_CONV", FLOATS)
-kernels.add("CONV_2D_DW", FLOATS)
-kernels.add("IM2COL IM2COL_BACK", FLOATS, is_2D=(False, True))
-kernels.add("IM2COL_3D COL2IM_1D", FLOATS)
-kernels.add("POOL_1D POOL_2D POOL_2D_BACK", FLOATS, op=[*POOLS])
-kernels.add(
+# norm
+table.add("NORM RMS_NORM L2_NORM GROUP_NORM", FLOATS)
+
+# softmax
+table.add("SOFT_MAX", FLOATS)
+
+# rope
+table.add(
+    "ROPE ROPE_BACK",
+    (*FLOATS, "i32"),
+    mode=("normal", "neox", "mrope", "vision", "imrope"),
+    no_trunc=(False, True),
+)
+
+# matmul: these lower to MatMul, which each backend writes by hand
+table.add(
+    "MUL_MAT",
+    FLOATS + QUANTISED,
+    prec_acc=("default", "f32", "bf16", "f16"),
+    prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
+    hint=("none", "hadamard"),
+)
+table.add(
+    "MUL_MAT_ID",
+    (*FLOATS, *QUANTISED, "i32"),
+    prec_acc=("default", "f32", "bf16", "f16"),
+    prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
+)
+table.add("OUT_PROD", FLOATS + QUANTISED)
+
+# attention: likewise Attention
+table.add("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=("default", "f32", "bf16", "f16"))
+table.add("LIGHTNING_INDEXER", FLOATS + QUANTISED)
+
+# conv
+table.add("CONV_2D CONV_3D CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D", FLOATS)
+table.add("CONV_2D_DW", FLOATS)
+
+# im2col
+table.add("IM2COL IM2COL_BACK", FLOATS, is_2D=(False, True))
+table.add("IM2COL_3D COL2IM_1D", FLOATS)
+
+# pool
+table.add("POOL_1D POOL_2D POOL_2D_BACK", FLOATS, op=("max", "avg"))
+
+# upscale
+table.add(
     "UPSCALE",
     FLOATS,
     mode=("nearest", "bilinear", "bicubic"),
     align_corners=(False, True),
     antialias=(False, True),
 )
+
+# window
+table.add("WIN_PART WIN_UNPART GET_REL_POS", FLOATS)
+table.add("ADD_REL_POS", FLOATS, inplace=(False, True))
+
+# sort
+table.add("ARGMAX ARGSORT TOP_K TOP_K_MASK", (*FLOATS, "i32"), order=("asc", "desc"))
+
+# ssm
+table.add("SSM_CONV", FLOATS)
+table.add(SCAN_OPS, (*FLOATS, "i32"), right=(False, True), upper=(False, True), uni=(False, True))
+wide_state = Limit(f"rows of state of up to {WIDEST_STATE} elements", too_wide)  # for a GPU's table
+
+# hyper-connections
+table.add("DSV4_HC_COMB DSV4_HC_PRE DSV4_HC_POST", FLOATS, gated=(False, True))
+
+# train
+table.add("SILU_BACK SIGMOID_BACK RMS_NORM_BACK SOFT_MAX_BACK", FLOATS)
+table.add("CROSS_ENTROPY_LOSS CROSS_ENTROPY_LOSS_BACK OPT_STEP_ADAMW OPT_STEP_SGD", FLOATS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ggmlops as gg
 from ggmlops import ops
-from ggmlops.cli.capabilities import describe, support_table
+from ggmlops.cli.capabilities import describe, reasons_table, support_table
 from ggmlops.cli.output import Table, escaped, markdown
 from ggmlops.descriptors import Op
 from ggmlops.types import in_words
@@ -37,9 +37,11 @@ OPS_HEAD = """\
 SUPPORT_HEAD = """\
 # Support matrix
 
-`ggmlops ops` prints this table. "yes" means every valid node of the op: any of [its types](ops.md),
-parameters and strides. What a backend refuses [runs on cpu-numba](library.md#fallback).
-Most refusals [mirror ggml's](backends.md#gates)."""
+`ggmlops ops` prints the table of every op, and `ggmlops ops OP` the reasons too.
+"yes" means every valid node of the op: any of [its types](ops.md), parameters and strides.
+What a backend refuses [runs on cpu-numba](library.md#fallback). Each backend states its refusals
+in its `supports.py`, such as [opencl's](../backends/ggmlops_opencl/supports.py),
+and most [mirror ggml's](backends.md#gates)."""
 
 
 def ops_behind(function):
@@ -102,12 +104,14 @@ def reference_page():
 
 
 def support_page():
-    table = support_table([describe(op) for op in gg.registry.values()])
+    described = [describe(op) for op in gg.registry.values()]
+    table = support_table(described)
     levels = [
         [cell.partition(":")[0] for cell in column] for column in list(zip(*table.rows, strict=True))[1:]
     ]
     totals = [(level, *(column.count(level) for column in levels)) for level in ("yes", "partly", "no")]
-    return [SUPPORT_HEAD, markdown(Table(("ops", *table.columns[1:]), totals)), markdown(table)]
+    head = SUPPORT_HEAD, markdown(Table(("ops", *table.columns[1:]), totals))
+    return [*head, "## Refusals", markdown(reasons_table(described)), "## Every op", markdown(table)]
 
 
 def pages():

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 
 import pytest
 
@@ -52,7 +53,23 @@ def test_ops_has_every_op_with_its_limits(cli):
     ops = {each["op"]: each["backends"] for each in cli("ops --format json").json["ops"]}
     assert list(ops) == list(gg.registry)
     assert [ops["REPEAT_BACK"][name]["support"] for name in BACKENDS] == ["yes", "partly", "no", "partly"]
-    assert ops["PAD"]["opencl"] == {"support": "partly", "limits": "not circular=True"}
+    pad = ops["PAD"]["opencl"]
+    assert (pad["support"], pad["limits"]) == ("partly", "not circular=True") and "#16985" in pad["why"]
+
+
+def test_an_op_that_is_named_comes_with_the_reasons(cli):
+    assert re.search(r"^PAD +opencl +llama.cpp #16985: .* ignore the flag$", cli("ops pad").out, re.MULTILINE)
+
+
+@pytest.mark.usefixtures("libggml")
+def test_ops_takes_devices_and_asks_real_ggml(cli):
+    done = cli("ops pad arange reshape -d sycl -d ggml:CPU --format json")
+    pad, arange, reshape = (each["backends"] for each in done.json["ops"])
+    assert list(pad) == ["sycl-dpctl", "ggml:CPU"] and pad["sycl-dpctl"]["limits"] == "not circular=True"
+    verdicts = [bool(gg.supports_op("ggml:CPU", node)) for node in gg.registry["ARANGE"].samples()]
+    assert arange["ggml:CPU"]["limits"] == f"{sum(verdicts)} of {len(verdicts)} samples"
+    assert arange["ggml:CPU"]["support"] == "partly" and arange["ggml:CPU"]["why"]
+    assert reshape["ggml:CPU"]["support"] == "yes"
 
 
 def test_one_op_shows_its_op_params(cli):
@@ -166,6 +183,19 @@ def test_each_format(cli, command, cell):
     assert f"| {cell} |" in md.out and "\n|---|" in md.out
     head, *rows = csv.reader(io.StringIO(as_csv.out))
     assert {len(row) for row in rows} == {len(head)} and any(cell in row for row in rows)
+
+
+@pytest.mark.parametrize("command", ["ops", "ops PAD", "explain graph.py:wraps -d opencl"])
+@pytest.mark.parametrize("width", [80, 50])
+def test_a_table_fits_a_terminal_with_every_word_whole(cli, monkeypatch, command, width):
+    piped = cli(command).out
+    assert all(line == line.rstrip() for line in piped.splitlines())
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setenv("NO_COLOR", "1")
+    shown = cli(command).out
+    assert set(shown.replace("─", "").split()) == set(piped.replace("─", "").split())
+    assert max(len(line) for line in shown.splitlines() if "  " in line) <= width
 
 
 def test_a_cases_name_stays_text(cli):

@@ -37,7 +37,7 @@ class Faulty(KernelBackend):
             dst, src = views(node)
             return [elementwise(dst, [src], lambda x: gg.kernels.expr.maximum(x, node.params.min))]
 
-        kernels = KernelTable(portable.kernels)
+        kernels = KernelTable(portable.table)
         kernels.add("CLAMP", FLOATS, clamp)
         super().__init__("faulty", kernels, "ggmlops_cpu_numba.device", "")
 

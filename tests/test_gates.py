@@ -1,19 +1,24 @@
 """The gates that ggml's pull requests fix: each verdict, and where the node really runs."""
 
+import runpy
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 import pytest
 
 import ggmlops as gg
+from ggmlops import portable
 from ggmlops.backend import Call
 from ggmlops.checking.reference import evaluate
-from ggmlops.discovery import open_device
+from ggmlops.discovery import backends, open_device
 from ggmlops.gates import KernelBackend, KernelTable
+from ggmlops.kernels.scanning import WIDEST_STATE
 from support import BACKENDS, backend_of, iota
 
 FLOATS = ("f32", "f16", "bf16")
 CPU, CUDA, OPENCL, SYCL = BACKENDS
+COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 
 # The node, the backends that accept it, and a word of the others' reason.
 ROWS = {
@@ -87,3 +92,92 @@ def test_a_mode_that_a_kernel_does_not_list_is_refused():
     assert backend.supports_op(gg.pad(iota(3), 1))
     assert "circular=True" in backend.supports_op(gg.pad_circular(iota(3), 1)).reason
     assert "type=f16" in backend.supports_op(gg.pad(iota(3, type="f16"), 1)).reason
+
+
+def test_a_refusal_gives_its_reason_after_what_is_lacking():
+    reason = gg.supports_op(OPENCL, ROWS["pad_circular"][0]).reason
+    assert reason.startswith("PAD on opencl has no kernel for circular=True (llama.cpp #16985")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_refusal_is_stated_with_a_reason(backend):
+    """It fails for a type or a mode that a lowering has not listed."""
+    table = backends()[backend].kernels
+    for op in (gg.registry[name] for name in COMPUTING):
+        kernel = table.kernel(op)
+        assert set(op.types) <= set(kernel.types), op.name
+        assert [gap.modes for gap in kernel.gaps if gap.modes and not covered(gap, table.stated(op))] == []
+        assert all(each.why for each in table.stated(op))
+
+
+def covered(gap, stated):
+    return any(each.in_words() in ("", gap.in_words()) for each in stated)
+
+
+def test_a_new_mode_is_refused_until_the_lowering_lists_it(monkeypatch):
+    (op,) = [param for param in gg.registry["POOL_1D"].params if param.name == "op"]
+    monkeypatch.setitem(op.choices, "min", 2)
+    shared = runpy.run_path(portable.__file__, {"__package__": "ggmlops"}, "ggmlops.portable")["table"]
+    assert shared.objection(gg.pool_1d(iota(4), "min", 2, 2)) == "has no kernel for op=min"
+    assert shared.objection(gg.pool_1d(iota(4), "avg", 2, 2)) is None
+
+
+def test_a_lowering_that_replaces_another_lists_its_own_modes():
+    table = KernelTable(portable.table)
+    table.relower("PAD", lambda node: [])
+    assert table.objection(ROWS["pad_circular"][0]) == "has no kernel for circular=True"
+    assert table.objection(gg.pad(iota(3, type="i16"), 1)) is None
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda table: table.add("PDA", ["f32"]), "did you mean 'PAD'"),
+        (lambda table: table.add("PAD", ["f23"]), "unknown type 'f23'"),
+        (lambda table: table.add("PAD", ["f32"], cirular=(False, True)), "did you mean 'circular'"),
+        (lambda table: table.add("ROPE", ["f32"], mode=["noex"]), "did you mean 'neox'"),
+        (lambda table: table.relower("ROPE", print, mod=["neox"]), "did you mean 'mode'"),
+        (lambda table: table.refuse("PDA", why="a test"), "did you mean 'PAD'"),
+        (lambda table: table.refuse("PAD", cirular=True, why="a test"), "did you mean 'circular'"),
+        (lambda table: table.refuse("PAD CLAMP", circular=True, why="a test"), "CLAMP: unknown mode"),
+        (lambda table: table.refuse("ROPE", mode="noex", why="a test"), "did you mean 'neox'"),
+        (lambda table: table.refuse("PAD", types_other_than=["f23"], why="a test"), "unknown type"),
+        (lambda table: table.refuse("PAD", why=""), "needs a reason"),
+    ],
+)
+def test_a_misspelt_entry_is_refused_when_the_table_is_built(build, words):
+    with pytest.raises(gg.GraphError, match=words):
+        build(KernelTable(portable.table))
+
+
+def beyond_the_limits(op):
+    """Nodes that are too large to be samples."""
+    wide, f32 = WIDEST_STATE + 1, partial(gg.new_tensor, "f32")
+    row, square = f32([wide, 1, 1]), f32([wide * wide, 1])
+    one, ids = f32([1, 1, 1]), gg.new_tensor("i32", [1])
+    builders = {
+        "FLASH_ATTN_EXT": lambda: gg.flash_attn_ext(row, row, row, None, 1),
+        "SOLVE_TRI": lambda: gg.solve_tri(f32([wide, wide]), f32([1, wide]), True, True, False),
+        "RWKV_WKV6": lambda: gg.rwkv_wkv6(row, row, row, f32([wide, 1]), row, square),
+        "RWKV_WKV7": lambda: gg.rwkv_wkv7(row, row, row, row, row, row, square),
+        "GATED_LINEAR_ATTN": lambda: gg.gated_linear_attn(row, row, row, row, square, 1),
+        "GATED_DELTA_NET": lambda: gg.gated_delta_net(row, row, row, one, one, f32([wide, wide, 1, 1])),
+        "SSM_SCAN": lambda: gg.ssm_scan(row, one, one, one, row, row, ids),
+    }
+    return [builders[op]()] if op in builders else []
+
+
+@pytest.mark.parametrize("op", COMPUTING)
+def test_the_table_of_ops_agrees_with_the_gate(op):
+    """A "partly" needs a node that is accepted and one that is refused, for the reason that it shows."""
+    nodes = [*gg.registry[op].samples(), *beyond_the_limits(op)]
+    for backend in BACKENDS:
+        verdicts = [gg.supports_op(backend, node) for node in nodes]
+        level, limits, why = backends()[backend].coverage(gg.registry[op])
+        assert set(map(bool, verdicts)) == {"yes": {True}, "no": {False}, "partly": {True, False}}[level]
+        assert level == "yes" or backend != CPU
+        assert (bool(limits), bool(why)) == (level == "partly", level != "yes")
+        for reason in (verdict.reason for verdict in verdicts if not verdict):
+            assert reason.startswith(f"{op} on {backend} ")
+            assert any(limit.removeprefix("not ") in reason for limit in limits.split("; "))
+            assert any(reason.endswith(f"({each})") for each in why.split("; "))

@@ -35,7 +35,7 @@ def graph():
 @pytest.fixture(autouse=True)
 def _forget_registered_ops(monkeypatch):
     monkeypatch.setattr(gg.registry, "_ops", dict(gg.registry._ops))
-    monkeypatch.setattr(portable.kernels, "_kernels", dict(portable.kernels._kernels))
+    monkeypatch.setattr(portable.table, "_kernels", dict(portable.table._kernels))
 
 
 def own(name="MINE", reference=lambda node, a: a[..., ::-1], **fields):

@@ -11,7 +11,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case, from_record, samples, to_record
 from ggmlops.checking.check import check_case
 from ggmlops.discovery import open_device
-from support import BACKENDS, INTERPRETER, need_device
+from support import INTERPRETER, need_device
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
@@ -39,17 +39,6 @@ def test_samples_equal_the_reference(device, op):
     assert not faults, "\n".join(faults)
     has_kernel = opened.backend.coverage(gg.registry[op]).level != "no"
     assert bool(outcomes) == has_kernel
-
-
-@pytest.mark.parametrize("op", COMPUTING)
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_table_of_ops_agrees_with_the_gate(backend, op):
-    verdicts = [gg.supports_op(backend, node) for node in gg.registry[op].samples()]
-    level, limits = gg.discovery.backends()[backend].coverage(gg.registry[op])
-    assert set(map(bool, verdicts)) <= {"yes": {True}, "no": {False}, "partly": {True, False}}[level]
-    assert all(verdicts) or backend != "cpu-numba"
-    assert bool(limits) == (level == "partly")
-    assert all(op in verdict.reason and backend in verdict.reason for verdict in verdicts if not verdict)
 
 
 @pytest.mark.parametrize("op", COMPUTING)

@@ -1,9 +1,9 @@
-"""What both OpenCL C backends run."""
+"""The table that opencl and sycl-dpctl both start from. Each states its refusals in its own supports.py."""
 
 from ggmlops import portable
 from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
-from ggmlops.types import INTEGERS, PLAIN, QUANTISED
+from ggmlops.types import INTEGERS
 
 from . import block_dots
 
@@ -13,13 +13,13 @@ def _integer_conversion(node: Tensor) -> str | None:
     return f"{source} to {node.type}" if (source in INTEGERS) != (node.type in INTEGERS) else None
 
 
-def shared_kernels() -> KernelTable:
-    kernels = KernelTable(portable.kernels)
-    kernels.relower("MUL_MAT", block_dots.mul_mat)
-    kernels.add("PAD", PLAIN)  # not circular, as in llama.cpp #16985
-    kernels.refuse("WIN_PART WIN_UNPART GET_REL_POS")  # as in llama.cpp #17383
-    # As in llama.cpp #15783.
-    kernels.add(
-        "CPY", PLAIN + QUANTISED, limits=[Limit("no conversion between i32 and floats", _integer_conversion)]
-    )
-    return kernels
+between_i32_and_float = Limit("no conversion between i32 and floats", _integer_conversion)
+
+opencl_c = KernelTable(portable.table)
+opencl_c.relower(
+    "MUL_MAT",
+    block_dots.mul_mat,
+    prec_acc=("default", "f32", "bf16", "f16"),
+    prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
+    hint=("none", "hadamard"),
+)

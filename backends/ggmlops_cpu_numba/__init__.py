@@ -4,11 +4,11 @@ from ggmlops.gates import KernelBackend
 from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
 
-from .supports import kernels
+from .supports import table
 
 backend = KernelBackend(
     "cpu-numba",
-    kernels,
+    table,
     "ggmlops_cpu_numba.device",
     "pip install numba",
     aliases=("cpu",),

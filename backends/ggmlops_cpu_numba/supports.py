@@ -1,16 +1,19 @@
-"""What cpu-numba runs: everything."""
+"""What cpu-numba runs: every valid node. It refuses nothing, since every plan falls back to it."""
 
 from ggmlops import portable
 from ggmlops.gates import KernelTable
-from ggmlops.kernels.recurrent import SCAN_MODES, SCAN_OPS
-from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
-from ggmlops.types import FLOATS, QUANTISED
+from ggmlops.kernels.recurrent import SCAN_OPS
 
 from . import tasks
 
-kernels = KernelTable(portable.kernels)
-kernels.add(SCAN_OPS, (*FLOATS, "i32"), tasks.scan, (), **SCAN_MODES)
-kernels.add("ARGMAX ARGSORT TOP_K", (*FLOATS, "i32"), tasks.sort, order=("asc", "desc"))
-precisions = {"prec_acc": [*ACCUMULATORS], "prec_src": [*OPERANDS]}
-kernels.add("MUL_MAT", FLOATS + QUANTISED, tasks.mul_mat, (), hint=[*HINTS], **precisions)
-kernels.add("MUL_MAT_ID", (*FLOATS, *QUANTISED, "i32"), tasks.mul_mat_id, (), **precisions)
+table = KernelTable(portable.table)
+
+# Its own lowerings, each with the modes that it handles.
+_PRECISIONS = {
+    "prec_acc": ("default", "f32", "bf16", "f16"),
+    "prec_src": ("default", "f32", "bf16", "f16", "q8", "q4"),
+}
+table.relower("MUL_MAT", tasks.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
+table.relower("MUL_MAT_ID", tasks.mul_mat_id, **_PRECISIONS)
+table.relower("ARGMAX ARGSORT TOP_K", tasks.sort, order=("asc", "desc"))
+table.relower(SCAN_OPS, tasks.scan, right=(False, True), upper=(False, True), uni=(False, True))

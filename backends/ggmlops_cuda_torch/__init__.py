@@ -4,11 +4,11 @@ from ggmlops.gates import KernelBackend
 from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
 
-from .supports import kernels
+from .supports import table
 
 backend = KernelBackend(
     "cuda-torch",
-    kernels,
+    table,
     "ggmlops_cuda_torch.device",
     "install ggmlops with its [cuda] extra",
     aliases=("cuda",),

@@ -1,4 +1,4 @@
-"""What cuda-torch runs."""
+"""What cuda-torch refuses, and why. It runs every other valid node."""
 
 from functools import partial
 
@@ -7,10 +7,9 @@ from ggmlops.gates import KernelTable, Limit
 from ggmlops.graph import Tensor
 from ggmlops.kernels import convolution, normalisation, pooling, sliding
 from ggmlops.kernels.products import out_prod
+from ggmlops.kernels.recurrent import SCAN_OPS
 from ggmlops.kernels.scoring import lightning_indexer
-from ggmlops.ops.products import ACCUMULATORS, HINTS, OPERANDS
-from ggmlops.ops.rotary import ROPE_MODES
-from ggmlops.types import FLOATS, QUANTISED
+from ggmlops.portable import wide_state
 
 from . import patches, tasks
 
@@ -20,42 +19,48 @@ def _wide_head(node: Tensor) -> str | None:
     return f"a head of {width}" if width > tasks.WIDEST_HEAD else None
 
 
-kernels = KernelTable(portable.kernels)
-kernels.relower("IM2COL", partial(convolution.im2col, unfold=patches.unfold))
-kernels.relower("IM2COL_3D", partial(convolution.im2col_3d, unfold=patches.unfold))
-kernels.relower("IM2COL_BACK", partial(convolution.im2col_back, fold_back=patches.fold_back))
-kernels.relower("POOL_2D", partial(pooling.pool, clamps=True))
-kernels.relower("POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=patches.overlap_in_pairs))
-kernels.relower("CUMSUM", tasks.cumsum)
-kernels.relower("GROUP_NORM", partial(normalisation.group_norm, few_pieces=64))
-kernels.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", tasks.sums)
-kernels.relower("ARGMAX", tasks.argmax)
-kernels.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
-kernels.relower("TOP_K_MASK", tasks.top_k_mask)
-kernels.relower("UPSCALE", tasks.upscale)
-kernels.add("REPEAT_BACK", ["f32"], tasks.repeat_back)  # as in llama.cpp #16734
-kernels.add("ROPE ROPE_BACK", (*FLOATS, "i32"), tasks.rope, mode=[*ROPE_MODES], no_trunc=(False, True))
-kernels.add(
-    "MUL_MAT",
-    FLOATS + QUANTISED,
-    tasks.mul_mat,
-    prec_acc=[*ACCUMULATORS],
-    prec_src=[*OPERANDS],
-    hint=[*HINTS],
+wide_head = Limit(f"heads of up to {tasks.WIDEST_HEAD} elements", _wide_head)
+
+table = KernelTable(portable.table)
+
+# As in the pull request, so that a graph falls back here where it did in ggml.
+table.refuse("REPEAT_BACK", types_other_than=["f32"], why="as of llama.cpp #16734, ggml's takes f32 only")
+
+# Limits of our own kernels.
+table.refuse("FLASH_ATTN_EXT", when=wide_head, why="a tile of wider heads would not fit in shared memory")
+table.refuse(SCAN_OPS, when=wide_state, why="a GPU's work group holds no longer row")
+
+# Its own lowerings, each with the modes that it handles.
+_ACCUMULATORS = ("default", "f32", "bf16", "f16")
+_PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
+table.relower("MUL_MAT", tasks.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
+table.relower("MUL_MAT_ID", tasks.mul_mat_id, **_PRECISIONS)
+table.relower("OUT_PROD", partial(out_prod, how=tasks.DECODING))
+table.relower("LIGHTNING_INDEXER", partial(lightning_indexer, how=tasks.DECODING))
+table.relower("FLASH_ATTN_EXT", tasks.flash_attn_ext, prec_acc=_ACCUMULATORS)
+table.relower("IM2COL", partial(convolution.im2col, unfold=patches.unfold), is_2D=(False, True))
+table.relower("IM2COL_3D", partial(convolution.im2col_3d, unfold=patches.unfold))
+table.relower(
+    "IM2COL_BACK", partial(convolution.im2col_back, fold_back=patches.fold_back), is_2D=(False, True)
 )
-kernels.add(
-    "MUL_MAT_ID",
-    (*FLOATS, *QUANTISED, "i32"),
-    tasks.mul_mat_id,
-    prec_acc=[*ACCUMULATORS],
-    prec_src=[*OPERANDS],
+table.relower("POOL_2D", partial(pooling.pool, clamps=True), op=("max", "avg"))
+table.relower(
+    "POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=patches.overlap_in_pairs), op=("max", "avg")
 )
-kernels.add("OUT_PROD", FLOATS + QUANTISED, partial(out_prod, how=tasks.DECODING))
-kernels.add("LIGHTNING_INDEXER", FLOATS + QUANTISED, partial(lightning_indexer, how=tasks.DECODING))
-kernels.add(
-    "FLASH_ATTN_EXT",
-    (*FLOATS, *QUANTISED, "i32"),
-    tasks.flash_attn_ext,
-    [Limit(f"heads of up to {tasks.WIDEST_HEAD} elements", _wide_head)],
-    prec_acc=[*ACCUMULATORS],
+table.relower("CUMSUM", tasks.cumsum)
+table.relower("GROUP_NORM", partial(normalisation.group_norm, few_pieces=64))
+table.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", tasks.sums)
+table.relower("REPEAT_BACK", tasks.repeat_back)
+table.relower("ARGMAX", tasks.argmax)
+table.relower("TOP_K_MASK", tasks.top_k_mask)
+table.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
+table.relower(
+    "ROPE ROPE_BACK", tasks.rope, mode=("normal", "neox", "mrope", "vision", "imrope"), no_trunc=(False, True)
+)
+table.relower(
+    "UPSCALE",
+    tasks.upscale,
+    mode=("nearest", "bilinear", "bicubic"),
+    align_corners=(False, True),
+    antialias=(False, True),
 )

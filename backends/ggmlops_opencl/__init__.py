@@ -3,11 +3,11 @@
 from ggmlops.gates import KernelBackend
 from ggmlops.kernels.tasks import Map
 
-from .supports import kernels
+from .supports import table
 
 backend = KernelBackend(
     "opencl",
-    kernels,
+    table,
     "ggmlops_opencl.device",
     "install ggmlops with its [opencl] extra",
     priority=10,

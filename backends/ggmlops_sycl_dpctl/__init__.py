@@ -3,11 +3,11 @@
 from ggmlops.gates import KernelBackend
 from ggmlops.kernels.tasks import Map
 
-from .supports import kernels
+from .supports import table
 
 backend = KernelBackend(
     "sycl-dpctl",
-    kernels,
+    table,
     "ggmlops_sycl_dpctl.device",
     "install ggmlops with its [sycl] extra",
     aliases=("sycl",),

@@ -11,8 +11,8 @@ _OFFENDER = r", not (?:type=|\w+\[|\w+$)|: "  # where a type, a layout or anothe
 
 
 def rule_in(reason: str) -> str:
-    """A gate's reason without the op, the device and the offending value. ggml's own gate gives none."""
-    rule = re.sub(r"^\S+ on \S+ ", "", reason)
+    """A gate's reason without the op, the device, the offending value and the why. ggml's gives none."""
+    rule = re.sub(r"^\S+ on \S+ | \([^()]*\)$", "", reason)
     return "" if "gives no reason" in rule else re.split(_OFFENDER, rule)[0]
 
 

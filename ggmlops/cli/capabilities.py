@@ -1,10 +1,13 @@
 """The commands that ask what runs where: devices, ops and supports."""
 
+import statistics
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
 from .. import discovery
+from ..backend import Coverage, Target
 from ..checking.cases import signature, to_record
 from ..descriptors import Op, registry
 from ..errors import size_text
@@ -38,8 +41,11 @@ def devices(format: FormatOption = Format.table) -> None:
     )
 
 
-def describe(op: Op) -> dict[str, Any]:
-    coverage = {name: backend.coverage(op) for name, backend in discovery.backends().items()}
+def describe(op: Op, devices: Sequence[Target] = ()) -> dict[str, Any]:
+    """On these devices, or else on every backend that can answer without one."""
+    coverage = {each.name: each.backend.coverage(op) or _sampled(each, op) for each in devices} or {
+        name: backend.coverage(op) for name, backend in discovery.backends().items()
+    }
     params = [
         {"name": param.name, "word": param.word, "type": param.kind, "choices": list(param.choices)}
         for param in op.params
@@ -50,27 +56,59 @@ def describe(op: Op) -> dict[str, Any]:
         "sources": list(op.sources),
         "params": params,
         "backends": {
-            name: {"support": each.level, "limits": each.limits} for name, each in coverage.items() if each
+            name: {"support": each.level, "limits": each.limits, "why": each.why}
+            for name, each in coverage.items()
+            if each
         },
     }
 
 
+def _sampled(device: Target, op: Op) -> Coverage | None:
+    """A gate that is no table, such as real ggml's, is asked about each of the op's samples."""
+    if op.is_view:
+        return Coverage("yes")
+    verdicts = [device.supports_op(node) for node in op.samples()]
+    if not (refused := [each.reason for each in verdicts if not each]):
+        return Coverage("yes") if verdicts else None
+    why = statistics.mode(refused).removeprefix(f"{op.name} on ").split(": ", 1)[-1]
+    if len(refused) == len(verdicts):
+        return Coverage("no", "", why)
+    return Coverage("partly", f"{len(verdicts) - len(refused)} of {len(verdicts)} samples", why)
+
+
 def support_table(described: list[dict[str, Any]]) -> Table:
+    def cell(answer: dict[str, str] | None) -> str:
+        return ": ".join(filter(None, (answer["support"], answer["limits"]))) if answer else ""
+
     names = list(dict.fromkeys(name for op in described for name in op["backends"]))
-    rows = [
-        [op["op"], *(": ".join(filter(None, op["backends"].get(name, {}).values())) for name in names)]
-        for op in described
-    ]
+    rows = [[op["op"], *(cell(op["backends"].get(name)) for name in names)] for op in described]
     return Table(("op", *names), rows)
+
+
+def reasons_table(described: list[dict[str, Any]]) -> Table:
+    """Each reason once, with the ops and the devices that it holds for."""
+    refusing: dict[tuple[str, str], list[str]] = {}
+    for op in described:
+        for name, answer in op["backends"].items():
+            if answer["why"]:
+                refusing.setdefault((op["op"], answer["why"]), []).append(name)
+    refused: dict[tuple[str, str], list[str]] = {}
+    for (op_name, why), names in refusing.items():
+        refused.setdefault((", ".join(names), why), []).append(op_name)
+    return Table(("op", "refused on", "why"), [(", ".join(ops), *key) for key, ops in refused.items()])
 
 
 def ops(
     names: Annotated[list[str] | None, typer.Argument(metavar="OP", show_default=False)] = None,
+    device: Devices = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Each op on each backend. With one op, also its parameters and their op_params words."""
-    described = [describe(registry[name]) for name in names or registry]
+    """Each op on each backend. Ops that you name come with the reasons, and one op with its op_params."""
+    targets = [discovery.target(name) for name in device or ()]
+    described = [describe(registry[name], targets) for name in names or registry]
     parts: list[Table | str] = [support_table(described)]
+    if names:
+        parts.append(reasons_table(described))
     if len(described) == 1:
         (op,) = described
         rows = [

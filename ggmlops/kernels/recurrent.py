@@ -13,7 +13,6 @@ from .scanning import STEP, WIDEST_STATE, Scan, state
 from .tasks import Map, Strided, lowers, views
 
 SCAN_OPS = "SSM_SCAN RWKV_WKV6 RWKV_WKV7 GATED_LINEAR_ATTN GATED_DELTA_NET SOLVE_TRI"
-SCAN_MODES = dict.fromkeys(("right", "upper", "uni"), (False, True))
 _HEAD, _SEQUENCE = INDEX[2:4]
 
 
