@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
+from ggmlops.checking.reference import evaluate
 from ggmlops.discovery import open_device
-from support import BACKENDS, iota, need_device
+from support import BACKENDS, iota, need_device, run_on
 
 
 def test_effects_run_first_and_return_nothing(device):
@@ -96,3 +97,24 @@ def test_mapped_weights_stay_mapped_until_written(device, tmp_path, change):
         gg.compute(gg.scale_inplace(weights, -1), device=device)
     assert read.run().tolist() == weights.numpy().tolist() == (-values[1:]).tolist()
     assert path.read_bytes() == values.tobytes()
+
+
+def test_a_scatter_reads_its_rows_before_it_writes_any(device):
+    rows = gg.tensor([[1.0], [2.0], [3.0]])
+    assert run_on(device, gg.set_rows(rows, rows, gg.tensor([1, 2, 0]))).tolist() == [[3], [1], [2]]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: gg.set_rows(a := gg.tensor([[1], [2], [0]]), a, gg.reshape(a, [3])),
+        lambda: gg.set_inplace(a := iota(1, 3, 3), a, 12, 4, 36, 0),
+        lambda: gg.acc_inplace(a := iota(1, 3, 3), a, 12, 4, 36, 0),
+        lambda: gg.rope_ext_inplace(a := iota(128) + 1, gg.tensor([50]), a, 128),
+    ],
+    ids=["indices", "set", "acc", "factors"],
+)
+def test_any_source_may_be_what_the_op_writes(device, build):
+    node = build()
+    (wanted,) = evaluate([node])
+    np.testing.assert_allclose(run_on(device, node), wanted, atol=1e-3)

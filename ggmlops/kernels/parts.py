@@ -8,7 +8,7 @@ from ..types import TYPES
 from .elementwise import copy, elementwise
 from .expr import COLUMN, INDEX, where
 from .gather import checked
-from .tasks import Map, Strided, lowers, views
+from .tasks import Map, lowers, views
 
 
 @lowers("ACC SET")
@@ -21,10 +21,6 @@ def patch(node: Tensor) -> list[Map]:
         patch_layout(node.src[0], node.src[1], node.params),
         node.params.offset // TYPES[node.type].size,
     )
-    if node.in_place and b.sizes == dst.sizes and not layout.same_places(node.layout):
-        # b may be a itself, which a plan takes to be safe: it does not know that the strides reorder it.
-        tasks.append(copy(spare := Strided.scratch(b.operand.type, b.sizes), b))
-        b = spare
     part = dst.with_axes([(node.layout.count, 1)]).part(0, start, 1)
     part = part.with_axes(list(zip(layout.ne, layout.strides, strict=True)))
     return [*tasks, elementwise(part, [part, b], add) if node.op.name == "ACC" else copy(part, b)]

@@ -130,8 +130,8 @@ class Schedule:
         unread = (node.op.writes or 0) if node.op.fills else node.op.writes
         reads = [None if index == unread else source for index, source in enumerate(node.src)]
         src = [source and self._fetch(source.root, device) for source in reads]
-        for index, (source, block) in enumerate(zip(reads, src, strict=True)):
-            if source and block and any(_is_overwritten_while_read(source, each) for each in targets):
+        for index, block in enumerate(src):
+            if block and _is_overwritten_while_read(node, index):
                 src[index] = self._move(block, self._new(device, block.nbytes))
 
         keeps_nothing = node.op.fills and _covers_root(node)
@@ -164,7 +164,11 @@ def _covers_root(node: Tensor) -> bool:
     return node.layout.packed_bytes == node.root.layout.nbytes
 
 
-def _is_overwritten_while_read(source: Tensor, target: Tensor) -> bool:
-    """Whether a node could read, at one position, what it has already written to `target` at another."""
-    is_same = source.view_offs == target.view_offs and source.layout.same_places(target.layout)
-    return source.overlaps(target) and not is_same
+def _is_overwritten_while_read(node: Tensor, slot: int) -> bool:
+    """Whether the node writes some of a source's bytes, other than by working on that source in place.
+
+    Equal layouts are not enough: a scatter writes one row while it reads another.
+    """
+    if not node.in_place or slot in (node.op.writes or 0, *node.op.updates):
+        return False
+    return any(node.src[slot].overlaps(target) for target in (node, *node.updated))
