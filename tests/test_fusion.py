@@ -7,7 +7,7 @@ import ggmlops as gg
 from ggmlops.checking.reference import evaluate, nmse
 from ggmlops.discovery import targets
 from ggmlops.planning.plan import schedule
-from support import backend_of
+from support import backend_of, run_on
 
 
 def data(*ne, type="f32"):
@@ -185,3 +185,13 @@ def test_products_of_other_inputs_or_orders_stay_apart():
     assert len(launches([gg.mul_mat(gate, x) * gg.mul_mat(up, data(64))], "cuda-torch")) == 2
     turned = gg.transpose(gg.reshape(gg.mul_mat(up, x), [2, 3]))
     assert len(launches([gg.reshape(gg.mul_mat(gate, x), [3, 2]) * turned], "cuda-torch")) > 1
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 1)])
+@pytest.mark.parametrize("function", [gg.tanh, gg.gelu, gg.exp])
+def test_a_function_of_a_moved_column(device, function, shape):
+    """A loop over the one column would store to one place, which crashes Intel's compiler."""
+    ones = gg.tensor(np.ones(shape))
+    for moved in (gg.pad(ones, 0, 1), gg.roll(ones, 0, 1)):
+        node = function(moved)
+        np.testing.assert_allclose(run_on(device, node), evaluate([node])[0], rtol=1e-6)

@@ -79,9 +79,18 @@ class MapPrinter(Printer):
         if self._goes_down:
             self.line(_UNROLL)
         rows = "for (index i1 = top; i1 < bottom; i1++) {"
-        with self.block("{ index i1 = top;" if task.reduces_rows else rows, "}"):
+        is_one_row = task.reduces_rows or (self._stands_still(0) and self._stands_still(1))
+        with self.block("{ index i1 = top;" if is_one_row else rows, "}"):
             self.bind(ROW, "i1")
             self.row()
+
+    def _stands_still(self, axis: int) -> bool:
+        """Whether an axis has one position, which a store's address leaves out. It must then have no loop.
+
+        Intel's compiler crashes when it makes vectors of a loop that calls `exp` and stores to one place.
+        """
+        is_left_out = any(INDEX[axis] not in store.args[0].free for store in self.task.stores)
+        return self.task.sizes[axis] == 1 and is_left_out and not self._tuning.is_gpu
 
     def _tile(self, width: int, height: int) -> tuple[int, int]:
         """Columns and rows."""
@@ -158,6 +167,10 @@ class MapPrinter(Printer):
         elif self._lanes > 1:  # work items become one vector with plain loads only if they loop in step
             steps = f"start += {self._lanes}, i0 += {self._lanes}"
             self._loop(f"index start = first, i0 = first + lane; start < last; {steps}", body, "i0 < last")
+        elif self._stands_still(0):
+            with self.block("{ index i0 = 0;", "}"):
+                self.bind(COLUMN, "i0")
+                body()
         elif (
             self.task.sizes[0] < _SHORT_ROW and self.task.rows >= _MANY_ROWS
         ):  # a known count needs no remainder
