@@ -63,6 +63,26 @@ def test_a_line_that_does_not_fit_says_whose_numbers_were_used():
         assert "ggml 1.0.0's; --libggml" in problem
 
 
+@pytest.mark.parametrize("after", ["ADD", "DIAG", "TOP_K_MASK"])
+def test_a_file_in_another_versions_numbers_is_refused(cli, tmp_path, after):
+    """That version has one more op, so every later one has the next number."""
+    names = list(RELEASED.names[""])
+    names.insert(names.index(after) + 1, "ANOTHER")
+    other, x = Numbering("0.9", {**RELEASED.names, "": names}), gg.new_tensor("f32", [4, 4])
+    nodes = x + x, x * x, gg.rms_norm(x, 1e-5), gg.mul_mat(x, x), gg.soft_max(x), gg.swiglu(x), gg.gelu(x)
+    for numbering, status in ((RELEASED, 0), (other, 2)):
+        (file := tmp_path / "ops.txt").write_text("\n".join(ops_format.to_line(n, numbering) for n in nodes))
+        done = cli("explain", file)
+        assert done.status == status
+    assert not done.out and "probably from another version of ggml" in done.err and "--libggml" in done.err
+
+
+def test_a_line_with_a_mode_that_ggmlops_lacks_does_not_refuse_the_file(tmp_path):
+    (tmp_path / "ops.txt").write_text(f"{PAD.replace('0 0 1 0 0', '0 0 1 7 0', 1)} -\n{SLEEP}\n")
+    pad, sleep = read_cases(tmp_path / "ops.txt")
+    assert "op_params[9] = 7" in pad.problem and sleep.op == "SLEEP"
+
+
 def test_another_versions_numbers_are_translated_both_ways():
     older = Numbering("0.9", {"": ["NONE", "UNARY", "PAD"], "UNARY": ["GELU", "ABS"]})
     node = from_line(line := f"2{PAD[2:]} -", older).node

@@ -102,6 +102,16 @@ def test_files_as_people_save_them(cli, checked, encoding):
     assert cli("matrix a.json Metal.csv") == clean
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("title", ["", "sep=;\n", "Metal, M2 Ultra\n\n"])
+def test_a_table_as_spreadsheets_save_it(cli, separator, title):
+    clean, saved = cli("matrix Metal.csv --format json"), io.StringIO()
+    head, *rows = csv.reader(io.StringIO(TABLE))
+    csv.writer(saved, delimiter=separator).writerows([[name.title() for name in head], *rows, [""] * 7])
+    Path("Metal.csv").write_text(title + saved.getvalue())
+    assert cli("matrix Metal.csv --format json") == clean
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -74,20 +74,27 @@ def read_cases(path: Path) -> list[Case]:
 
 def parse_cases(text: str, origin: str) -> list[Case]:
     """Lines of either format. A malformed line is an error; an unknown node is not."""
-    cases = []
+    cases, numbered = [], {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             if len(line) > LONGEST_LINE and len(_DATA.sub("", line)) > LONGEST_LINE:
                 raise ValueError(f'a line may have {LONGEST_LINE:,} characters, apart from its "data"')
             if ops_format.is_line(line):
                 cases.append(from_line(line, numbering(), f"line {number}"))
+                numbered[number] = line, cases[-1].node is not None
             elif line.strip():
                 cases.append(from_record(json.loads(line), f"line {number}"))
         except json.JSONDecodeError as error:
             raise DataFileError(f"{origin}:{number}: not JSON: {error.msg} at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
             raise DataFileError(f"{origin}:{number}: {error}") from None
+    if numbered and (sign := ops_format.other_version(numbered, numbering(), _fits)):
+        raise DataFileError(f"{origin}:{sign}")
     return cases
+
+
+def _fits(record: Record) -> bool:
+    return from_record(record, knows_strides=False).node is not None
 
 
 def write_cases(path: Path, cases: Iterable[Case]) -> Counter[str]:

@@ -4,6 +4,8 @@
 """
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..graph import Tensor
@@ -13,6 +15,7 @@ from ..types import TYPE_NAMES, TYPES
 from ..upstream import Numbering
 
 _MOST_SOURCES = 10
+_MOST_DRIFT = 8  # how far an op's number is taken to move between versions
 
 
 def is_line(text: str) -> bool:
@@ -57,6 +60,38 @@ def to_record(line: str, numbering: Numbering) -> dict[str, Any]:
         "src": src,
         "name": (rest != "-" and rest) or None,
     }
+
+
+def other_version(
+    lines: Mapping[int, tuple[str, bool]], numbering: Numbering, fits: Callable[[dict[str, Any]], bool]
+) -> str | None:
+    """The sign that a file is in another version's numbers, after the number of the line that shows it.
+
+    `lines` has each line by its place, with whether it fits its op. Many lines fit the wrong op too, as MUL's
+    do DIV, so none can be trusted once all lines of one number fit a neighbour and not their own op.
+    """
+    by_op = defaultdict(list)
+    for place, (line, _) in lines.items():
+        by_op[int(line.split()[0])].append(place)
+    ops = numbering.names[""]
+
+    def fit_as(other: int, places: list[int]) -> bool:
+        renumbered = (f"{other} {lines[place][0].split(maxsplit=1)[1]}" for place in places)
+        return all(fits(to_record(line, numbering)) for line in renumbered)
+
+    for number, places in by_op.items():
+        if any(lines[place][1] for place in places):
+            continue
+        near = sorted(range(number - _MOST_DRIFT, number + _MOST_DRIFT + 1), key=lambda at: abs(at - number))
+        likely = next((ops[at] for at in near if 0 <= at < len(ops) and fit_as(at, places)), None)
+        if likely or number >= len(ops):
+            here = ops[number] if number < len(ops) else "no op"
+            there = f", but its lines fit {likely}" if likely else ""
+            return (
+                f"{places[0]}: the number {number} is {here} in ggml {numbering.version}{there}. The file is "
+                "probably from another version of ggml: name the library that wrote it with --libggml"
+            )
+    return None
 
 
 def obstacle(node: Tensor, numbering: Numbering) -> str | None:

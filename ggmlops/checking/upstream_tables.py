@@ -5,42 +5,56 @@ import io
 import re
 import shlex
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..files import DataFileError
 from .matrix import Column, Trial
 
 _NEEDED = ("backend_name", "op_name", "op_params", "test_mode", "supported", "error_message")
+_SEPARATORS = ",;\t|"
 _SETTING = re.compile(r"(\w+)=(\[[^\]]*\]|[^,]*)")
 
 
 def read_table(path: Path, text: str) -> list[Column]:
     """A column for each backend. In the mode `support` only the gate was asked, so a yes is a claim."""
-    rows = csv.DictReader(io.StringIO(text.lstrip(), newline=""))
     found: defaultdict[str, list[Trial]] = defaultdict(list)
-    try:
-        if lacking := [name for name in _NEEDED if name not in (rows.fieldnames or ())]:
-            raise DataFileError(
-                f"{path} is neither the JSON of `ggmlops check` nor the CSV of test-backend-ops: "
-                f"it has no column {lacking[0]}"
-            )
-        for row in rows:
-            if not any(str(cell or "").strip() for cell in row.values()):
-                continue
-            if None in map(row.get, _NEEDED) or row["supported"] not in ("0", "1"):
-                raise DataFileError(
-                    f"{path}:{rows.line_num}: the row is cut short, or `supported` is not 0 or 1"
-                )
-            if row["test_mode"] in ("support", "test"):
-                found[row.get("backend_reg_name") or row["backend_name"]].append(_trial(row))
-    except csv.Error as error:
-        raise DataFileError(f"{path}:{rows.line_num + 1}: {error}") from None
+    for row in _rows(path, text):
+        if row["test_mode"] in ("support", "test"):
+            found[row.get("backend_reg_name") or row["backend_name"]].append(_trial(row))
     if not found:
         raise DataFileError(f"{path} has no row of the modes `support` or `test`")
     return [
         Column("Metal" if name == "MTL" else name, "upstream", f"from {path.name}", trials)
         for name, trials in found.items()
     ]
+
+
+def _rows(path: Path, text: str) -> Iterator[dict[str, str]]:
+    """The rows under the head, which may follow a title. The head shows which separator the file has."""
+    head = next((line for line in text.splitlines() if _NEEDED[0] in line.lower()), "")
+    separator = max(_SEPARATORS, key=head.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    rows = ([cell.strip() for cell in row] for row in reader)
+    try:
+        heads = ([cell.lower() for cell in row] for row in rows)
+        names = next((each for each in heads if _NEEDED[0] in each), [])
+        if lacking := [name for name in _NEEDED if name not in names]:
+            raise DataFileError(
+                f"{path} is neither the JSON of `ggmlops check` nor the CSV of test-backend-ops: "
+                f"it has no column {lacking[0]}"
+            )
+        for cells in rows:
+            if not any(cells) or [cell.lower() for cell in cells] == names:  # joined files repeat the head
+                continue
+            row = dict(zip(names, cells, strict=False))
+            if None in map(row.get, _NEEDED) or row["supported"] not in ("0", "1"):
+                raise DataFileError(
+                    f"{path}:{reader.line_num}: the row is cut short, or `supported` is not 0 or 1"
+                )
+            yield row | {"op_name": row["op_name"].upper(), "test_mode": row["test_mode"].lower()}
+    except csv.Error as error:
+        raise DataFileError(f"{path}:{reader.line_num}: {error}") from None
 
 
 def _trial(row: dict[str, str]) -> Trial:
