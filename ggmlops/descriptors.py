@@ -94,7 +94,7 @@ class Op:
         in_place: bool = False,
         **params: Any,
     ) -> Tensor:
-        """Build a node, or raise a GraphError that names this op."""
+        """Build a node, or raise a GraphError that names this op and its sources."""
         try:
             self._check_sources(src)
             wanted = None if ne is None else sizes(ne)
@@ -102,7 +102,12 @@ class Op:
             draft = Draft(src, Params(self.params, params), type, wanted, tuple(nb))
             return self._build(draft, flag(in_place, "inplace"))
         except GraphError as error:
-            raise GraphError(f"{self.name}: {error}") from None
+            raise GraphError(f"{self.name}: {error}{self._sources_in_words(src)}") from None
+
+    def _sources_in_words(self, src: Sequence[Any]) -> str:
+        given = zip(self.sources, src, strict=False)
+        words = [f"{name.rstrip('?')} = {each!r}" for name, each in given if isinstance(each, Tensor)]
+        return f" ({', '.join(words)})" if words else ""
 
     def _check_sources(self, src: Sequence[Any]) -> None:
         if len(src) > len(self.sources):

@@ -24,6 +24,7 @@ from .steps import Move, Step
 
 _GPU_REPEATS = 10  # timing a launch on a GPU costs more than a small one takes
 _COPY_BYTES = 2**27  # beyond the caches
+_COLUMNS = "launch", "result", "device", "count", "us each", "of time", "bytes", "of copy", "GFLOP/s", "nodes"
 
 
 class LaunchTime(NamedTuple):
@@ -34,6 +35,7 @@ class LaunchTime(NamedTuple):
     nbytes: int  # read plus written
     flops: int  # of a product or of attention; otherwise 0
     share: float  # of the bandwidth of a large copy on that device; a cache can put it over 1
+    nodes: tuple[str, ...] = ()  # the names of those of its nodes that have one
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,18 @@ class Profile:
         alike = defaultdict(list)
         for launch in self.launches:
             alike[launch.name, launch.result, launch.device, launch.nbytes].append(launch)
-        rows: list[tuple[str, ...]] = [
-            ("launch", "result", "device", "count", "us each", "of time", "bytes", "of copy", "GFLOP/s")
-        ]
+        rows: list[tuple[str, ...]] = [_COLUMNS]
         for (*names, nbytes), group in sorted(alike.items(), key=lambda item: -Profile(item[1]).seconds):
             total, share = Profile(group).seconds, statistics.harmonic_mean([each.share for each in group])
             times = str(len(group)), f"{total / len(group) * 1e6:,.1f}", f"{total / self.seconds:.1%}"
             rate = f"{group[0].flops * len(group) / total / 1e9:,.0f}" if group[0].flops else ""
-            rows.append((*names, *times, size_text(nbytes), f"{share:.0%}", rate))
+            rows.append((*names, *times, size_text(nbytes), f"{share:.0%}", rate, _names(group)))
         return f"{aligned_text(rows)}\n{len(self.launches)} launches in {self.seconds * 1e3:,.3f} ms"
+
+
+def _names(launches: Sequence[LaunchTime]) -> str:
+    names = list(dict.fromkeys(name for launch in launches for name in launch.nodes))
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
 
 
 def plain_copy(device: Device, nbytes: int) -> Copy:
@@ -142,5 +147,6 @@ def profile(executable: Executable, steps: Sequence[Step], runs: int) -> Profile
             flops = getattr(step.task, "flops", 0)
         nbytes = _traffic(step)
         share = nbytes / seconds / limits[device]
-        launches.append(LaunchTime(name, result, device.name, seconds, nbytes, flops, share))
+        named = () if isinstance(step, Move) else tuple(node.name for node in step.nodes if node.name)
+        launches.append(LaunchTime(name, result, device.name, seconds, nbytes, flops, share, named))
     return Profile(launches)
