@@ -8,7 +8,7 @@ import numpy as np
 
 from .errors import GraphError
 from .quants import encode, overflows
-from .types import DTYPES, INTEGERS, TYPES, Array, dtype_of
+from .types import INTEGERS, TYPES, Array, dtype_of, plain_type
 
 ALIGNMENT = 256  # of every buffer: a whole number of cache lines and of GPU memory transactions
 
@@ -30,7 +30,7 @@ def as_array(data: Any, what: str) -> Array:
         array = _import(data)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise GraphError(f"{what}: cannot read a {type(data).__name__} as an array: {error}") from error
-    if array.dtype.kind not in "fiub" and array.dtype != DTYPES["bf16"]:
+    if array.dtype.kind not in "fiub" and plain_type(array.dtype) != "bf16":
         raise GraphError(f"{what}: needs real numbers, got a {type(data).__name__} of dtype {array.dtype}")
     return array
 
@@ -41,7 +41,7 @@ def _import(data: Any) -> Array:
     if torch is not None and isinstance(data, torch.Tensor):
         data = data.detach().cpu()
         if data.dtype == torch.bfloat16:
-            return np.asarray(data.view(torch.int16)).view(DTYPES["bf16"])
+            return np.asarray(data.view(torch.int16)).view(dtype_of("bf16"))
         return np.asarray(data.numpy(force=True))
     if type(data) is not np.ndarray and np.ma.is_masked(data):
         raise ValueError("some of its values are masked; fill them first")
@@ -53,9 +53,8 @@ def _import(data: Any) -> Array:
 def natural_type(array: Array) -> str:
     """The type that an array gets when none is named."""
     dtype = array.dtype.newbyteorder("=")
-    for name, known in DTYPES.items():
-        if dtype == known:
-            return name
+    if name := plain_type(dtype):
+        return name
     if dtype.kind == "f":
         return "f32"
     return "i32" if dtype.itemsize < 4 else "i64"

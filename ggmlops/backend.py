@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .descriptors import Op
-from .errors import DeviceError, size_text, unknown
+from .errors import DeviceError, size_text, spelt, unknown
 from .graph import Tensor
 from .threads import Lock
 from .types import QUANTISED, Array
@@ -237,7 +237,7 @@ class Backend(ABC):
     def find(self, which: str | None) -> DeviceInfo:
         seen = []
         for info in self.discover():
-            if info.name == self.name if which is None else which in (info.which, info.kind):
+            if info.name == self.name if which is None else spelt(which, (info.which, info.kind)):
                 return info
             seen.append(info.name)
         raise DeviceError(unknown("device", Target(self, which).name, seen))

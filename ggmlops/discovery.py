@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from .backend import Backend, Device, DeviceInfo, Target, Verdict
-from .errors import DeviceError, GraphError, unknown
+from .errors import DeviceError, GraphError, spelt, unknown
 from .graph import Tensor
 
 DEFAULT_DEVICE = "cpu-numba"  # accepts every valid node, so every plan ends with it
@@ -41,15 +41,15 @@ def backends() -> dict[str, Backend]:
 
 
 def target(device: str | DeviceInfo) -> Target:
-    """Resolve `BACKEND[:WHICH]` without touching a driver. Only "auto" needs one."""
-    if device == "auto":
+    """Resolve `BACKEND[:WHICH]`, in any case, without touching a driver. Only "auto" needs one."""
+    if str(device).lower() == "auto":
         gpus = [info for info in devices() if info.kind == "gpu"]
         device = max(gpus, key=lambda info: backends()[info.backend].priority) if gpus else DEFAULT_DEVICE
     name, _, which = str(device).partition(":")
     known = {alias: backend for backend in backends().values() for alias in (backend.name, *backend.aliases)}
-    if name in known:
-        return Target(known[name], which or None)
-    raise DeviceError(_installed()[1].get(name) or unknown("device", name, [*known, "auto"]))
+    if found := spelt(name, known):
+        return Target(known[found], which or None)
+    raise DeviceError(_installed()[1].get(name.lower()) or unknown("device", name, [*known, "auto"]))
 
 
 def targets(choice: DeviceChoice) -> list[Target]:

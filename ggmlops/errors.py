@@ -1,6 +1,6 @@
 """Everything that ggmlops raises or warns of."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -34,6 +34,20 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     if nearest := get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.5):
         return f"unknown {kind} {name!r}; did you mean {by_lower[nearest[0]]!r}?"
     return f"unknown {kind} {name!r}; known: {', '.join(by_lower.values()) or 'none'}"
+
+
+def spelt(name: object, known: Collection[str]) -> str | None:
+    """The one of `known` that `name` is, in any case."""
+    if not isinstance(name, str):
+        return None
+    return name if name in known else next((each for each in known if each.lower() == name.lower()), None)
+
+
+def one_of(kind: str, name: object, known: Collection[str]) -> str:
+    """`spelt`, or a GraphError with the nearest name."""
+    if (found := spelt(name, known)) is None:
+        raise GraphError(unknown(kind, name, known))
+    return found
 
 
 def size_text(nbytes: int) -> str:

@@ -58,7 +58,7 @@ class Layout:
         blocks = (shape[0] // info.block, *shape[1:])
         while len(strides) < 4:
             strides.append(strides[-1] * blocks[len(strides) - 1])
-        layout = cls(type, shape, four(strides))
+        layout = cls(info.name, shape, four(strides))
         if max(layout.nbytes, layout.count, *shape, *strides) >= MAX_BYTES:
             raise GraphError(f"ne={list(shape)}, nb={strides} is beyond what 64 bits can address")
         return layout

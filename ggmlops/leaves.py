@@ -10,7 +10,7 @@ from .descriptors import Op, Result, require
 from .errors import GraphError
 from .graph import Tensor
 from .store import Store
-from .types import TYPES
+from .types import TYPES, type_info
 
 NONE = Op("NONE", "A leaf.", (), lambda draft: Result(draft.type or "", draft.wanted_ne()))
 
@@ -61,6 +61,7 @@ def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tenso
     if type is None:
         is_python_int = isinstance(data, list | tuple | int) and array.dtype.kind == "i"
         type = "i32" if is_python_int else natural_type(array)
+    type = type_info(type).name
     store = Store(to_bytes(array, type, "tensor"))
     return replace(new_tensor(type, array.shape[::-1] or [1], name), rank=array.ndim, store=store)
 
@@ -72,7 +73,7 @@ def tensor_from_bytes(data: Any, type: str, ne: Sequence[int], name: str | None 
     """
     leaf = new_tensor(type, ne, name)
     raw = raw_bytes(data, leaf.layout.nbytes, f"tensor_from_bytes for {leaf.layout}")
-    is_aligned = raw.ctypes.data % math.gcd(TYPES[type].size, 8) == 0
+    is_aligned = raw.ctypes.data % math.gcd(TYPES[leaf.type].size, 8) == 0
     return replace(leaf, store=Store(raw if is_aligned else raw.copy()))
 
 

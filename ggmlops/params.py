@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .errors import GraphError, unknown
+from .errors import GraphError, one_of, unknown
 from .layout import integer
 
 WORDS = 16
@@ -42,9 +42,7 @@ class Param:
         if value is None:
             raise GraphError(f"a value for {self.name} is needed")
         if self.kind == "enum":
-            if not isinstance(value, str) or value not in self.choices:
-                raise GraphError(unknown(self.name, value, self.choices))
-            return value
+            return one_of(self.name, value, self.choices)
         if self.kind == "bool":
             return flag(value, self.name)
         if self.kind == "float":

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import GraphError, unknown
+from .errors import GraphError, one_of
 
 Array = NDArray[Any]
 
@@ -71,21 +71,29 @@ PLAIN = FLOATS + INTEGERS
 QUANTISED = tuple(name for name in TYPES if name not in (*PLAIN, "f64", "q8_1", "q8_K"))
 WRITTEN = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "f8_e4m3")  # those that are encoded too
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "i8": np.dtype(np.int8),
-    "i16": np.dtype(np.int16),
-    "i32": np.dtype(np.int32),
-    "i64": np.dtype(np.int64),
-}
+_NUMPY_NAMES = {"f32": "f4", "f16": "f2", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8"}
+
+
+@cache
+def plain_dtype(type: str) -> np.dtype[Any] | None:
+    """NumPy's dtype for one of PLAIN, and None for any other type."""
+    if type == "bf16":
+        import ml_dtypes  # only when needed: it takes longer to load than all the rest
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(_NUMPY_NAMES[type]) if type in _NUMPY_NAMES else None
+
+
+def plain_type(dtype: np.dtype[Any]) -> str | None:
+    """The inverse of `plain_dtype`."""
+    if dtype.name == "bfloat16":
+        return "bf16"
+    return next((name for name, known in _NUMPY_NAMES.items() if dtype == known), None)
 
 
 def type_info(name: object) -> TypeInfo:
-    if not isinstance(name, str) or name not in TYPES:
-        raise GraphError(unknown("type", name, TYPES))
-    return TYPES[name]
+    """By the type's name, in any case."""
+    return TYPES[one_of("type", name, TYPES)]
 
 
 def in_words(types: Sequence[str]) -> str:
@@ -99,9 +107,9 @@ def dtype_of(type: str) -> np.dtype[Any]:
     """Of one item in memory: an element, or an opaque block of a quantised type."""
     if type_info(type).name in QUANTISED:
         return np.dtype((np.void, TYPES[type].size))
-    if type not in DTYPES:
+    if (dtype := plain_dtype(type)) is None:
         raise GraphError(f"values of type {type} cannot be read or written; it only describes a layout")
-    return DTYPES[type]
+    return dtype
 
 
 def require_written(type: str) -> None:

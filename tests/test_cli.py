@@ -224,7 +224,7 @@ def test_a_cases_name_stays_text(cli):
         ("supports PAD --param type=f16", "the result is f32[8,8], not f16[8,8]"),
         ("supports CLAMP --param ne=3", "the result is f32[8,8], not f32[3]"),
         ("supports PAD --param type=3", "unknown type"),
-        ("supports PAD --ne 4x3", "'4x3'"),
+        ("supports PAD --ne 4by3", "'4by3'"),
         ("supports PAD --ne 1,2,3,4,5", "1 to 4"),
         ("supports PAD --src f32:4", "takes the sources a"),
         ("supports REPEAT", "ne is needed; give it with --param"),
@@ -259,6 +259,7 @@ def test_bad_usage_has_status_2(cli, command):
 def test_help_and_version(cli):
     assert all(name in cli("-h").out for name in ("devices", "ops", "supports", "explain", "check", "bench"))
     assert re.fullmatch(r"ggmlops \d+\.\d+\S*\n", cli("--version").out)
+    assert re.search(r"--version +Print", cli("-h").out)
 
 
 @pytest.mark.parametrize("command", ["ops", "supports PAD", "explain graph.py:wraps -d cuda"])
@@ -266,7 +267,7 @@ def test_questions_import_no_driver(command):
     done = python("-X", "importtime", "-m", "ggmlops", *command.split())
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "ggmlops.cli" in imported
-    assert not imported & {"numba", "llvmlite", "torch", "triton", "pyopencl", "dpctl"}
+    assert not imported & {"numba", "llvmlite", "torch", "triton", "pyopencl", "dpctl", "ml_dtypes"}
 
 
 def test_import_loads_no_driver_and_no_command_line():

@@ -11,7 +11,7 @@ import numpy as np
 from ..backend import DeviceInfo
 from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, open_device, targets
-from ..errors import DeviceError, GraphError
+from ..errors import DeviceError, GraphError, spelt
 from ..graph import Tensor, in_order
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan, as_tensors
@@ -44,7 +44,9 @@ class _Side:
 
     def __init__(self, name: str | DeviceInfo, rewrite: bool) -> None:
         self._rewrite = rewrite
-        self._targets = [] if name == REFERENCE else [open_device(each).target for each in targets(name)]
+        self._targets = (
+            [] if spelt(name, [REFERENCE]) else [open_device(each).target for each in targets(name)]
+        )
         self.name = self._targets[0].name if self._targets else REFERENCE
         self.is_ggml = any(isinstance(each.backend, RealGgml) for each in self._targets)
 
@@ -229,7 +231,9 @@ def diff(
     require(isinstance(seed, numbers.Integral) and seed >= 0, f"seed must be 0 or more, got {seed!r}")
     require(isinstance(rewrite, bool), f"rewrite must be True or False, got {rewrite!r}")
     tested = _Side(device, rewrite)
-    trusted = _Side(against or (REFERENCE if tested.name == DEFAULT_DEVICE else DEFAULT_DEVICE), rewrite)
+    if against is None:
+        against = REFERENCE if tested.name == DEFAULT_DEVICE else DEFAULT_DEVICE
+    trusted = _Side(against, rewrite)
     require(tested.name != trusted.name, f"{tested.name} would be compared with itself; name another device")
 
     nodes = in_order([*first, *wanted])

@@ -21,11 +21,12 @@ from .results import merge
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # plain help, which shows a flag as a flag
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (devices, ops, supports, explain, check, merge, matrix, bench, diff):
-    app.command()(with_libggml(command))
+    app.command(short_help=command.__doc__)(with_libggml(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -41,7 +41,9 @@ def explain(
         Path | None,
         typer.Option(metavar="FILE", help="Write each distinct node, without its data, for `check`."),
     ] = None,
-    format: Annotated[PageFormat, typer.Option(help="html draws the graph.")] = PageFormat.table,
+    format: Annotated[
+        PageFormat, typer.Option(case_sensitive=False, help="html draws the graph.")
+    ] = PageFormat.table,
 ) -> None:
     """Where would each node run? Devices go by priority. Exit status 1 means that some node falls back."""
     results = [Path(name) for name in device or () if name.lower().endswith(_RESULT_ENDINGS)]

@@ -29,7 +29,9 @@ def matrix(
     save_baseline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write these results as a baseline.")
     ] = None,
-    format: Annotated[PageFormat, typer.Option(help="html is one page with every case.")] = PageFormat.table,
+    format: Annotated[
+        PageFormat, typer.Option(case_sensitive=False, help="html is one page with every case.")
+    ] = PageFormat.table,
 ) -> None:
     """One table from many machines' results. Exit status 1 means a loss, or with no baseline, a fault."""
     require_own_files(results, [save_baseline])

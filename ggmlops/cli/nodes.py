@@ -1,6 +1,7 @@
 """Nodes and graphs, as the command line names them."""
 
 import json
+import re
 import runpy
 import sys
 import traceback
@@ -9,18 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from ..descriptors import Op, require
-from ..errors import GraphError, unknown
+from ..errors import GraphError, spelt, unknown
 from ..graph import Tensor
 from ..layout import Layout
 from ..leaves import new_tensor
 from ..planning.plan import as_tensors
 
+_OF_THE_RESULT = ("type", "ne", "nb", "in_place")
+
 
 def _sizes(text: str) -> list[int]:
     try:
-        return [int(size) for size in text.split(",")]
+        return [
+            int(size) for size in re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip("[]() "))
+        ]
     except ValueError:
-        raise GraphError(f"ne must be integers with commas, such as 64,32; got {text!r}") from None
+        raise GraphError(f"ne must be integers, such as 64,32 or 64x32; got {text!r}") from None
 
 
 def _source(text: str) -> Tensor:
@@ -47,13 +52,16 @@ def node_from_options(op: Op, first: str, further: Sequence[str], params: Sequen
     for text in params:
         name, equals, value = text.partition("=")
         require(equals, f"--param takes NAME=VALUE, got {text!r}")
+        name = spelt(name.strip(), [*(param.name for param in op.params), *_OF_THE_RESULT]) or name
         options[name] = _sizes(value) if name in ("ne", "nb") else _value(value)
     require(options.get("in_place", False) in (False, True), "--param in_place must be true or false")
     try:
         node = op(*src[: None if op.sources else 0], **options)
     except GraphError as error:
-        if str(error).endswith(" is needed"):
-            raise GraphError(f"{error}; give it with --param") from None
+        if " is needed" in str(error):
+            raise GraphError(
+                str(error).replace(" is needed", " is needed; give it with --param", 1)
+            ) from None
         raise
     # An op that works these out for itself would ignore them, and the answer would be about another node.
     asked = Layout.of(options.get("type", node.type), options.get("ne", node.ne))

@@ -16,7 +16,9 @@ from ..files import DataFileError
 from ..upstream import FOLDER_VARIABLE, numbering
 from .output import Format
 
-FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+FormatOption = Annotated[
+    Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")
+]
 Devices = Annotated[
     list[str] | None, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]", help="Repeat it for several.")
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..backend import Call, Region
-from ..types import DTYPES, TYPES, Array
+from ..types import TYPES, Array, dtype_of
 from .expr import Expr, Value, apply, from_bits, lift
 from .tasks import CONSTANT, Operand, Strided, all_of
 
@@ -22,7 +22,7 @@ class Table(Operand):
 
     def region(self, call: Call) -> Region:
         assert call.device
-        return call.device.constant(np.asarray(self.values(), DTYPES[self.type]).tobytes())
+        return call.device.constant(np.asarray(self.values(), dtype_of(self.type)).tobytes())
 
 
 def table(type: str, size: int, values: Callable[[], Array]) -> Callable[[Expr], Expr]:

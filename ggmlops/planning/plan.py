@@ -11,10 +11,10 @@ from ..arrays import checked_bytes, ready_bytes
 from ..backend import Target
 from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
-from ..errors import FallbackWarning, GraphError, UnsupportedOpError, unknown
+from ..errors import FallbackWarning, GraphError, UnsupportedOpError, one_of, unknown
 from ..graph import Tensor, in_order
 from ..threads import Lock
-from ..types import DTYPES, Array, dtype_of
+from ..types import Array, dtype_of, plain_dtype
 from .executable import Executable
 from .placement import Fallback, place
 from .profile import Profile, profile
@@ -55,8 +55,7 @@ class Plan:
         rewrite: bool = False,
         fuse: bool = True,
     ) -> None:
-        policies = ("warn", "allow", "error")
-        require(fallback in policies, unknown("fallback", fallback, policies))
+        policy = one_of("fallback", fallback, ("warn", "allow", "error"))
         for name, flag in (("rewrite", rewrite), ("fuse", fuse)):
             require(isinstance(flag, bool), f"{name} must be True or False, got {flag!r}")
         self._is_single = isinstance(outputs, Tensor)
@@ -66,13 +65,13 @@ class Plan:
         devices = {device.target: device for device in map(open_device, targets(device))}
         self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"), rewrite, fuse)
         self._named = _inputs_by_name(list(self._schedule.placement.devices))
-        if self.fallbacks and fallback == "error":
+        if self.fallbacks and policy == "error":
             raise UnsupportedOpError(fallback_message(self._schedule))
         self._executable = Executable(self._schedule, devices)
         self._unset = {tensor for tensor in self._schedule.inputs if tensor.layout.count}
         self._launched = False
         self._lock = Lock()
-        if self.fallbacks and fallback == "warn":
+        if self.fallbacks and policy == "warn":
             warnings.warn(fallback_message(self._schedule), FallbackWarning, stacklevel=3)
 
     @property
@@ -128,12 +127,14 @@ class Plan:
         with self._lock:
             self._executable.wait()
 
-    def output(self, tensor: Tensor) -> Any:
-        """An output where it lies: NumPy on the CPU, torch on CUDA. Valid until the next launch.
+    def output(self, tensor: Tensor | str) -> Any:
+        """An output, or the one of that name, where it lies: NumPy on the CPU, torch on CUDA.
 
-        A quantised output is not decoded: each block is its bytes, on one more axis.
+        It is valid until the next launch. A quantised output is not decoded: each block is its bytes, on one
+        more axis.
         """
         outputs = self._schedule.outputs
+        tensor = self._output_named(tensor) if isinstance(tensor, str) else tensor
         require(isinstance(tensor, Tensor) and tensor in outputs, f"{tensor!r} is not an output of this plan")
         require(self._launched, "the plan has not been launched yet")
         self._executable.raise_faults()
@@ -166,11 +167,17 @@ class Plan:
             raise GraphError(f"{key!r} is not an input of this plan{hint}")
         return key
 
+    def _output_named(self, name: str) -> Tensor:
+        if not (found := {each for each in self._outputs if each.name == name}):
+            raise GraphError(unknown("output", name, [each.name for each in self._outputs if each.name]))
+        require(len(found) == 1, f"{len(found)} outputs are named {name!r}; give the tensor itself")
+        return found.pop()
+
     def _upload(self, tensor: Tensor, data: Any) -> Callable[[], object]:
         """Check an input but write nothing yet, so that a refused launch changes none."""
         block = self._schedule.inputs.get(tensor)  # none if the plan never reads the value
         place = block and (self._executable.device(block), self._executable.region(block))
-        if (raw := ready_bytes(data, DTYPES.get(tensor.type), tensor.shape)) is None:
+        if (raw := ready_bytes(data, plain_dtype(tensor.type), tensor.shape)) is None:
             if place and (direct := place[0].adopt(place[1], tensor, data)):
                 return direct
             raw = checked_bytes(data, tensor.type, tensor.shape, f"input {tensor!r}")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
 from ..types import Array
@@ -62,6 +61,8 @@ def _iq4_nl(x: Array) -> Fields:
 
 
 def _f8_e4m3(x: Array) -> Fields:
+    import ml_dtypes  # slow to load
+
     codes = x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     return {"codes": np.where(np.isnan(x), 127, codes)}
 
