@@ -195,6 +195,7 @@ class Backend(ABC):
     name: str
     aliases: tuple[str, ...] = ()
     priority = 0  # among GPUs, "auto" takes the highest
+    is_real_ggml = False  # only such a backend's results are allowed ggml's known differences
 
     def __init__(self) -> None:
         self._devices: dict[str | None, Device] = {}
@@ -218,6 +219,9 @@ class Backend(ABC):
 
     def scratch_bytes(self, node: Tensor) -> int:
         return 0
+
+    def start_afresh(self, device: Device) -> None:  # noqa: B027
+        """Leave behind whatever a faulty kernel may have damaged, if the backend can."""
 
     def open(self, which: str | None = None) -> Device:
         """The one Device object for `BACKEND[:WHICH]`."""

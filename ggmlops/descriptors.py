@@ -84,6 +84,15 @@ class Op:
     rewrite: Callable[[Tensor], Tensor | None] = field(default=lambda node: None, repr=False)
     # For an op whose data holds indices: the words for one that a kernel reports as out of range.
     fault: Callable[[Tensor, int], str] | None = field(default=None, repr=False)
+    # Those of the drawn sources that may also be scaled, shifted upward or repeated, as undrawn ones are.
+    unbounded: tuple[int, ...] = ()
+    # (node, *sources as they are stored) -> for some sources, by position, where the op must not look.
+    unread: Callable[..., Mapping[int, Array]] | None = field(default=None, repr=False)
+    # The sources, by position, that a kernel may round, and how far: "f32", "f16", "bf16" or "q8".
+    rounds: Callable[[Tensor], Mapping[int, str]] = field(default=lambda node: {}, repr=False)
+    # Called as the reference is: the size of the terms in each element of the result, if they cancel by the
+    # formula itself. Where only the values make them cancel, shaking the sources finds their size.
+    terms: Callable[..., Array] | None = field(default=None, repr=False)
 
     def __call__(
         self,

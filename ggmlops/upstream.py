@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .backend import Backend, Device
+from .backend import Backend
 from .descriptors import Op
 from .discovery import backends
 from .graph import Tensor
@@ -70,13 +70,11 @@ RELEASED = Numbering("1.0.0", {"": _OPS.split(), "UNARY": _UNARY.split(), "GLU":
 class RealGgml(Backend):
     """A backend whose devices are ggml's own. `check` allows those ggml's known differences."""
 
+    is_real_ggml = True
+
     @abstractmethod
     def numbering(self) -> Numbering:
         """That of the library in the folder that FOLDER_VARIABLE names."""
-
-    @abstractmethod
-    def start_afresh(self, device: Device) -> None:
-        """Leave behind whatever a faulty kernel may have damaged."""
 
 
 def numbering() -> Numbering:

@@ -11,18 +11,22 @@ from ..backend import Device
 from ..errors import DeviceError, UnreachableError, size_text
 from ..graph import Tensor
 from ..types import Array
-from ..upstream import RealGgml, numbering
+from ..upstream import numbering
 from . import ops_format
 from .cases import Case
 from .fixture import Fixture
-from .known import excused
-from .reference import differences, expected, expected_writes, nmse
+from .judge import compare, judge, tolerance
+from .values import SOME_NAN, UNIFORM, Kind, kinds_for
 
 # "differs" is no fault of the device: ggml's answer is not the reference's, and the detail says why.
 Status = Literal["passed", "failed", "crashed", "refused", "skipped", "differs"]
 LARGE_BYTES = 2**30  # a case with a tensor of this size takes a minute and much memory
 MOST_BYTES = 2**36
 EMULATED_ELEMENTS = 2**15  # beyond this an interpreter can take so long that it seems to hang
+# Beyond these sizes a case gets one mixed draw in place of one of each kind; and beyond the last, none.
+_MIXED_ELEMENTS = 2**21
+_MIXED_EMULATED_ELEMENTS = 2**11
+_UNIFORM_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Outcome:
     nmse: float | None = None
     shrunk: "Outcome | None" = None  # of a small case with the same fault
     is_unreachable: bool = False  # skipped, because the device has gone away
+    values: str = ""  # the kind that the detail speaks of, unless it is the uniform one
 
     @property
     def is_fault(self) -> bool:
@@ -59,6 +64,14 @@ def largest_bytes(node: Tensor) -> int:
     return max(max(each.root.layout.nbytes, each.layout.packed_bytes) for each in (node, *node.parents))
 
 
+def most_elements(node: Tensor) -> int:
+    return max(each.layout.count for each in (node, *node.parents))
+
+
+def _any_emulated(devices: Sequence[Device]) -> bool:
+    return any(each.info.kind == "emulated" for each in devices)
+
+
 def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outcome | None:
     """Why the case will not run on these devices, if it will not."""
     if (node := case.node) is None:
@@ -74,8 +87,7 @@ def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outco
         )
     if nbytes >= LARGE_BYTES and not large:
         return Outcome(case, "skipped", f"has a tensor of {size_text(nbytes)}; --large runs it")
-    count = max(each.layout.count for each in (node, *node.parents))
-    if count > EMULATED_ELEMENTS and not large and any(each.info.kind == "emulated" for each in devices):
+    if most_elements(node) > EMULATED_ELEMENTS and not large and _any_emulated(devices):
         return Outcome(
             case, "skipped", f"has over {EMULATED_ELEMENTS:,} elements to emulate; --large runs it"
         )
@@ -85,102 +97,96 @@ def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outco
 def check_case(
     case: Case, device: Device, against: Device | None = None, seed: int = 0, large: bool = False
 ) -> Outcome:
-    """Run one case with no fallback, and compare it with the reference or with a second device."""
+    """Run one case with no fallback, on each kind of values, against the reference and any second device."""
     try:
         if outcome := obstacle(case, [device, against] if against else [device], large):
             return outcome
         assert case.node is not None
-        outcome = _compare(case, Fixture(case.node, seed), device, against)
+        outcome = _on_each_kind(case, Fixture(case.node, seed), device, against)
     except UnreachableError as error:
         return Outcome(case, "skipped", str(error), is_unreachable=True)
-    except DeviceError as error:
-        outcome = Outcome(case, "crashed", str(error))
     except Exception as error:  # a backend under development can fail in any way, and the rest must still run
-        outcome = Outcome(case, "crashed", f"{type(error).__name__}: {error}")
+        outcome = _crash(case, error)
     if outcome.is_fault:
-        _start_afresh(device)
-    return outcome
-
-
-def _start_afresh(device: Device) -> None:
-    if isinstance(device.backend, RealGgml):
         device.backend.start_afresh(device)
-
-
-def _compare(case: Case, fixture: Fixture, device: Device, against: Device | None) -> Outcome:
-    got, damage = fixture.run(device)
-    if damage := damage or _wrong_update(case, fixture):
-        return Outcome(case, "failed", damage)
-    if against is None:
-        return _by_reference(case, fixture, device, got, expected(fixture.node, fixture.sources, got))
-    if isinstance(against.backend, RealGgml):
-        return _against_ggml(case, fixture, device, got, against)
-    return _by_reference(case, fixture, device, got, fixture.run(against)[0])
-
-
-def _wrong_update(case: Case, fixture: Fixture) -> str | None:
-    """The sources that a node updates are always judged by the reference."""
-    op = fixture.node.op
-    wanted = (
-        expected_writes(fixture.node, fixture.sources, [None, *fixture.updated])[1:] if op.updates else []
-    )
-    for index, got, want in zip(op.updates, fixture.updated, wanted, strict=True):
-        if (outcome := judge(case, got, want)).is_fault:
-            return f"in the source {op.sources[index]}: {outcome.detail}"
-    return None
-
-
-def _by_reference(case: Case, fixture: Fixture, device: Device, got: Array, want: Array) -> Outcome:
-    outcome = judge(case, got, want)
-    if outcome.is_fault and isinstance(device.backend, RealGgml):
-        rest, difference = excused(fixture.node, fixture.sources, got, want)
-        if not (outcome := judge(case, rest, want)).is_fault:
-            return Outcome(case, "differs", difference)
     return outcome
 
 
-def _against_ggml(case: Case, fixture: Fixture, device: Device, got: Array, ggml: Device) -> Outcome:
-    """Where ggml disagrees or breaks down, the reference decides."""
-    theirs = None
+def _crash(case: Case, error: Exception) -> Outcome:
+    words = str(error) if isinstance(error, DeviceError) else f"{type(error).__name__}: {error}"
+    return Outcome(case, "crashed", words)
+
+
+def _kinds(node: Tensor, devices: Sequence[Device]) -> list[Kind]:
+    if (count := most_elements(node)) > _UNIFORM_ELEMENTS:
+        return [UNIFORM]
+    is_costly = count > (_MIXED_EMULATED_ELEMENTS if _any_emulated(devices) else _MIXED_ELEMENTS)
+    return [UNIFORM, *kinds_for(node, is_costly)]
+
+
+def _on_each_kind(case: Case, fixture: Fixture, device: Device, against: Device | None) -> Outcome:
+    """The first fault; or else the first difference; or else the outcome on uniform values."""
+    outcomes = []
+    for kind in _kinds(fixture.node, [device, against] if against else [device]):
+        if kind is not UNIFORM:
+            fixture.draw(kind)
+        outcome, got = _on_device(case, fixture, device, kind)
+        if against and not outcome.is_fault:
+            outcome = _beside(outcome, got, fixture, against, kind)
+            if outcome.status == "differs" and against.backend.is_real_ggml:
+                against = None  # it has no more to tell, and may have lost its memory
+        if kind is not UNIFORM:
+            outcome = replace(outcome, detail=f"with {kind.name}: {outcome.detail}", values=kind.name)
+        if outcome.is_fault:
+            return outcome
+        outcomes.append(outcome)
+    return next((each for each in outcomes if each.status == "differs"), outcomes[0])
+
+
+def _on_device(case: Case, fixture: Fixture, device: Device, kind: Kind) -> tuple[Outcome, Array | None]:
+    is_ggml = device.backend.is_real_ggml
+    if is_ggml and kind is SOME_NAN:  # ggml promises nothing for it
+        return Outcome(case, "passed"), None
     try:
-        theirs, fault = fixture.run(ggml)
-        fault = fault or _wrong_update(case, fixture)
+        got, damage = fixture.run(device)
     except UnreachableError:
         raise
     except DeviceError as error:
-        fault = str(error).removeprefix(f"{ggml.name}: ")
-    if theirs is not None and not fault and not (outcome := judge(case, got, theirs)).is_fault:
-        return outcome
-    _start_afresh(ggml)
-    want = expected(fixture.node, fixture.sources, got)
-    if (ours := _by_reference(case, fixture, device, got, want)).status != "passed":
+        return _crash(case, error), None
+    if damage:
+        return Outcome(case, "failed", damage), None
+    found = judge(
+        fixture.node,
+        fixture.sources,
+        got,
+        fixture.updated,
+        max_nmse=case.max_nmse,
+        as_whole=kind is UNIFORM,
+        by_ggml=is_ggml,
+    )
+    return Outcome(case, found.status, found.detail, found.nmse), got
+
+
+def _beside(ours: Outcome, got: Array | None, fixture: Fixture, other: Device, kind: Kind) -> Outcome:
+    """The reference judges the second device too, so that neither is excused by the other's error."""
+    case = ours.case
+    theirs, result = _on_device(case, fixture, other, kind)
+    if theirs.is_fault:
+        other.backend.start_afresh(other)
+        fault = theirs.detail.removeprefix(f"{other.name}: ")
+        if not other.backend.is_real_ggml:
+            return replace(theirs, detail=f"{other.name} is the one at fault: {fault}")
+        theirs = replace(
+            ours, status="differs", detail=f"meets the reference, and {other.name} does not: {fault}"
+        )
+    if ours.status == "differs" or theirs.status == "differs":
+        return ours if ours.status == "differs" else theirs
+    if kind is not UNIFORM or got is None or result is None:
         return ours
-    if theirs is not None and not fault:
-        if not (verdict := _by_reference(case, fixture, ggml, theirs, want)).is_fault:
-            return verdict if verdict.status == "differs" else ours
-        fault = verdict.detail
-    return replace(ours, status="differs", detail=f"meets the reference, and {ggml.name} does not: {fault}")
-
-
-def tolerance(node: Tensor, max_nmse: float | None = None) -> float:
-    """A case's own limit holds, except that what is exact stays exact."""
-    return node.op.tolerance if max_nmse is None or not node.op.tolerance else max_nmse
-
-
-def judge(case: Case, got: Array, want: Array) -> Outcome:
-    assert case.node is not None
-    wrong = differences(got, want)
-    if not wrong.any():
-        return Outcome(case, "passed", nmse=0.0)
-    error, limit = nmse(got, want), tolerance(case.node, case.max_nmse)
-    if limit and error <= limit and got.dtype.kind != "i":
-        return Outcome(case, "passed", nmse=error)
-    with np.errstate(all="ignore"):
-        distance = np.abs(got[wrong].astype(np.float64) - want[wrong].astype(np.float64))
-    worst = np.unravel_index(np.flatnonzero(wrong)[np.argmax(distance)], wrong.shape)
-    at = ",".join(str(index) for index in worst[::-1])
-    detail = f"NMSE {error:.2g} is over {limit:g}; at [{at}] got {got[worst]}, expected {want[worst]}"
-    return Outcome(case, "failed", detail, error)
+    found = compare(got, result, tolerance(fixture.node, case.max_nmse))
+    if found.is_fault and other.backend.is_real_ggml:
+        return ours
+    return Outcome(case, found.status, found.detail, found.nmse)
 
 
 @dataclass(frozen=True)

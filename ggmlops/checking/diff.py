@@ -16,11 +16,9 @@ from ..graph import Tensor, in_order
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan, as_tensors
 from ..types import FLOATS, Array
-from ..upstream import RealGgml
-from .cases import Case
-from .check import judge, tolerance
 from .diff_report import Diff, NodeDiff, OutputDiff, Status
 from .isolation import Bytes, alone, drawn_inputs, given_inputs, graph_on, values, whole_root
+from .judge import compare, tolerance
 from .known import excused
 from .reference import evaluate, expected, nmse
 
@@ -48,7 +46,7 @@ class _Side:
             [] if spelt(name, [REFERENCE]) else [open_device(each).target for each in targets(name)]
         )
         self.name = self._targets[0].name if self._targets else REFERENCE
-        self.is_ggml = any(isinstance(each.backend, RealGgml) for each in self._targets)
+        self.is_ggml = any(each.backend.is_real_ggml for each in self._targets)
 
     def place(self, node: Tensor) -> tuple[str, str]:
         """Where the node runs, and why not on the first device."""
@@ -131,8 +129,7 @@ class _Walk:
 
     def _judge(self, found: NodeDiff, got: Array, want: Array) -> tuple[NodeDiff, float]:
         node = found.node
-        case = Case(node.op.name, "", node, max_nmse=self.max_nmse)
-        outcome = judge(case, got, want)
+        outcome = compare(got, want, found.limit)
         error = outcome.nmse or 0.0
         if not outcome.is_fault:
             return found, error
@@ -142,7 +139,7 @@ class _Walk:
         ]
         for side, result, other in ((self.tested, got, want), (self.trusted, want, got)):
             rest, difference = excused(node, sources, result, other) if side.is_ggml else (result, "")
-            if difference and not judge(case, rest, other).is_fault:
+            if difference and not compare(rest, other, found.limit).is_fault:
                 return replace(found, status="differs", detail=difference), error
         culprit, detail = found.device, outcome.detail
         is_small = max(each.layout.count for each in (node, *node.parents)) <= _MOST_TO_ARBITRATE

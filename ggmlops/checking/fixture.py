@@ -5,14 +5,14 @@ import zlib
 import numpy as np
 
 from ..arrays import ALIGNMENT
-from ..backend import FAULT_BYTES, Call, Device, Region
+from ..backend import FAULT_BYTES, Call, Device, Region, Replay
 from ..graph import Tensor
 from ..quants import decode, encode
 from ..quants.noise import random_blocks
 from ..types import FLOATS, QUANTISED, Array, dtype_of
+from .values import POISON, UNIFORM, Kind, change
 
 GUARD = 4 * ALIGNMENT  # bytes on each side of every buffer
-POISON = 0xFF  # NaN in every float type, so reading it spoils the result
 
 
 def noise(tensor: Tensor, random: np.random.Generator) -> Array:
@@ -35,8 +35,14 @@ class Fixture:
         self.updated: list[Array] = []  # what the last run left in the sources that the node updates
         roots = dict.fromkeys(tensor.root for tensor in (*node.parents, node))
         self.memory = {root: np.full(root.layout.nbytes + 2 * GUARD, POISON, np.uint8) for root in roots}
-        # The same node gets the same values wherever it stands in a run.
-        random = np.random.default_rng([seed, zlib.crc32(repr((node.op.name, node.layout)).encode())])
+        self._seed = seed
+        self._bound: dict[Device, tuple[Call, Replay | None]] = {}
+        self.draw(UNIFORM)
+
+    def draw(self, kind: Kind) -> None:
+        """Fill the sources. The same node gets the same values wherever it stands in a run."""
+        node = self.node
+        random = np.random.default_rng([self._seed, zlib.crc32(repr((node.op.name, node.layout)).encode())])
         drawn = node.op.draw(node, random) if node.op.draw else {}
         for index, source in enumerate(node.src):
             if source is None or source is node:
@@ -46,6 +52,7 @@ class Fixture:
             else:
                 values = drawn[index] if index in drawn else noise(source, random)
                 self.values(source)[...] = encode(np.asarray(values), source.type)
+        change(node, self.sources, kind, random)
 
     def values(self, tensor: Tensor) -> Array:
         """A tensor's elements, or its quantised blocks, before the node runs."""
@@ -71,17 +78,33 @@ class Fixture:
         fault = put(np.zeros(GUARD + FAULT_BYTES, np.uint8)) if self.node.can_fault else None
         return Call(self.node, dst, src, scratch, fault, device=device)
 
+    def _ready(self, device: Device) -> tuple[Call, Replay | None]:
+        """The node is bound once on each device. Later runs only set its memory again."""
+        if device not in self._bound:
+            call = self.upload(device)
+            self._bound[device] = call, device.bind([call]) if self.node.layout.count else None
+            return self._bound[device]
+        call, _ = self._bound[device]
+        for root, region in self._regions(call).items():
+            device.write(region.buffer, 0, self.memory[root])
+        if call.scratch:
+            device.write(*call.scratch, np.full(device.backend.scratch_bytes(self.node), POISON, np.uint8))
+        return self._bound[device]
+
+    def _regions(self, call: Call) -> dict[Tensor, Region]:
+        tensors = zip((self.node, *self.node.src), (call.dst, *call.src), strict=True)
+        return {tensor.root: region for tensor, region in tensors if region}
+
     def run(self, device: Device) -> tuple[Array, str | None]:
         """The device's result, and what it wrote that it should not have."""
-        node, call = self.node, self.upload(device)
-        if node.layout.count:
-            replay = device.bind([call])
+        node = self.node
+        call, replay = self._ready(device)
+        if replay:
             replay()
         device.wait()
-        regions = {each.root: region for each, region in zip(node.src, call.src, strict=True) if region}
         after = {
             root: device.read(region.buffer, 0, self.memory[root].size)
-            for root, region in (regions | {node.root: call.dst}).items()
+            for root, region in self._regions(call).items()
         }
         results = []
         for target in (node, *node.updated):

@@ -7,7 +7,11 @@ import numpy as np
 
 from ..graph import Tensor
 from ..quants import decode
-from ..types import Array, round_to
+from ..types import QUANTISED, TYPES, Array, round_to
+from .reference import differences
+from .rounding import Rounding
+
+_F16_MAX = 65504
 
 
 class Difference(NamedTuple):
@@ -26,10 +30,22 @@ def _beyond_i32(node: Tensor, got: Array, want: Array, a: Array, *_: Array) -> A
     return np.asarray(~is_inside.reshape(got.shape) & (node.type == "i32" != node.src[0].type))
 
 
-def _not_finite(node: Tensor, got: Array, want: Array, *sources: Array) -> Array:
+def _halves(got: Array, sources: Sequence[Array]) -> Sequence[Array]:
     width = got.shape[-1]  # a GLU of one source reads its halves, and leaves out an odd last column
-    operands = sources if sources[0].shape == got.shape else np.split(sources[0][..., : 2 * width], 2, -1)
-    return np.asarray(~np.all([np.isfinite(each) for each in operands], 0))
+    return sources if sources[0].shape == got.shape else np.split(sources[0][..., : 2 * width], 2, -1)
+
+
+def _not_finite(node: Tensor, got: Array, want: Array, *sources: Array) -> Array:
+    return np.asarray(~np.all([np.isfinite(each) for each in _halves(got, sources)], 0))
+
+
+def _within_table(node: Tensor, got: Array, want: Array, *sources: Array) -> Array:
+    """The argument, the table's entry and a product are each rounded. No entry exceeds its argument."""
+    halves = [np.abs(each.astype(np.float64)) for each in _halves(got, sources)]
+    gate, value = (*halves[:: -1 if node.params.get("swapped") and len(sources) == 1 else 1], 1)[:2]
+    allowed = (gate * 2**-9 + 2**-24) * value + 2**-24 * (node.type == "f16")
+    overflows = (gate > _F16_MAX) & ~np.isfinite(got)
+    return np.asarray((np.abs(got.astype(np.float64) - want) <= allowed) | overflows)
 
 
 def _wholly_masked(node: Tensor, got: Array, want: Array, *_: Array) -> Array:
@@ -74,6 +90,8 @@ _NOT_FINITE = Difference("ggml's activations promise nothing for NaN or an infin
 
 _Q8_TIES = Difference("ggml's fast q8_0 encoder rounds ties otherwise than its reference", _other_q8_tie)
 
+_TABLE = Difference("ggml takes this activation from a table of f16", _within_table)
+
 # By the name of the op, or of its group.
 DIFFERENCES = {
     "CLAMP": Difference("ggml may give either bound for NaN, or if min > max", _clamped_otherwise),
@@ -82,6 +100,7 @@ DIFFERENCES = {
     "GATED_DELTA_NET": _SNAPSHOTS,
     "SOFT_MAX": Difference("ggml gives NaN for a wholly masked row", _wholly_masked),
     **dict.fromkeys(("UNARY", "GLU", "LEAKY_RELU"), _NOT_FINITE),
+    **dict.fromkeys(("GELU", "GELU_QUICK", "GEGLU", "GEGLU_QUICK"), _TABLE),
     **dict.fromkeys(("ARGMAX", "ARGSORT"), _TIES),
     "TOP_K": Difference(
         "ggml's TOP_K is in no set order",
@@ -93,11 +112,37 @@ DIFFERENCES = {
 def excused(node: Tensor, sources: Sequence[Array | None], got: Array, want: Array) -> tuple[Array, str]:
     """ggml's result with our answer wherever a known difference explains its own, and that difference."""
     is_encoding_q8 = node.type == "q8_0" and any(source.type != "q8_0" for source in node.parents)
-    difference = _Q8_TIES if is_encoding_q8 else DIFFERENCES.get(node.op.group or node.op.name)
-    if difference is None:
-        return got, ""
-    values = [
-        decode(each, source.type) for source, each in zip(node.src, sources, strict=True) if each is not None
-    ]
-    with np.errstate(invalid="ignore"):
-        return np.where(difference.excuses(node, got, want, *values), want, got), difference.words
+    listed = [DIFFERENCES[name] for name in (node.op.group, node.op.name) if name in DIFFERENCES]
+    rest, words = got, []
+    for difference in [_Q8_TIES] if is_encoding_q8 else listed:
+        given = zip(node.src, sources, strict=True)
+        values = [decode(each, source.type) for source, each in given if each is not None]
+        with np.errstate(all="ignore"):
+            where = difference.excuses(node, got, want, *values) & differences(rest, want)
+        if where.any():
+            rest = np.where(where, want, rest)
+            words.append(difference.words)
+    return rest, "; ".join(words)
+
+
+def ggmls_rounding(node: Tensor) -> tuple[dict[int, Rounding], str]:
+    """How ggml rounds a product's activations to suit its weights, and that in words. Ours may not so."""
+    if not (rounded := node.op.rounds(node)):
+        return {}, ""
+    activations = min(rounded)
+    weights = node.src[1 if activations == 0 else 0].type
+    if weights in QUANTISED:  # the scale of a group is f16, and so is the sum that some types need
+        group = max(TYPES[weights].block, 32)
+        overflow = _F16_MAX / 32 if weights in ("q4_1", "q5_1") else _F16_MAX * 127
+        found = {activations: Rounding(1 / 254, group, 127 * 2**-25, overflow)}
+        words = [f"rounds activations to 8 bits in groups of {group}"]
+    elif weights != "f32":
+        found = {activations: Rounding(2**-11, 1, 2**-25, _F16_MAX) if weights == "f16" else Rounding(2**-8)}
+        words = [f"rounds activations to {weights}"]
+    else:
+        found, words = {}, []
+    if node.op.name == "FLASH_ATTN_EXT" and node.src[2].type == "f16":
+        keys = max(node.src[2].ne[1], 1)
+        found[2] = Rounding(2**-11 * keys**0.5, 1, 2**-25 * keys**0.5, _F16_MAX / keys)
+        words.append("sums the values in f16")
+    return found, f"ggml {' and '.join(words)}"

@@ -12,7 +12,7 @@ from ..quants import decode, encode
 from ..types import INTEGERS, Array, dtype_of
 
 _NEAR_TIE = 2**-21
-_CHUNK = 2**22  # elements compared at a time, to bound the f64 copies
+CHUNK = 2**22  # elements compared at a time, to bound the f64 copies
 
 
 def expected(node: Tensor, sources: Sequence[Array | None], got: Array | None = None) -> Array:
@@ -22,21 +22,13 @@ def expected(node: Tensor, sources: Sequence[Array | None], got: Array | None = 
     which cannot tell on which side of a tie in f16 or bf16 a value lies if it is within a few f32 steps of
     it. There, the neighbour that `got` has is right too.
     """
-    return expected_writes(node, sources, [got])[0]
-
-
-def expected_writes(
-    node: Tensor, sources: Sequence[Array | None], got: Sequence[Array | None]
-) -> list[Array]:
-    """As `expected`, for the result and then each source that the node updates, as far as `got` goes."""
-    written = zip((node, *node.updated), _exact_values(node, sources), got, strict=False)
-    return [decode(_rounded(node, target, exact, near), target.type) for target, exact, near in written]
+    return decode(rounded(node, node, exact_values(node, operands(node, sources))[0], got), node.type)
 
 
 def stored_results(node: Tensor, sources: Sequence[Array | None]) -> list[Array]:
     """The result, and then each source that the node updates, as new arrays of elements or of blocks."""
-    written = zip((node, *node.updated), _exact_values(node, sources), strict=True)
-    return [_rounded(node, target, exact).copy() for target, exact in written]
+    written = zip((node, *node.updated), exact_values(node, operands(node, sources)), strict=True)
+    return [rounded(node, target, exact).copy() for target, exact in written]
 
 
 def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
@@ -45,18 +37,23 @@ def _operand(node: Tensor, source: Tensor, stored: Array) -> Array:
     return stored if source.type in INTEGERS else decode(stored, source.type).astype(np.float64)
 
 
-def _exact_values(node: Tensor, sources: Sequence[Array | None]) -> list[Array]:
+def operands(node: Tensor, sources: Sequence[Array | None]) -> list[Array | None]:
+    """The sources as the op's reference takes them."""
+    given = zip(node.src, sources, strict=True)
+    return [None if array is None else _operand(node, source, array) for source, array in given]
+
+
+def exact_values(node: Tensor, given: Sequence[Array | None]) -> list[Array]:
+    """The result, and then each source that the node updates, from its operands and not yet rounded."""
     assert node.op.reference is not None
     if node.layout.count == 0:
         return [np.empty(each.layout.blocks[::-1], dtype_of(each.type)) for each in (node, *node.updated)]
-    given = zip(node.src, sources, strict=True)
-    sources = [None if array is None else _operand(node, source, array) for source, array in given]
     with np.errstate(all="ignore"):
-        values = node.op.reference(node, *sources)
+        values = node.op.reference(node, *given)
     return [np.asarray(each) for each in (values if node.updated else [values])]
 
 
-def _rounded(node: Tensor, target: Tensor, exact: Array, got: Array | None = None) -> Array:
+def rounded(node: Tensor, target: Tensor, exact: Array, got: Array | None = None) -> Array:
     with np.errstate(all="ignore"):
         result = encode(exact, target.type) if target.layout.count else exact
     if result.shape != (shape := target.layout.blocks[::-1]):
@@ -99,8 +96,8 @@ def nmse(got: Array, want: Array) -> float:
     """ggml's measure, sum((got - want)**2) / sum(want**2). Infinite if a non-finite value is not matched."""
     error = energy = 0.0
     got, want = got.reshape(-1), want.reshape(-1)
-    for start in range(0, want.size, _CHUNK):
-        mine, right = (array[start : start + _CHUNK].astype(np.float64) for array in (got, want))
+    for start in range(0, want.size, CHUNK):
+        mine, right = (array[start : start + CHUNK].astype(np.float64) for array in (got, want))
         if not (finite := np.isfinite(mine) & np.isfinite(right)).all():
             if differences(mine[~finite], right[~finite]).any():
                 return float("inf")

@@ -56,7 +56,7 @@ class Shrinker:
 
 
 def _is_alike(outcome: Outcome, fault: Outcome) -> bool:
-    if outcome.status != fault.status:
+    if (outcome.status, outcome.values) != (fault.status, fault.values):
         return False
     if fault.status == "crashed":
         return outcome.detail == fault.detail

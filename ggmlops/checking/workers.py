@@ -16,7 +16,6 @@ from ..discovery import open_device, target
 from ..errors import DeviceError
 from ..own_ops import load_installed_ops
 from ..threads import thread_count
-from ..upstream import RealGgml
 from .cases import Case, from_record
 from .check import Outcome, check_case
 from .process import WatchedProcess
@@ -164,7 +163,7 @@ class _Worker:
             outcome = outcome or Outcome(self._cases[index], "crashed", f"the worker process {how}")
             self.stop()
         # A GPU's context stays broken after a kernel's fault. Real ggml has a process of its own to lose.
-        if outcome.status == "crashed" and not isinstance(target(self._checker.device).backend, RealGgml):
+        if outcome.status == "crashed" and not target(self._checker.device).backend.is_real_ggml:
             self.stop()
         yield index, outcome
 

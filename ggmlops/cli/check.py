@@ -17,7 +17,7 @@ from ..checking.results import selection_of
 from ..descriptors import require
 from ..discovery import DEFAULT_DEVICE, open_device
 from ..files import read_text, write_text
-from ..upstream import RealGgml, numbering
+from ..upstream import numbering
 from .options import (
     Against,
     CasesFile,
@@ -121,6 +121,6 @@ def _reports(run: CheckRun) -> Iterator[str]:
         shared = f" (shrunk from {len(more) + 1} cases)" if more else ""
         yield f"{small.case.op} {small.case.name} {small.status}{shared}: {small.detail}"
         yield f"  case: {json.dumps(to_record(node))}"
-        if isinstance(run.device.backend, RealGgml) and (line := small.ggml_line):
+        if run.device.backend.is_real_ggml and (line := small.ggml_line):
             lacks = f" (without {' and '.join(omissions(node))})" if omissions(node) else ""
             yield f"  test-backend-ops --test-file, for ggml {numbering().version}{lacks}: {line}"

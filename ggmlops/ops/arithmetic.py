@@ -84,6 +84,7 @@ def _binary(
         samples,
         types=FLOATS + quantised,
         draw=_draw_divisor if symbol == "/" else None,
+        unbounded=(1,),
         benchmarks=lambda: [op(new_tensor("f32", [3072, 4096, 2]), new_tensor("f32", [3072]))],
         beyond_ggml=_unless_ggml_casts,
         has_inplace=True,

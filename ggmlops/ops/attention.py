@@ -8,12 +8,13 @@ import numpy as np
 
 from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
-from ..leaves import new_tensor
+from ..leaves import new_tensor, tensor
 from ..params import Param
 from ..types import FLOATS, QUANTISED, Array
 from .normalisation import soft_max_of
 from .products import ACCUMULATORS, divides, shared_by_groups
-from .sampling import layouts, permuted, windowed
+from .sampling import layouts, permuted, unlisted, windowed
+from .tiling import tiled
 
 __all__ = ["flash_attn_ext", "flash_attn_ext_rows"]
 
@@ -70,8 +71,53 @@ def _reference(
     scores = q @ shared_by_groups(k, (batch, heads)).swapaxes(2, 3) * node.params.scale
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    weights = soft_max_of(scores, mask, sinks, node.params.max_bias)
-    return np.asarray(weights @ shared_by_groups(v, (batch, heads))).swapaxes(1, 2)
+    is_seen = _seen(mask, scores.shape)
+    weights = soft_max_of(np.where(is_seen, scores, 0), mask, sinks, node.params.max_bias)
+    return _weighted(weights, shared_by_groups(v, (batch, heads)), is_seen).swapaxes(1, 2)
+
+
+def _seen(mask: Array | None, shape: tuple[int, ...]) -> Array:
+    """For each score, whether its query sees its key."""
+    if mask is None or 0 in shape:
+        return np.broadcast_to(True, shape)
+    return np.broadcast_to(tiled(mask[:, :, : shape[2]] != -np.inf, shape), shape)
+
+
+def _weighted(weights: Array, v: Array, is_seen: Array) -> Array:
+    """`weights @ v`, in which NaN or an infinity reaches only the queries that see its key."""
+    if np.isfinite(v).all():
+        return np.asarray(weights @ v)
+    result = weights @ np.where(np.isfinite(v), v, 0)
+    for value, is_there in ((np.nan, np.isnan(v)), (np.inf, v == np.inf), (-np.inf, v == -np.inf)):
+        if is_there.any():
+            result += np.where(is_seen.astype(np.float32) @ is_there.astype(np.float32), value, 0)
+    return np.asarray(result)
+
+
+def _unread(
+    node: Tensor, q: Array, k: Array, v: Array, mask: Any = None, sinks: Any = None, rows: Any = None
+) -> dict[int, Array]:
+    """The keys that no query sees, and the mask's padding."""
+    if mask is None:
+        return {}
+    batch, heads, queries, _ = q.shape
+    is_seen = _seen(mask, (batch, heads, queries, mask.shape[3])).any(2)
+    found = {3: (np.arange(mask.shape[2]) >= queries)[:, None]}
+    for index, cache in ((1, k), (2, v)):
+        batches, groups, keys, _ = cache.shape
+        shared = is_seen.reshape(batches, batch // batches, groups, heads // groups, mask.shape[3]).any(3)
+        if rows is None:
+            found[index] = ~shared.any(1)[..., None]
+        else:
+            listed = np.where(shared[0], rows[0, 0, :, None], -1).swapaxes(0, 1).reshape(groups, -1)
+            found[index] = unlisted(keys, listed)[..., None]
+    return found
+
+
+def _rounds(node: Tensor) -> dict[int, str]:
+    """Rounding a key's weight does to its terms what rounding its value does."""
+    k, v = ("f16" if each.type in QUANTISED else each.type for each in node.src[1:3])
+    return {0: k, 2: v}
 
 
 def _draw_mask(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
@@ -131,6 +177,9 @@ def _samples() -> Iterator[Tensor]:
     yield flash_attn_ext(q, k, v, mask, 0.5)
     k, v = new_tensor("f16", [32, 50, 2]), new_tensor("q8_0", [32, 50, 2])
     yield flash_attn_ext_rows(q, k, v, mask, new_tensor("i32", [20, 2]), 0.5)
+    for queries in (1, 16):  # the lowest finite number masks nothing if all keys have it
+        lowest = tensor(np.full((queries, 50), np.finfo(np.float32).min))
+        yield flash_attn_ext(new_tensor("f32", [32, queries, 2]), k, k, lowest, 0.5)
 
 
 def _beyond_ggml(node: Tensor) -> str | None:
@@ -161,6 +210,8 @@ FLASH_ATTN_EXT = registry.add(
         tolerance=5e-4,
         fault=_outside,
         draw=_draw_mask,
+        unread=_unread,
+        rounds=_rounds,
         beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [
             _attention("f16", queries=196, keys=196, heads=(12, 12), batch=25, mask=("f16", 12, 25)),

@@ -10,6 +10,7 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, TYPES, Array
+from .products import rounded_to_weights
 from .sampling import layouts, permuted, sources
 from .sliding import CHANNELS_LAST, correlated, output_size, under_each_tap
 
@@ -136,6 +137,7 @@ CONV_2D = registry.add(
             *(Param(f"d{axis}", 4 + axis, default=1, minimum=1) for axis in (0, 1)),
         ),
         tolerance=5e-4,
+        rounds=rounded_to_weights,
         benchmarks=lambda: [
             _dense("f32", [16, 16, 3, 768], [1024, 1024, 3], 16, 16),
             *(_dense(type, [3, 3, 256, 256], [64, 64, 256], 1, 1, 1, 1) for type in ("f32", "f16")),
@@ -194,6 +196,7 @@ CONV_TRANSPOSE_2D = registry.add(
         _transposed_samples,
         params=(Param("stride", 0, default=1, minimum=1),),
         tolerance=5e-4,
+        rounds=rounded_to_weights,
         benchmarks=lambda: [_transposed("f32", [2, 2, 64, 256], [64, 64, 256], 2)],
     )
 )

@@ -78,6 +78,7 @@ CPY = registry.add(
         types=PLAIN + QUANTISED,
         tolerance=0,
         draw=_draw_cpy,
+        unbounded=(0,),
         benchmarks=lambda: [
             cast(new_tensor(source, [4096, 4096]), target)
             for source, target in (("f32", "f16"), ("f32", "i32"), ("f32", "q8_0"), ("q4_K", "f32"))

@@ -8,8 +8,8 @@ from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..types import FLOATS, QUANTISED, Array
-from .products import MUL_MAT, divides, unless_transposed
-from .sampling import permuted, windowed
+from .products import MUL_MAT, divides, rounded_to_weights, unless_transposed
+from .sampling import permuted, unlisted, windowed
 
 __all__ = ["lightning_indexer", "mul_mat_id"]
 
@@ -73,6 +73,8 @@ MUL_MAT_ID = registry.add(
         types=(*FLOATS, *QUANTISED, "i32"),
         tolerance=5e-4,
         draw=_draw_experts,
+        unread=lambda node, a, b, ids: {0: unlisted(a.shape[1], ids.ravel())[:, None, None]},
+        rounds=rounded_to_weights,
         beyond_ggml=unless_transposed,
         benchmarks=lambda: [
             _layer(type, 2048, 768, 32, 8, tokens) for type in ("f16", "q4_K") for tokens in (1, 256)
@@ -145,6 +147,7 @@ LIGHTNING_INDEXER = registry.add(
         _indexer_samples,
         types=FLOATS + QUANTISED,
         tolerance=1e-6,
+        rounds=lambda node: {0: "f32" if node.src[1].type in ("f32", "bf16") else "f16"},
         beyond_ggml=_unless_ggmls_types,
         benchmarks=lambda: [_indexer(new_tensor("f16", [128, 1, 4096]), 64, tokens) for tokens in (1, 64)],
     )

@@ -78,6 +78,7 @@ def _op(
         samples,
         params=(sub_op(name, number), Param("swapped", 1, "bool", default=False), *params),
         draw=lambda node, random: {index: spread(each, random) for index, each in enumerate(node.src)},
+        unbounded=(0, 1),
         beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [op(new_tensor("f32", [14336, 512]), new_tensor("f32", [14336, 512]), **example)],
         group="GLU",

@@ -7,11 +7,11 @@ import numpy as np
 
 from ..descriptors import Draft, Op, Result, registry, require, require_type
 from ..graph import Tensor
-from ..leaves import new_tensor
+from ..leaves import new_tensor, tensor
 from ..params import Param
 from ..types import Array
 from .indexing import GET_ROWS
-from .sampling import ORDINARY, few_sources, layouts, windowed
+from .sampling import ORDINARY, few_sources, huge, layouts, windowed
 from .unary import spread
 
 __all__ = [
@@ -49,6 +49,8 @@ def _gradient(
 
     def samples() -> Iterator[Tensor]:
         yield from (op(a, b, **usual) for a, b in pairs())
+        if name == "RMS_NORM_BACK":
+            yield op(tensor(np.cos(np.arange(1560)).reshape(3, 1, -1) * 1e6), huge(), **usual)
         if op.has_inplace:
             yield op(new_tensor("f32", [5000, 3]), new_tensor("f32", [5000, 3]), in_place=True)
 
@@ -83,13 +85,16 @@ def _draw_arguments(node: Tensor, random: np.random.Generator) -> dict[int, Arra
     return {1: spread(node.src[1], random)}
 
 
-SILU_BACK = _gradient("SILU_BACK", _reference_silu_back, [1536, 8192], {}, draw=_draw_arguments)
+SILU_BACK = _gradient(
+    "SILU_BACK", _reference_silu_back, [1536, 8192], {}, draw=_draw_arguments, unbounded=(1,)
+)
 SIGMOID_BACK = _gradient(
     "SIGMOID_BACK",
     lambda node, dy, x: dy * _sigmoid(x) * _sigmoid(-x),
     [1536, 8192],
     {},
     draw=_draw_arguments,
+    unbounded=(1,),
 )
 RMS_NORM_BACK = _gradient(
     "RMS_NORM_BACK",

@@ -10,7 +10,7 @@ from ..leaves import new_tensor
 from ..params import Param
 from ..quants import encode
 from ..types import FLOATS, PLAIN, QUANTISED, WRITTEN, Array
-from .sampling import ORDINARY, layouts, sources, windowed
+from .sampling import ORDINARY, layouts, sources, unlisted, windowed
 from .tiling import tiles
 
 __all__ = ["concat", "get_rows", "set_rows"]
@@ -104,6 +104,7 @@ GET_ROWS = registry.add(
             get_rows(new_tensor(t, [4096, 8192]), new_tensor("i32", [2048]))
             for t in ("f32", "f16", "q8_0", "q4_K")
         ],
+        unread=lambda node, a, b: {0: unlisted(a.shape[2], b[0])[..., None]},
         touches=lambda node: {0: node.ne[1] / max(node.src[0].ne[1], 1)},
         fault=_outside,
     )

@@ -51,6 +51,7 @@ CROSS_ENTROPY_LOSS = registry.add(
         _reference_loss,
         lambda: [cross_entropy_loss(*each) for each in _loss_sources()],
         draw=_draw_logits,
+        unbounded=(0,),
         benchmarks=lambda: [cross_entropy_loss(*_vocabulary())],
     )
 )
@@ -80,6 +81,7 @@ CROSS_ENTROPY_LOSS_BACK = registry.add(
         lambda node, a, b, c: a * (np.exp(_log_soft_max(b)) - c) / np.prod(b.shape[:3]),
         lambda: [cross_entropy_loss_back(new_tensor("f32", [1]), *each) for each in _loss_sources()],
         draw=_draw_logits,
+        unbounded=(1,),
         benchmarks=lambda: [cross_entropy_loss_back(new_tensor("f32", [1]), *_vocabulary())],
     )
 )

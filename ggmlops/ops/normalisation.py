@@ -12,7 +12,7 @@ from ..leaves import new_tensor, tensor
 from ..params import Param
 from ..types import FLOATS, Array
 from .products import divides
-from .sampling import ORDINARY, few_sources, layouts, sources, windowed
+from .sampling import ORDINARY, few_sources, huge, layouts, sources, windowed
 from .tiling import tiled
 from .unary import spread
 
@@ -50,6 +50,7 @@ def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
         )
         far_from_zero = 1000.1 + np.arange(3)[:, None] * np.sin(np.arange(260)) / 100
         yield op(tensor(far_from_zero), eps=1e-6)
+        yield op(huge(), eps=1e-6)
 
     op = Op(
         name,
@@ -95,6 +96,7 @@ def _l2_norm_samples() -> Iterator[Tensor]:
     yield from (l2_norm(a, 1e-6) for a in few_sources())
     yield from (l2_norm(new_tensor("f32", [64, 5]), eps) for eps in (0, 10))
     yield l2_norm_inplace(new_tensor("f32", [5000, 3]), 1e-6)
+    yield l2_norm(huge(), 1e-6)
 
 
 L2_NORM = registry.add(
@@ -137,6 +139,7 @@ def _group_norm_samples() -> Iterator[Tensor]:
     yield from (group_norm(new_tensor("f32", [9, 4, 10, 2]), n_groups, 0.1) for n_groups in (1, 3, 6, 32))
     yield group_norm_inplace(new_tensor("f32", [50, 45, 3]), 2, 0)
     yield group_norm(tensor(1000.1 + np.sin(np.arange(9000) / 2000).reshape(2, 1, -1) / 100), 2, 0)
+    yield group_norm(huge(), 3, 1e-6)
 
 
 GROUP_NORM = registry.add(
@@ -253,6 +256,7 @@ SOFT_MAX = registry.add(
         _soft_max_samples,
         params=(Param("scale", 0, "float", default=1), Param("max_bias", 1, "float", default=0)),
         draw=_draw_scores,
+        unbounded=(0, 2),
         beyond_ggml=_soft_max_beyond_ggml,
         benchmarks=lambda: [
             soft_max(new_tensor("f32", [196, 196, 300])),

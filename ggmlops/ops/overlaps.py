@@ -11,6 +11,7 @@ from ..leaves import new_tensor
 from ..params import Param
 from ..types import Array
 from .patches import IM2COL
+from .products import rounded_to_weights
 from .sampling import permuted, windowed
 from .sliding import last_axes, summed_back
 
@@ -175,6 +176,7 @@ CONV_TRANSPOSE_1D = registry.add(
             Param("d0", 2, default=1, minimum=1),
         ),
         tolerance=5e-4,
+        rounds=rounded_to_weights,
         beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [
             conv_transpose_1d(new_tensor("f32", [16, 256, 512]), new_tensor("f32", [750, 512]), 8)

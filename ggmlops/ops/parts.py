@@ -11,7 +11,7 @@ from ..layout import Layout
 from ..leaves import new_tensor
 from ..params import Param, Params
 from ..types import FLOATS, PLAIN, TYPES, Array
-from .sampling import ORDINARY, few_sources, layouts, permuted, windowed
+from .sampling import ORDINARY, few_sources, layouts, permuted, unlisted, windowed
 
 __all__ = [
     "acc",
@@ -195,6 +195,7 @@ ADD_ID = registry.add(
         types=(*FLOATS, "i32"),
         draw=lambda node, random: {2: random.integers(-1, node.src[1].ne[1], node.src[2].ne[::-1])},
         benchmarks=lambda: [_with_biases(new_tensor("f32", [2880, 4, 2048]), 32)],
+        unread=lambda node, a, b, ids: {1: unlisted(b.shape[2], ids.ravel())[:, None]},
         fault=_unknown_id,
     )
 )

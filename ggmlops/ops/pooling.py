@@ -14,7 +14,7 @@ from ..leaves import new_tensor, tensor
 from ..params import Param, Params
 from ..types import Array
 from .sampling import few_sources, permuted, windowed
-from .sliding import CHANNELS_LAST, summed_back, under_each_tap
+from .sliding import CHANNELS_LAST, summed_back, under_all_taps
 
 __all__ = ["pool_1d", "pool_2d", "pool_2d_back"]
 
@@ -64,7 +64,7 @@ def _sliding(node: Tensor) -> tuple[list[int], list[int]]:
 def _seen(node: Tensor, a: Array, positions: Sequence[int], padding: float) -> Array:
     """What each tap sees, on a new first axis."""
     taps, steps = _sliding(node)
-    return np.stack([seen for _, seen in under_each_tap(a, taps, positions, steps, padding)])
+    return under_all_taps(a, taps, positions, steps, padding)
 
 
 def _reference(node: Tensor, a: Array) -> Array:
@@ -114,6 +114,11 @@ def _calls_2d() -> Iterator[tuple[Any, ...]]:
     yield tensor(np.arange(54).reshape(6, 9) % 2, "f32"), "max", 3, 3, 2, 2, 1, 1  # ties
 
 
+def _samples_2d() -> Iterator[Tensor]:
+    yield from (pool_2d(*call) for call in _calls_2d())
+    yield pool_2d(new_tensor("f32", [512, 512]), "avg", 512, 512, 1, 1, 0, 0)  # a long sum
+
+
 def _benchmark_calls() -> list[tuple[Any, ...]]:
     a = new_tensor("f32", [112, 112, 64, 8])
     return [(a, "max", 3, 3, 2, 2, 1, 1), (a, "avg", 2, 2, 2, 2, 0, 0)]
@@ -126,7 +131,7 @@ POOL_2D = registry.add(
         ("a",),
         _infer,
         _reference,
-        lambda: (pool_2d(*call) for call in _calls_2d()),
+        _samples_2d,
         params=_params(2),
         benchmarks=lambda: [pool_2d(*call) for call in _benchmark_calls()],
     )

@@ -50,6 +50,14 @@ def _infer_mul_mat(draft: Draft) -> Result:
     return Result("f32", (a.ne[1], *b.ne[1:])[: max(b.rank, 1, a.rank if a.rank > 2 else 0)])
 
 
+def rounded_to_weights(node: Tensor) -> dict[int, str]:
+    """For `rounds`: the second source may take the first's precision, as far as `prec_src` allows."""
+    weights, least = node.src[0].type, node.params.get("prec_src", "default")
+    is_quantised = any(source.type in QUANTISED for source in node.parents)
+    allowed = "q8" if is_quantised else weights
+    return {1: least if 0 < OPERANDS[least] < OPERANDS[allowed] else allowed}
+
+
 def _draw_hadamard(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
     if node.params.hint != "hadamard":
         return {}
@@ -106,6 +114,7 @@ MUL_MAT = registry.add(
         types=FLOATS + QUANTISED,
         tolerance=5e-4,
         draw=_draw_hadamard,
+        rounds=rounded_to_weights,
         beyond_ggml=unless_transposed,
         benchmarks=lambda: (
             [_product((type, "f32"), 768, 3072, 4096) for type in ("f32", "f16")]
@@ -158,6 +167,7 @@ OUT_PROD = registry.add(
         _out_prod_samples,
         types=FLOATS + QUANTISED,
         tolerance=5e-4,
+        rounds=rounded_to_weights,
         beyond_ggml=unless_transposed,
         benchmarks=lambda: [_outer("f32", 768, 3072, 512)],
     )

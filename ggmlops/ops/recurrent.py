@@ -16,7 +16,7 @@ from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
 from .products import divides
-from .sampling import Maker, permuted, windowed
+from .sampling import Maker, permuted, unlisted, windowed
 from .scans import unless_packed_f32
 
 __all__ = ["gated_delta_net", "gated_linear_attn", "rwkv_wkv6", "rwkv_wkv7", "ssm_scan"]
@@ -146,6 +146,7 @@ SSM_SCAN = registry.add(
         params=(_SNAPSHOTS,),
         types=(*FLOATS, "i32"),
         draw=_draw_ssm,
+        unread=lambda node, s, *rest: {0: unlisted(len(s), rest[-1].ravel())[:, None, None, None]},
         beyond_ggml=_ssm_beyond_ggml,
         benchmarks=lambda: [*(_mamba([128, 64, 48], n) for n in (1, 512)), _mamba([16, 1, 3072], 512)],
         fault=_outside,

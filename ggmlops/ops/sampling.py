@@ -7,7 +7,7 @@ import numpy as np
 from ..graph import Tensor
 from ..layout import Layout, four
 from ..leaves import new_tensor, tensor
-from ..types import TYPES
+from ..types import TYPES, Array
 from .views import permute, strided
 
 Maker = Callable[[str, Sequence[int]], Tensor]  # new_tensor, windowed or permuted
@@ -64,3 +64,15 @@ def extremes(type: str = "f32") -> Tensor:
     ties = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 6e-8, 2**-25, 65504, 65520]
     huge = [2147483520, 2**31, -(2**31), 3e9, -3e9, 3.4e38, np.inf, -np.inf, np.nan]
     return tensor(np.array(halves + ties + huge), type)
+
+
+def huge() -> Tensor:
+    """Rows in which the sum of the squares overflows f32, or each square does, beside an ordinary one."""
+    return tensor(np.sin(np.arange(520)) * np.array([3e18, 1, 1e30]).reshape(3, 1, 1))
+
+
+def unlisted(count: int, indices: Array) -> Array:
+    """For `unread`: which of so many rows the last axis of `indices` does not name. -1 names none."""
+    is_unlisted = np.ones((*indices.shape[:-1], count + 1), bool)
+    np.put_along_axis(is_unlisted, indices.clip(-1, count), False, axis=-1)
+    return is_unlisted[..., :count]

@@ -72,6 +72,11 @@ def _draw_triangle(node: Tensor, random: np.random.Generator) -> dict[int, Array
     return {0: np.where(np.eye(n, dtype=bool), diagonal, random.uniform(-1, 1, shape) / max(n, 1) ** 0.5)}
 
 
+def _other_triangle(node: Tensor, a: Array, b: Array) -> dict[int, Array]:
+    is_read = np.tri(a.shape[3], k=-1 if node.params.uni else 0, dtype=bool)
+    return {0: ~(is_read.T if node.params.upper else is_read)}
+
+
 def _system(n: int, columns: int, *batch: int) -> Tensor:
     return solve_tri(new_tensor("f32", [n, n, *batch]), new_tensor("f32", [columns, n, *batch]))
 
@@ -101,6 +106,7 @@ SOLVE_TRI = registry.add(
         # ggml builds only the form in which all three are 0.
         params=tuple(Param(name, word, "bool", False) for word, name in enumerate(("right", "upper", "uni"))),
         draw=_draw_triangle,
+        unread=_other_triangle,
         beyond_ggml=_solve_beyond_ggml,
         benchmarks=lambda: [_system(64, 64, 8, 32)],
     )

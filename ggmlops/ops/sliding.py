@@ -1,5 +1,6 @@
 """What the ops with a sliding window share: its count of positions, and the parts of their references."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,17 @@ def under_each_tap(
     """
     padded = np.pad(images, _margins(images.ndim, taps, steps), constant_values=padding)
     return _tap_views(padded, taps, positions, steps)
+
+
+def under_all_taps(
+    images: Array, taps: Sequence[int], positions: Sequence[int], steps: Sequence[int], padding: float
+) -> Array:
+    """What `under_each_tap` gives without dilation, on a new first axis. It has no loop over the taps."""
+    padded = np.pad(images, _margins(images.ndim, taps, steps), constant_values=padding)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, taps[::-1], tuple(range(-len(taps), 0)))
+    starts = [slice(0, n * stride, stride) for n, stride in zip(positions[: len(taps)], steps, strict=False)]
+    chosen = windows[last_axes([*starts[::-1], *[slice(None)] * len(taps)])]
+    return np.moveaxis(chosen.reshape(*chosen.shape[: images.ndim], math.prod(taps)), -1, 0)
 
 
 def summed_back(

@@ -72,6 +72,7 @@ ARGMAX = registry.add(
         lambda: (argmax(a) for a in (*_rows(), new_tensor("f32", [1]))),
         tolerance=0,
         draw=_draw_ties,
+        unbounded=(0,),
         benchmarks=lambda: [argmax(new_tensor("f32", [151936, rows])) for rows in (1, 64)],
     )
 )
@@ -104,6 +105,7 @@ ARGSORT = registry.add(
         params=(Param("order", 0, "enum", default="asc", choices={"asc": 0, "desc": 1}),),
         tolerance=0,
         draw=_draw_ties,
+        unbounded=(0,),
         benchmarks=lambda: [argsort(new_tensor("f32", ne), "desc") for ne in ([128, 512], [151936])],
     )
 )
@@ -144,6 +146,7 @@ TOP_K = registry.add(
         _top_k_samples,
         tolerance=0,
         draw=_draw_ties,
+        unbounded=(0,),
         benchmarks=lambda: [
             top_k(new_tensor("f32", ne), k)
             for ne, k in (([151936], 40), ([256, 512], 8), ([32768, 32], 2048))

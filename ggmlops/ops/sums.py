@@ -33,6 +33,7 @@ def _sum(
         lambda node, a: reference(a),
         samples,
         draw=_draw_terms,
+        unbounded=(0,),
         benchmarks=lambda: [op(new_tensor("f32", ne)) for ne in ([4096, 8192], [8, 2048])],
     )
     return registry.add(op)

@@ -92,6 +92,7 @@ def _op(
         params=params if number is None else (sub_op(name, number), *params),
         tolerance=0 if exact else 1e-7,
         draw=draw,
+        unbounded=(0,),
         beyond_ggml=(lambda node: None) if number is None or params else _rows_beyond_ggml,
         benchmarks=lambda: [op(new_tensor("f32", [3072, 4096]), **example)],
         has_inplace=name != "XIELU",

@@ -11,6 +11,7 @@ from ..params import Param
 from ..types import FLOATS, Array
 from .copies import cont
 from .patches import patch_type, require_tensors, times_filters, unfolded
+from .products import rounded_to_weights
 from .sampling import permuted, windowed
 from .sliding import correlated, output_size
 from .views import permute, reshape
@@ -146,6 +147,7 @@ CONV_3D = registry.add(
             *(Param(name, 9 + k, default=1, minimum=0) for k, name in enumerate(("c", "n", "oc"))),
         ),
         tolerance=5e-4,
+        rounds=rounded_to_weights,
         benchmarks=lambda: [_direct((3, 3, 3), new_tensor("f32", [52, 30, 4, 96]), _SAME, 96, 96)],
     )
 )

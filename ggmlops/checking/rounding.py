@@ -1,0 +1,58 @@
+"""Sources moved at random by as much as a kernel's rounding may move them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph import Tensor
+from ..types import Array
+
+_SPREAD = 4  # times the rounding of one value, for a kernel rounds more than once
+_LARGEST_MOVED = 1e38  # beyond it lie the values that masks use in place of an infinity
+
+
+class Rounding(NamedTuple):
+    """The most that one rounding takes from a value."""
+
+    relative: float
+    group: int = 1  # neighbours in a row that share a scale, so that the largest sets the error of all
+    absolute: float = 0.0
+    overflow: float = np.inf  # from this size on a value is lost
+
+
+F32 = Rounding(2**-21)  # a few steps: sums gather errors that shaking their terms does not
+# What an op may declare. Each value keeps its own precision: neither a type's range nor an outlier excuses.
+_DECLARED = {"f16": Rounding(2**-11), "bf16": Rounding(2**-8), "q8": Rounding(2**-8)}
+
+
+def documented_rounding(node: Tensor) -> dict[int, Rounding]:
+    return {index: _DECLARED[name] for index, name in node.op.rounds(node).items() if name != "f32"}
+
+
+def shaken(
+    operands: Sequence[Array | None],
+    rounding: Mapping[int, Rounding],
+    random: np.random.Generator,
+    by_value: bool,
+) -> list[Array | None]:
+    """Floats that have no `rounding` are moved as by f32's. `by_value` moves equal values alike."""
+    return [
+        _shaken(values, rounding.get(index, F32), random, by_value)
+        if values is not None and values.dtype == np.float64 and values.size
+        else values
+        for index, values in enumerate(operands)
+    ]
+
+
+def _shaken(values: Array, rounding: Rounding, random: np.random.Generator, by_value: bool) -> Array:
+    if by_value:
+        noise = (np.frexp(values)[0] * random.uniform(2**30, 2**31) + random.uniform(0, 2)) % 2 - 1
+    else:
+        noise = random.uniform(-1, 1, values.shape)
+    sizes = np.abs(values)
+    if rounding.group > 1:
+        largest = np.maximum.reduceat(sizes, np.arange(0, values.shape[3], rounding.group), axis=3)
+        sizes = largest.repeat(rounding.group, axis=3)[..., : values.shape[3]]
+    moved = values + _SPREAD * noise * (sizes * rounding.relative + rounding.absolute)
+    return np.where(sizes < _LARGEST_MOVED, np.where(sizes < rounding.overflow, moved, np.nan), values)
