@@ -76,8 +76,12 @@ def _reference_silu_back(node: Tensor, dy: Array, x: Array) -> Array:
     return np.asarray(dy * _sigmoid(x) * (1 + x.clip(-1000, 1000) * _sigmoid(-x)))
 
 
+def _rms(node: Tensor, x: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(x).mean(3, keepdims=True) + node.params.eps))
+
+
 def _reference_rms_norm_back(node: Tensor, dy: Array, x: Array) -> Array:
-    rms = np.sqrt(np.square(x).mean(3, keepdims=True) + node.params.eps)
+    rms = _rms(node, x)
     return np.asarray(dy / rms - x * (x * dy).mean(3, keepdims=True) / rms**3)
 
 
@@ -101,6 +105,7 @@ RMS_NORM_BACK = _gradient(
     _reference_rms_norm_back,
     [4096, 4096],
     {"eps": 0.01},
+    terms=lambda node, dy, x: np.abs(dy) / _rms(node, x),
     params=(Param("eps", 0, "float", 0),),
 )
 SOFT_MAX_BACK = _gradient(

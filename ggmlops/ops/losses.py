@@ -52,6 +52,7 @@ CROSS_ENTROPY_LOSS = registry.add(
         lambda: [cross_entropy_loss(*each) for each in _loss_sources()],
         draw=_draw_logits,
         unbounded=(0,),
+        terms=lambda node, logits, labels: np.abs(labels).sum(3).mean(),  # a logarithm of about 1
         benchmarks=lambda: [cross_entropy_loss(*_vocabulary())],
     )
 )

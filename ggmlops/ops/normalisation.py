@@ -38,9 +38,8 @@ def _infer_norm(draft: Draft) -> Result:
 
 
 def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
-    def reference(node: Tensor, a: Array) -> Array:
-        x = centred(a)
-        return np.asarray(x / np.sqrt(np.square(x).mean(axis=3, keepdims=True) + node.params.eps))
+    def deviation(node: Tensor, a: Array) -> Array:
+        return np.asarray(np.sqrt(np.square(centred(a)).mean(axis=3, keepdims=True) + node.params.eps))
 
     def samples() -> Iterator[Tensor]:
         yield from (op(a, eps=1e-6) for a in sources(FLOATS))
@@ -57,8 +56,9 @@ def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
         summary,
         ("a",),
         _infer_norm,
-        reference,
+        lambda node, a: centred(a) / deviation(node, a),
         samples,
+        terms=lambda node, a: np.abs(a) / deviation(node, a),
         params=(Param("eps", 0, "float", default=0),),
         benchmarks=lambda: [
             op(new_tensor(t, ne), eps=1e-6) for t, ne in (("f32", [768, 4096]), ("f16", [4096, 4096]))
@@ -124,14 +124,15 @@ def l2_norm_inplace(a: Tensor, eps: float) -> Tensor:
     return L2_NORM(a, eps=eps, in_place=True)
 
 
-def _reference_group_norm(node: Tensor, a: Array) -> Array:
+def _over_groups(node: Tensor, a: Array, numerator: Callable[[Array, Array], Array]) -> Array:
+    """`numerator(x, mean)` over the deviation, in each group."""
     size, axes = -(-node.ne[2] // node.params.n_groups), (1, 2, 3)
     groups = np.split(a, range(size, node.ne[2], size), axis=1)
-    normalised = [
-        (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + node.params.eps)
+    parts = [
+        numerator(x, x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + node.params.eps)
         for x in groups
     ]
-    return np.concatenate(normalised, axis=1)
+    return np.concatenate(parts, axis=1)
 
 
 def _group_norm_samples() -> Iterator[Tensor]:
@@ -148,8 +149,9 @@ GROUP_NORM = registry.add(
         "Each group of channels, in each image, with mean 0 and variance 1.",
         ("a",),
         _infer_norm,
-        _reference_group_norm,
+        lambda node, a: _over_groups(node, a, np.subtract),
         _group_norm_samples,
+        terms=lambda node, a: _over_groups(node, a, lambda x, mean: np.abs(x)),
         params=(Param("n_groups", 0, default=1, minimum=1), Param("eps", 1, "float", default=0)),
         benchmarks=lambda: [
             group_norm(new_tensor("f32", ne), 32, 1e-6) for ne in ([64, 64, 320], [256, 256, 256])
