@@ -8,30 +8,18 @@ from numba.core import cgutils
 
 from ggmlops.types import TYPES
 
-from .blocks import FORMATS, GROUP, UNIT, by_word, k_factors, quantised
+from .blocks import FORMATS, GROUP, UNIT, by_word, has_signed_dots, k_factors
+from .compiler import inline
 from .matrices import AHEAD, VECTOR_DEPTH
-from .memory import fetch_into, load, pointer, stack, store
+from .memory import Address, fetch_into, load, pointer, stack, store
+from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, builtin, lane_sum, splat
-from .vectors import Bytes, Vec, byte_dots
+from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
 
 _STREAMS = 4
 _SCALES = VECTOR_DEPTH // GROUP
 _NUMBERS = 2 * _SCALES  # a scale for each group of the column, and then a sum
 _K_TYPES = ("q4_K", "q5_K")
-
-
-@builtin
-def quantise(_: Any, values: Any, codes: Any, scale: Any, total: Any, zero: Any, needs_total: Any) -> Any:
-    """One group of f32."""
-
-    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
-        source, *places = (Bytes(builder, each) for each in args[: 3 + needs_total.literal_value])
-        for place, vector in zip(
-            places, quantised(source.load(F32, GROUP), zero.literal_value), strict=False
-        ):
-            place.store(vector)
-
-    return types.void(values, codes, scale, total, zero, needs_total), codegen
 
 
 def _add_step(
@@ -45,9 +33,12 @@ def _add_step(
             codes, scale = x.load(I32, 8)[[*range(8)] * 2], scales.load(F32, 1)[by_word(0)] * 0.5
         else:
             codes, scale = x.load(I32, 16, UNIT * number), scales.load(F32, 2, 8 * number)[by_word(0, 1)]
-        weights = byte_dots(codes.filled(0), codes.filled(0x01010101), codes, False)
+        weights = byte_dots(codes.filled(0), codes.filled(0x01010101), codes)
         for row, unit in enumerate(units):
-            dots = byte_dots(weights * -format.zero, unit.codes, codes, format.zero == 128)
+            if has_signed_dots(type):
+                dots = signed_dots(codes.filled(0), (unit.codes.view(I8) - format.zero).view(I32), codes)
+            else:
+                dots = byte_dots(weights * -format.zero, unit.codes, codes)
             sums[row] = dots.cast("sitofp", F32).fma(unit.scales * scale, sums[row])
             if unit.offsets:
                 sums[row] = unit.offsets.fma(weights.cast("sitofp", F32) * scale, sums[row])
@@ -63,7 +54,7 @@ def _add_k_block(
         factors = k_factors(block) * of_column
         total += factors.joined(factors.filled(0), [*range(16, 24), *range(8, 16)])
         for number, unit in enumerate(FORMATS[type].units(block, block)):
-            dots = byte_dots(unit.codes.filled(0), unit.codes, x.load(I32, 16, UNIT * number), False)
+            dots = byte_dots(unit.codes.filled(0), unit.codes, x.load(I32, 16, UNIT * number))
             total = dots.cast("sitofp", F32).fma(factors[by_word(2 * number, 2 * number + 1)], total)
         added.append(total)
     return added
@@ -95,19 +86,16 @@ def step_sizes(type: str) -> tuple[int, int]:
     return blocks * TYPES[type].block, blocks * TYPES[type].size
 
 
-def applier(type: str) -> Callable[..., None]:
-    """Adds to each row's result its product with one column of f32."""
+def _rows_adder(type: str) -> Callable[..., None]:
     (elements, nbytes), may_be_odd = step_sizes(type), TYPES[type].block < UNIT
-    needs_sums = type in _K_TYPES
 
-    def apply(args: Any, _begin: int, _end: int) -> None:
-        out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
-        pitch, columns, last = args[4], args[5], args[6] - 1
-        x, scales = stack("i8", VECTOR_DEPTH), stack("f32", _NUMBERS)
-        for group in range(columns // GROUP):
-            scale = scales + group
-            quantise(vector + group * GROUP, x + group * GROUP, scale, scale + _SCALES, 0, needs_sums)
-        steps, quarter = columns // elements, last // _STREAMS + 1
+    @inline
+    def add_rows(out: Address, matrix: Any, x: Address, scales: Address, steps: Address, count: int) -> None:
+        """Add the listed steps of each row."""
+        src, pitch, columns, rows = matrix
+        last, half = rows - 1, columns // elements
+        has_half = may_be_odd and load(steps, count - 1, True) == half
+        quarter = last // _STREAMS + 1
         # Four rows share each load of the column. They lie far apart, so that each starts a long stream.
         for row in range(quarter):
             lines = (
@@ -117,16 +105,53 @@ def applier(type: str) -> Callable[..., None]:
                 src + min(row + 3 * quarter, last) * pitch,
             )
             sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
-            for step in range(steps):
+            for number in range(count - has_half):
+                step = load(steps, number, True)
                 k = step * elements
                 sums = _step(
                     type, False, sums, lines, step * nbytes, x + k, scales + step * (elements // GROUP)
                 )
-            if may_be_odd and columns % elements:
-                k = steps * elements
-                sums = _step(type, True, sums, lines, steps * nbytes, x + k, scales + k // GROUP)
+            if has_half:
+                k = half * elements
+                sums = _step(type, True, sums, lines, half * nbytes, x + k, scales + k // GROUP)
             for line, total in enumerate(sums):
                 at = row + line * quarter
                 store(out, at, load(out, at, True) + lane_sum(total), True)
+
+    return add_rows
+
+
+def applier(type: str) -> Callable[..., None]:
+    """The reader for `matrices.apply`. It uses up the staged column."""
+    per_step, needs_sums = step_sizes(type)[0] // GROUP, type in _K_TYPES
+    add_rows, gauge, is_coarse = _rows_adder(type), noise_gauge(type, samples=8), coarse_test(0)
+
+    def apply(args: Any, _begin: int, _end: int) -> None:
+        out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
+        pitch, columns, rows = args[4], args[5], args[6]
+        x, scales = stack("i8", VECTOR_DEPTH), stack("f32", _NUMBERS)
+        steps = stack("i64", _SCALES)
+        groups = columns // GROUP
+        count = all_steps = (groups + per_step - 1) // per_step
+        for step in range(all_steps):
+            store(steps, step, step, True)
+        for turn in range(PASSES):
+            for number in range(count):
+                first = load(steps, number, True) * per_step
+                for group in range(first, min(first + per_step, groups)):
+                    values, codes, scale = vector + group * GROUP, x + group * GROUP, scales + group
+                    if turn:
+                        keep_rest(values, codes, scale, 0)
+                    quantise(values, codes, scale, scale + _SCALES, 0, needs_sums)
+            add_rows(out, (src, pitch, columns, rows), x, scales, steps, count)
+            limit, count = coarsest_step(out, rows, gauge(src, pitch, columns, rows), scales, groups), 0
+            for step in range(all_steps if may_be_coarse(x, groups, limit) else 0):
+                for group in range(step * per_step, min((step + 1) * per_step, groups)):
+                    if is_coarse(vector + group * GROUP, x + group * GROUP, scales + group, limit):
+                        store(steps, count, step, True)
+                        count += 1
+                        break
+            if count == 0:
+                break
 
     return apply

@@ -2,7 +2,7 @@
 
 Sixteen rows of the matrix make a tile, with four signed codes of each row in every vector. After the codes
 come three vectors for each group: what its sum starts from, its scales and its offsets. The columns are
-unsigned, around 128, which that start makes up for.
+unsigned, around 128, which that start makes up for, unless the type `has_signed_dots`.
 """
 
 from collections.abc import Callable
@@ -11,15 +11,18 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from .block_rows import quantise, step_sizes
-from .blocks import FORMATS, GROUP, UNIT
+from .block_rows import step_sizes
+from .blocks import FORMATS, GROUP, UNIT, has_signed_dots
 from .compiler import has, inline
-from .memory import pointer, stack, transpose
-from .simd import F32, I32, I64, LANES, builtin, wide
+from .memory import load, pointer, stack, store, transpose
+from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
+from .simd import F32, I32, I64, LANES, builtin, ramp, wide
 from .tiles import ROWS
-from .vectors import I8, Bytes, Vec, byte_dots
+from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
 
 DEPTH = 768  # whole blocks of every type
+WIDEST = 576 if has("avx512f") else 192
+_STRIP_SUMS = ROWS * WIDEST
 _GROUPS, _ZERO, _VECTOR = DEPTH // GROUP, 128, 64
 _STAGED = 4 * LANES * LANES  # words in a step of sixteen rows
 _STRIP_BYTES, _STRIP_NUMBERS = ROWS * DEPTH, 2 * ROWS * _GROUPS
@@ -51,7 +54,7 @@ def _set_start(_: Any, type: Any, codes: Any, extras: Any) -> Any:
         total = Vec(builder, wide(I32)(0))
         for word in range(FORMATS[type.literal_value].group // 4):
             vector = Bytes(builder, args[1]).load(I32, LANES, word * _VECTOR)
-            total = byte_dots(total, total.filled(0x01010101), vector, False)
+            total = byte_dots(total, total.filled(0x01010101), vector)
         Bytes(builder, args[2]).store(total * -_ZERO)
 
     return types.void(type, codes, extras), codegen
@@ -60,6 +63,7 @@ def _set_start(_: Any, type: Any, codes: Any, extras: Any) -> Any:
 def packer(type: str) -> Callable[..., None]:
     """The reader that `tiles.pack` calls. The last row fills a tile, and the last block a step."""
     (elements, nbytes), group = step_sizes(type), FORMATS[type].group
+    gauge, needs_start = noise_gauge(type, samples=64), not has_signed_dots(type)
 
     def pack(args: Any, _begin: int, _end: int) -> None:
         src, pitch, block_bytes, rows, depth = pointer(args[2], "i8"), args[3], args[4], args[5], args[6]
@@ -82,8 +86,9 @@ def packer(type: str) -> Callable[..., None]:
                 for unit in range(elements // UNIT):
                     place = codes + (k + unit * UNIT) // 4 * LANES
                     transpose(place, LANES, staged + unit * LANES * LANES, LANES, LANES, LANES)
-            for number in range(depth // group):
+            for number in range(depth // group if needs_start else 0):
                 _set_start(type, codes + number * group // 4 * LANES, extras + number * 3 * LANES)
+        store(pointer(args[0], "f32"), _noise_at(depth), gauge(src, pitch, depth, rows), True)
 
     return pack
 
@@ -94,13 +99,19 @@ def _extras_at(depth: int) -> int:
     return (depth + GROUP) * LANES
 
 
-def _sum_tile(builder: Any, type: str, tiles: int, values: Any) -> None:
-    out, pitch, adds, panel, tile_bytes, extras_at, groups, x, numbers = values
+@inline
+def _noise_at(depth: int) -> int:
+    """The last float of the first tile, which its codes and extras never reach."""
+    return LANES * depth - 1
+
+
+def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) -> None:
+    out, pitch, adds, panel, tile_bytes, extras_at, first, stop, x, numbers = values
     format = FORMATS[type]
-    pairs = [(tile, column) for column in range(_COLUMNS) for tile in range(tiles)]
+    pairs = [(tile, column) for column in range(columns) for tile in range(tiles)]
     sums = {pair: cgutils.alloca_once_value(builder, wide(F32)(0)) for pair in pairs}
     starts = [Bytes(builder, panel) + builder.mul(tile_bytes, I64(tile)) for tile in range(tiles)]
-    with cgutils.for_range(builder, groups) as loop:
+    with cgutils.for_range(builder, stop, first) as loop:
 
         def at(base: Bytes, stride: int) -> Bytes:
             moved: Bytes = base + builder.mul(loop.index, I64(stride))
@@ -110,16 +121,23 @@ def _sum_tile(builder: Any, type: str, tiles: int, values: Any) -> None:
         extras = [at(start + extras_at, 3 * _VECTOR) for start in starts]
         words = at(Bytes(builder, x), format.group)
         floats = Bytes(builder, numbers) + builder.shl(
-            builder.udiv(loop.index, I64(GROUP // format.group)), I64(3)
+            builder.udiv(loop.index, I64(GROUP // format.group)), I64(2)
         )
         dots = {(tile, column): extras[tile].load(I32, LANES) for tile, column in pairs}
+        if has_signed_dots(type):
+            dots = {pair: start.filled(0) for pair, start in dots.items()}
         for word in range(format.group // 4):
             for tile, column in pairs:
-                unsigned = words.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES]
-                signed = codes[tile].load(I32, LANES, word * _VECTOR)
-                dots[tile, column] = byte_dots(dots[tile, column], unsigned, signed, format.zero == 128)
+                four = words.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES]
+                weights = codes[tile].load(I32, LANES, word * _VECTOR)
+                if has_signed_dots(type):
+                    dots[tile, column] = signed_dots(dots[tile, column], weights, four)
+                else:
+                    dots[tile, column] = byte_dots(dots[tile, column], four, weights)
         for tile, column in pairs:
-            scale, weight = (floats.load(F32, 1, 8 * _GROUPS * column + part)[[0] * LANES] for part in (0, 4))
+            scale, weight = (
+                floats.load(F32, 1, 4 * _GROUPS * (2 * column + part))[[0] * LANES] for part in range(2)
+            )
             total = Vec(builder, builder.load(sums[tile, column]))
             total = (
                 dots[tile, column]
@@ -141,36 +159,75 @@ def _sum_tile(builder: Any, type: str, tiles: int, values: Any) -> None:
 
 
 @builtin
-def _tile(_: Any, type: Any, width: Any, operands: Any) -> Any:
+def _tile(_: Any, type: Any, columns: Any, width: Any, operands: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
-        needed = builder.udiv(builder.add(args[1], I64(LANES - 1)), I64(LANES))
+        needed = builder.udiv(builder.add(args[2], I64(LANES - 1)), I64(LANES))
         for tiles in range(1, _TILES + 1):
             with builder.if_then(builder.icmp_signed("==", needed, I64(tiles))):
-                _sum_tile(builder, type.literal_value, tiles, cgutils.unpack_tuple(builder, args[2]))
+                values = cgutils.unpack_tuple(builder, args[3])
+                _sum_tile(builder, type.literal_value, tiles, columns.literal_value, values)
 
-    return types.void(type, types.int64, operands), codegen
+    return types.void(type, columns, types.int64, operands), codegen
+
+
+def _refiner(type: str, zero: int) -> Callable[..., None]:
+    per_group, has_offsets = GROUP // FORMATS[type].group, FORMATS[type].has_offsets
+    is_coarse = coarse_test(zero)
+
+    @inline
+    def refine(sums: Any, column: Any, panels: Any, width: int, depth: int) -> None:
+        """Add to one column's sums what the rounding left of its coarse groups."""
+        (vector, x, scales), groups = column, depth // GROUP
+        for _ in range(1, PASSES):
+            limit = coarsest_step(sums, width, load(panels, _noise_at(depth), True), scales, groups)
+            is_done = True
+            for group in range(groups if may_be_coarse(x, groups, limit) else 0):
+                values, codes, scale = vector + group * GROUP, x + group * GROUP, scales + group
+                if not is_coarse(values, codes, scale, limit):
+                    continue
+                is_done = False
+                keep_rest(values, codes, scale, zero)
+                quantise(values, codes, scale, scale + _GROUPS, zero, has_offsets)
+                terms = group * per_group, (group + 1) * per_group, x, scales
+                for left in range(0, width, LANES):
+                    panel = panels + left * depth, 0, _extras_at(depth)
+                    place = sums + left, 0, True
+                    _tile(type, 1, LANES, place + panel + terms)
+            if is_done:
+                break
+
+    return refine
 
 
 def multiplier(type: str) -> Callable[..., None]:
-    """What `tiles.multiply` calls. It rounds the strip to bytes first."""
+    """What `tiles.multiply` calls. It rounds the strip to bytes first, and uses it up."""
     group, has_offsets = FORMATS[type].group, FORMATS[type].has_offsets
+    zero = 0 if has_signed_dots(type) else _ZERO
+    refine = _refiner(type, zero)
 
     def multiply(args: Any, _begin: int, _end: int) -> None:
         out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
-        pitch, width, depth, adds = args[1], args[5], args[6], args[7] != 0
-        x, numbers = (
-            stack("i8", _STRIP_BYTES),
-            stack("f32", _STRIP_NUMBERS),
-        )  # a scale and a sum for each group
+        width, depth, adds, rows = args[5], args[6], args[7] != 0, args[14]
+        x = stack("i8", _STRIP_BYTES)
+        numbers = stack("f32", _STRIP_NUMBERS)  # for each column the scales of its groups, then their sums
+        # These sums are judged by themselves, apart from those that they are added to.
+        sums, pitch = (stack("f32", _STRIP_SUMS), WIDEST) if adds else (out, args[1])
         for row in range(ROWS):
             for number in range(depth // GROUP):
-                values, at = strip + (row * args[3] + number * GROUP), row * _GROUPS + number
-                quantise(values, x + at * GROUP, numbers + 2 * at, numbers + (2 * at + 1), _ZERO, has_offsets)
+                values, codes = strip + (row * args[3] + number * GROUP), x + (row * DEPTH + number * GROUP)
+                scale = numbers + (2 * row * _GROUPS + number)
+                quantise(values, codes, scale, scale + _GROUPS, zero, has_offsets)
         for left in range(0, width, _TILES * LANES):
-            for row in range(0, ROWS, _COLUMNS):
-                panel = panels + left * depth, 4 * LANES * depth, _extras_at(depth), depth // group
-                place = out + (row * pitch + left), pitch, adds
-                columns = x + row * DEPTH, numbers + 2 * row * _GROUPS
-                _tile(type, min(_TILES * LANES, width - left), place + panel + columns)
+            for row in range(0, rows, _COLUMNS):
+                panel = panels + left * depth, 4 * LANES * depth, _extras_at(depth)
+                place = sums + (row * pitch + left), pitch, False
+                terms = 0, depth // group, x + row * DEPTH, numbers + 2 * row * _GROUPS
+                _tile(type, _COLUMNS, min(_TILES * LANES, width - left), place + panel + terms)
+        for row in range(rows):
+            column = strip + row * args[3], x + row * DEPTH, numbers + 2 * row * _GROUPS
+            line, total = sums + row * pitch, out + row * args[1]
+            refine(line, column, panels, width, depth)
+            for left in range(0, width if adds else 0, LANES):
+                store(total, ramp(left), load(total, ramp(left), True) + load(line, ramp(left), True), True)
 
     return multiply

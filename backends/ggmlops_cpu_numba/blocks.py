@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from llvmlite import ir
-
-from .simd import BIT, F32, I16, I32, llvm_call
-from .vectors import I8, Bytes, Vec
+from .simd import BIT, F32, I16, I32
+from .vectors import I8, SATURATES, Bytes, Vec
 
 UNIT, GROUP = 64, 32  # elements in a vector of bytes, and under one scale of the activations
 _NIBBLES = 0x0F0F0F0F
-_ROUNDING = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
 def by_word(*values: int) -> list[int]:
@@ -96,16 +93,6 @@ FORMATS = {
 }
 
 
-def quantised(values: Vec, zero: int) -> tuple[Vec, Vec, Vec]:
-    """A group of activations as bytes around `zero`, their scale and their sum. One not finite spoils it."""
-    builder, sizes = values.builder, values.view(I32) & 0x7FFFFFFF
-    top = llvm_call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", I32, sizes.value)
-    top = builder.bitcast(llvm_call(builder, "llvm.umax.i32", I32, top, I32(27 << 23)), F32)  # 2**-100
-    pair = values.made(builder.insert_element(ir.VectorType(F32, 1)(0), top, I32(0)))
-    inverse = pair.made(builder.fdiv(pair.filled(127).value, pair.value))
-    codes = values.fma(inverse[[0] * GROUP], _ROUNDING + zero).view(I32).cast("trunc", I8)
-    # The sum is of the rounded values, whose errors then cancel in part.
-    unsigned = (codes + (128 - zero)).cast("zext", I32)
-    total = llvm_call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", I32, unsigned.value)
-    total = pair.made(builder.insert_element(ir.VectorType(I32, 1)(0), total, I32(0))) - 128 * GROUP
-    return codes, pair * (1 / 127), total.cast("sitofp", F32) * (pair * (1 / 127))
+def has_signed_dots(type: str) -> bool:
+    """Whether the type's codes are too large for this CPU's `byte_dots`."""
+    return FORMATS[type].zero == 128 and SATURATES

@@ -22,6 +22,8 @@ from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
 RECORD = 8  # words that `record` gives
 AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
 VECTOR_DEPTH = 4096  # of a vector that stays in the first cache
+MOST_ROWS = 1024  # of a matrix for `apply`
+_PART = MOST_ROWS + LANES
 
 
 class Matrix(NamedTuple):
@@ -147,13 +149,16 @@ def applier(tensor: Strided, skips_zeros: bool = False) -> int:
 @inline
 def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int, block: int = 1) -> None:
     """`out[row]` = that row of the matrix . the first row of `vector`, reading the matrix in place."""
-    staged = stack("f32", VECTOR_DEPTH)
-    for row in range(0, rows, LANES):
-        store(out, ramp(row), 0.0, True)
+    staged, part = stack("f32", VECTOR_DEPTH), stack("f32", _PART)
     for first in range(0, columns, VECTOR_DEPTH):
         count, corner = min(VECTOR_DEPTH, columns - first), moved(matrix, first // block, 0)
+        sums = part if first else out  # a long sum would round away terms that came one by one
+        for row in range(0, rows, LANES):
+            store(sums, ramp(row), 0.0, True)
         stage(staged, 0, moved(vector, first, 0), count, 1)
-        invoke(matrix.reader, (out, staged, corner.address, matrix.step, matrix.pitch, count, rows))
+        invoke(matrix.reader, (sums, staged, corner.address, matrix.step, matrix.pitch, count, rows))
+        for row in range(0, rows if first else 0, LANES):
+            store(out, ramp(row), load(out, ramp(row), True) + load(part, ramp(row), True), True)
 
 
 def row_stager(tensor: Strided) -> int:

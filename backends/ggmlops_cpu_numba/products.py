@@ -15,6 +15,7 @@ from ggmlops.types import TYPES
 from . import block_rows, block_tiles, maps
 from .compiler import Launch, address_of, has, inline, native
 from .matrices import (
+    MOST_ROWS,
     RECORD,
     Matrix,
     address,
@@ -35,10 +36,10 @@ from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 
 # The width and the depth of a packed block of `a`.
 _IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
-_IN_BYTES = (576 if has("avx512f") else 192), block_tiles.DEPTH
+_IN_BYTES = block_tiles.WIDEST, block_tiles.DEPTH
 _LEAST_HEIGHT, _TALLEST = 32 * ROWS, 720  # a band of `b`: it must repay the packing, and fit the stack
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
-_FEW_WIDTH, _FEW_ELEMENTS = 1024, 2**16
+_FEW_WIDTH, _FEW_ELEMENTS = MOST_ROWS, 2**16
 _FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
 _LEAST_ITEM = 2**19  # elements of `a`
 _ITEMS_PER_THREAD = 8
@@ -119,6 +120,7 @@ def _by_tiles(block: int) -> Callable[..., None]:
                         depth,
                         k > 0,
                         ahead,
+                        rows,
                     )
                     if k + depth == args[_K]:
                         _finish(args, sums, pitch, (left, right, row, row + rows), batch)

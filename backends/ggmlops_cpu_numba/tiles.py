@@ -111,13 +111,22 @@ def soon(matrix: Matrix, columns: int) -> tuple[int, int, int]:
 
 @inline
 def multiply(
-    function: int, out: Strip, strip: Strip, panels: Address, width: int, depth: int, adds: bool, ahead: Any
+    function: int,
+    out: Strip,
+    strip: Strip,
+    panels: Address,
+    width: int,
+    depth: int,
+    adds: bool,
+    ahead: Any,
+    rows: int = ROWS,
 ) -> None:
     """`out = strip @ panels` for ROWS rows, or `out +=` if it `adds`. `out` must be aligned.
 
-    `function` is `multiplier()`, and `ahead` is two results of `soon`, the more urgent first.
+    `function` is `multiplier()`, and `ahead` is two results of `soon`, the more urgent first. Only the
+    first `rows` need to be right.
     """
-    invoke(function, out + strip + (panels, width, depth, 1 if adds else 0) + ahead[0] + ahead[1])
+    invoke(function, out + strip + (panels, width, depth, 1 if adds else 0) + ahead[0] + ahead[1] + (rows,))
 
 
 @inline

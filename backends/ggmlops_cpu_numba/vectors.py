@@ -10,9 +10,10 @@ from llvmlite import ir
 
 from .compiler import has
 from .halves import widen
-from .simd import F32, I16, I32, I64, float_intrinsic, llvm_call
+from .simd import BIT, F32, I16, I32, I64, float_intrinsic, llvm_call
 
 I8 = ir.IntType(8)
+SATURATES = has("avx2") and not has("avx512vnni")  # see `byte_dots`
 Operand = Any  # a Vec, a number for every lane, or a list with a number for each
 
 
@@ -107,10 +108,10 @@ class Bytes:
         self.builder.store(vector.value, place, align=1)
 
 
-def byte_dots(total: Vec, unsigned: Vec, signed: Vec, is_large: bool) -> Vec:
+def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     """`total` plus the dot product of the four bytes in each of sixteen words.
 
-    Unless `is_large`, two neighbouring products add up within 16 bits.
+    If the CPU `SATURATES`, two neighbouring products must add up within 16 bits.
     """
     builder, shape = total.builder, total.value.type
     if has("avx512vnni"):
@@ -122,9 +123,6 @@ def byte_dots(total: Vec, unsigned: Vec, signed: Vec, is_large: bool) -> Vec:
     if not has("avx2"):
         products = unsigned.view(I8).cast("zext", I32) * signed.view(I8).cast("sext", I32)
         return sum((products[range(first, 64, 4)] for first in range(4)), total)
-    if is_large:
-        high = byte_dots(total.filled(0), unsigned >> 4 & 0x0F0F0F0F, signed, False)
-        return byte_dots(total + (high << 4), unsigned & 0x0F0F0F0F, signed, False)
     halves, shorts = [], ir.VectorType(I16, 16)
     for lanes in (range(8), range(8, 16)):
         operands = (each[lanes].view(I8).value for each in (unsigned, signed))
@@ -133,3 +131,14 @@ def byte_dots(total: Vec, unsigned: Vec, signed: Vec, is_large: bool) -> Vec:
             total.made(llvm_call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, shorts(1)))
         )
     return total + halves[0].joined(halves[1])
+
+
+def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
+    """`byte_dots` of signed bytes, for a CPU that `SATURATES`. No `x` may be -128."""
+    builder, shape, halves = total.builder, ir.VectorType(I8, 32), []
+    for lanes in (range(8), range(8, 16)):
+        operands = (each[lanes].view(I8).value for each in (x, weights))
+        halves.append(total.made(llvm_call(builder, "llvm.x86.avx2.psign.b", shape, *operands)).view(I32))
+    codes = weights.view(I8).value
+    sizes = total.made(llvm_call(builder, "llvm.abs.v64i8", codes.type, codes, BIT(0)))
+    return byte_dots(total, sizes.view(I32), halves[0].joined(halves[1]))
