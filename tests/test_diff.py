@@ -75,7 +75,7 @@ def test_check_replays_the_saved_node(cli, faulty, save):
     assert "drawn at random: <tensor 'x'" in done.out
     _, *replay = shlex.split(done.out.partition("replay it with:")[2])
     again = cli("", *replay)
-    worst = done.out.partition("failed on faulty: ")[2].partition("; faulty is")[0]
+    worst = done.out.partition("failed on faulty: ")[2].splitlines()[0]
     assert again.status == 1
     assert "expected 1.0" in worst
     assert worst in again.out  # the same element and values: the inputs were saved

@@ -16,14 +16,14 @@ from ..graph import Tensor, in_order
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan, as_tensors
 from ..types import FLOATS, Array
+from .check import most_elements
 from .diff_report import Diff, NodeDiff, OutputDiff, Status
 from .isolation import Bytes, alone, drawn_inputs, given_inputs, graph_on, values, whole_root
-from .judge import compare, tolerance
-from .known import excused
-from .reference import evaluate, expected, nmse
+from .judge import compare, judge, tolerance
+from .reference import evaluate, nmse
 
 REFERENCE = "reference"
-_MOST_TO_ARBITRATE = 2**26  # elements in a tensor: the reference makes several f64 copies of it
+_MOST_TO_JUDGE = 2**26  # elements in a tensor: the reference makes several f64 copies of it
 _DRIFT_MARGIN = 100  # in NMSE: a plan rounds elsewhere than its nodes alone do, so it drifts differently
 
 
@@ -46,7 +46,6 @@ class _Side:
             [] if spelt(name, [REFERENCE]) else [open_device(each).target for each in targets(name)]
         )
         self.name = self._targets[0].name if self._targets else REFERENCE
-        self.is_ggml = any(each.backend.is_real_ggml for each in self._targets)
 
     def place(self, node: Tensor) -> tuple[str, str]:
         """Where the node runs, and why not on the first device."""
@@ -54,6 +53,10 @@ class _Side:
             return REFERENCE, ""
         placement = place(in_order([node]), self._targets, self._rewrite)
         return placement.devices[node].name, placement.reason(node)
+
+    def is_ggml(self, device: str) -> bool:
+        """A node that ggml refuses runs on one of our devices, which gets none of ggml's excuses."""
+        return any(each.name == device and each.backend.is_real_ggml for each in self._targets)
 
     def run(self, outputs: Sequence[Tensor], effects: Sequence[Tensor] = ()) -> list[Array]:
         try:
@@ -105,10 +108,8 @@ class _Walk:
         node, roots = found.node, [source.root for source in found.node.parents]
         right = self.trusted.step(node, self.theirs)
         own = right if found.device == found.against else _shared(self.tested.step(node, self.theirs), right)
-        error = drift = 0.0
-        if own is not right:
-            found, error = self._judge(found, values(node, own), values(node, right))
-            drift = error
+        error = drift = 0.0 if own is right else nmse(values(node, own), values(node, right))
+        found = self._judge(found, own, right)
         if any(self.ours[root] is not self.theirs[root] for root in roots):
             del own  # it may be very large
             own = _shared(self.tested.step(node, self.ours), right)
@@ -127,28 +128,36 @@ class _Walk:
         self.theirs |= self.trusted.updates(node, self.theirs) | {node.root: right}
         return replace(found, nmse=error, accumulated=drift)
 
-    def _judge(self, found: NodeDiff, got: Array, want: Array) -> tuple[NodeDiff, float]:
+    def _judge(self, found: NodeDiff, own: Array, right: Array) -> NodeDiff:
+        """The reference judges each side, since the two may be wrong alike."""
         node = found.node
-        outcome = compare(got, want, found.limit)
-        error = outcome.nmse or 0.0
-        if not outcome.is_fault:
-            return found, error
+        is_large = most_elements(node) > _MOST_TO_JUDGE
+        if is_large and not compare(values(node, own), values(node, right), found.limit).is_fault:
+            return found
+        if own is right and REFERENCE in (found.device, found.against) and not node.updated:
+            return found
         sources = [
             each.layout.array(self.theirs[each.root], each.view_offs) if each and each is not node else None
             for each in node.src
         ]
-        for side, result, other in ((self.tested, got, want), (self.trusted, want, got)):
-            rest, difference = excused(node, sources, result, other) if side.is_ggml else (result, "")
-            if difference and not compare(rest, other, found.limit).is_fault:
-                return replace(found, status="differs", detail=difference), error
-        culprit, detail = found.device, outcome.detail
-        is_small = max(each.layout.count for each in (node, *node.parents)) <= _MOST_TO_ARBITRATE
-        if is_small and not self.has_fault and REFERENCE not in (found.device, found.against):
-            truth = expected(node, sources)
-            if nmse(want, truth) > nmse(got, truth):
-                culprit = found.against
-            detail += f"; {culprit} is the further from the reference"
-        return self._fault(found, "failed", detail, culprit, self.theirs), error
+        sides = {found.device: (self.tested, own), found.against: (self.trusted, right)}
+        sides.pop(REFERENCE, None)
+        for device, (side, memory) in sides.items():
+            written = side.updates(node, self.theirs)
+            updated = [values(each, written[each.root]) for each in node.updated]
+            verdict = judge(
+                node,
+                sources,
+                values(node, memory),
+                updated,
+                max_nmse=self.max_nmse,
+                by_ggml=side.is_ggml(device),
+            )
+            if verdict.is_fault:
+                return self._fault(found, "failed", verdict.detail, device, self.theirs)
+            if verdict.status == "differs":
+                found = replace(found, status="differs", detail=verdict.detail)
+        return found
 
     def _fault(self, found: NodeDiff, status: Status, detail: str, culprit: str, memory: Bytes) -> NodeDiff:
         """Only the first keeps its inputs, which may be large."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from .cases import Case, write_cases
 # "refused" ran on the CPU in place of one of the two; "differs" is a known difference of ggml's.
 Status = Literal["passed", "refused", "differs", "failed", "not finite", "crashed"]
 COLUMNS = ("#", "node", "result", "status", "NMSE alone", "limit", "accumulated", "detail")
+_WORST = 5  # right nodes in a report, beside the wrong ones
 
 
 def _finite(error: float | None) -> float | None:
@@ -130,6 +132,14 @@ class Diff:
         name = f"node {first.index}: {_label(first.node)}"
         write_cases(Path(path), [Case(first.node.op.name, name, first.case, max_nmse=first.limit)])
 
+    @property
+    def notable(self) -> list[NodeDiff]:
+        """The wrong nodes, and the few others whose error comes nearest to its limit, in running order."""
+        others = [each for each in self.nodes if not each.is_fault]
+        others.sort(key=lambda each: (each.nmse or 0) / (each.limit or 1), reverse=True)
+        worst = {each.index for each in others[:_WORST]}
+        return [each for each in self.nodes if each.is_fault or each.index in worst]
+
     def findings(self) -> list[str]:
         lines = [f"drawn at random: {', '.join(map(repr, self.drawn))}"] if self.drawn else []
         lines += map(str, self.outputs)
@@ -152,6 +162,16 @@ class Diff:
             "outputs": [each.to_json() for each in self.outputs],
         }
 
+    def left_out(self) -> list[str]:
+        """A line on the nodes that are not notable, if there are any."""
+        shown = {each.index for each in self.notable}
+        counts = Counter(each.status for each in self.nodes if each.index not in shown)
+        return [f"not shown: {', '.join(f'{n} {status}' for status, n in counts.items())}"] if counts else []
+
+    def report(self, all: bool = False) -> str:
+        """A table of the notable nodes, or of all, and the findings. `print` gives the first."""
+        table = [COLUMNS, *(each.cells() for each in (self.nodes if all else self.notable))]
+        return "\n".join([aligned_text(table), *([] if all else self.left_out()), *self.findings()])
+
     def __str__(self) -> str:
-        table = [COLUMNS, *(each.cells() for each in self.nodes)]
-        return "\n".join([aligned_text(table), *self.findings()])
+        return self.report()

@@ -176,7 +176,7 @@ class _Answer:
     def _trials(self, rounding: Mapping[int, Rounding]) -> Iterator[Array]:
         given, random = operands(self.node, self.sources), np.random.default_rng(0)
         for trial in range(_TRIALS):
-            moved = shaken(given, rounding, random, by_value=trial % 2 == 1)
+            moved = shaken(self.node, given, rounding, random, by_value=trial % 2 == 1)
             yield exact_values(self.node, moved)[self.slot]
 
 

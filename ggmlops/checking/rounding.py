@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import Tensor
-from ..types import Array
+from ..types import FLOATS, Array
 
 _SPREAD = 4  # times the rounding of one value, for a kernel rounds more than once
 _LARGEST_MOVED = 1e38  # beyond it lie the values that masks use in place of an infinity
@@ -31,15 +31,19 @@ def documented_rounding(node: Tensor) -> dict[int, Rounding]:
 
 
 def shaken(
+    node: Tensor,
     operands: Sequence[Array | None],
     rounding: Mapping[int, Rounding],
     random: np.random.Generator,
     by_value: bool,
 ) -> list[Array | None]:
-    """Floats that have no `rounding` are moved as by f32's. `by_value` moves equal values alike."""
+    """Floats that have no `rounding` are moved as by f32's. `by_value` moves equal values alike.
+
+    Quantised weights stay: they are large, and the activations that meet them move each term as far.
+    """
     return [
         _shaken(values, rounding.get(index, F32), random, by_value)
-        if values is not None and values.dtype == np.float64 and values.size
+        if values is not None and values.size and (node.src[index].type in FLOATS or index in rounding)
         else values
         for index, values in enumerate(operands)
     ]

@@ -38,6 +38,9 @@ def diff(
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For the first wrong node. Default: node-N-OP.jsonl.")
     ] = None,
+    all: Annotated[
+        bool, typer.Option("--all", help="List every node, not only the wrong ones and the worst few.")
+    ] = False,
     format: FormatOption = Format.table,
 ) -> None:
     """Which is the first node that goes wrong? It is saved with its inputs, for check to replay."""
@@ -62,13 +65,16 @@ def diff(
         progress=partial(progress, label=device),
     )
     first, lines = found.first, found.findings()
+    is_brief = format in (Format.table, Format.md) and not all
+    if is_brief:
+        lines = [*(f"{line}; --all lists them" for line in found.left_out()), *lines]
     saved = first and (save or Path(f"node-{first.index}-{first.node.op.name}.jsonl"))
     try:
         if first and saved:
             found.save(saved)
             lines.append(f"saved with its inputs; replay it with: {_replay(first, saved)}")
     finally:  # a full disk must not cost the findings
-        table = Table(COLUMNS, [each.cells() for each in found.nodes])
+        table = Table(COLUMNS, [each.cells() for each in (found.notable if is_brief else found.nodes)])
         show(format, found.to_json() | {"saved": saved and str(saved)}, table, *lines)
     raise typer.Exit(0 if found.ok else 1)
 
