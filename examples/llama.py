@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import ggmlops as gg
+import llama_file
 from checkpoints import BadModel
 from llama_model import Conversation, Llama
 
@@ -23,15 +24,15 @@ BENCH_PROMPT, BENCH_TOKENS, BENCH_RUNS = 512, 128, 5
 
 def load(model: str, type: str = "q8_0") -> Llama:
     """A GGUF file; or a checkpoint's folder or hub name, which is first written as one in this folder."""
-    path = Path(model)
-    if not (path.is_file() or path.suffix == ".gguf"):
+    path, type = Path(model), type.lower()
+    if not (path.is_file() or path.suffix.lower() == ".gguf"):
         path = Path(f"{path.resolve().name}-{type}.gguf")
         if not path.exists():
             from llama_convert import convert
 
             print(f"Writing {path}", file=sys.stderr)
             convert(model, type, path)
-    file = gg.load_gguf(path)
+    file = llama_file.read(path)
     return Llama(file.metadata, file.tensors)
 
 
@@ -100,7 +101,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("--prompt", metavar="TEXT")
     add("-n", type=positive, default=64, metavar="TOKENS", help="at most so many (default: %(default)s)")
     add("--device", "-d", default="cpu-numba")
-    add("--type", choices=TYPES, default="q8_0", help="of the file that is written for a checkpoint")
+    add("--type", type=str.lower, choices=TYPES, default="q8_0", help="of the file written for a checkpoint")
     add("--context", type=positive, metavar="TOKENS", help="the cache's capacity; by default what is needed")
     add("--bench", action="store_true", help="measure as `llama-bench -p 512 -n 128` does")
     options = parser.parse_args(arguments)

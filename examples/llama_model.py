@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import ggmlops as gg
 from checkpoints import BadModel
 from ggmlops import Tensor
+from llama_file import require_known_settings, require_known_tensors
 
 SHORT, LONG = 32, 256  # the tokens that a prompt's plans take at once; a shorter piece is padded
 
@@ -23,11 +24,8 @@ class Llama:
     tensors: Mapping[str, Tensor]
 
     def __post_init__(self) -> None:
-        if (architecture := self.metadata.get("general.architecture")) != "llama":
-            raise BadModel(f"the architecture is {architecture!r}, and this example has only 'llama'")
-        for key, plain in (("expert_count", (0,)), ("rope.scaling.type", ("none", "linear"))):
-            if (value := self.setting(key, plain[0])) not in plain:
-                raise BadModel(f"llama.{key} is {value!r}, which this example does not have")
+        require_known_settings(self.metadata)
+        require_known_tensors(self.tensors, self.shapes())
 
     def setting(self, key: str, default: Any = None) -> Any:
         if (value := self.metadata.get(f"llama.{key}", default)) is None:
@@ -44,8 +42,45 @@ class Llama:
         whole = self.setting("embedding_length") // self.setting("attention.head_count")
         return int(self.setting("attention.key_length", whole))
 
+    @property
+    def rotated_size(self) -> int:
+        return int(self.setting("rope.dimension_count", self.head_size))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The `ne` of each tensor that the model uses if the file has it."""
+        width, heads = self.setting("embedding_length"), self.setting("attention.head_count")
+        if self.setting("attention.value_length", self.head_size) != self.head_size:
+            raise BadModel("llama.attention.value_length is not the keys', which this example does not have")
+        queries = heads * self.head_size
+        keys = self.setting("attention.head_count_kv", heads) * self.head_size
+        hidden = self.setting("feed_forward_length", self["blk.0.ffn_up.weight"].ne[1])
+        tokens = self.setting("vocab_size", self["token_embd.weight"].ne[1])
+        shapes = {
+            "token_embd.weight": (width, tokens),
+            "output_norm.weight": (width,),
+            "rope_freqs.weight": (self.rotated_size // 2,),
+        }
+        linears = {"output": (width, tokens)} if "output.weight" in self.tensors else {}
+        for block in (f"blk.{layer}" for layer in range(self.setting("block_count"))):
+            shapes |= {f"{block}.attn_norm.weight": (width,), f"{block}.ffn_norm.weight": (width,)}
+            linears |= {
+                f"{block}.attn_q": (width, queries),
+                f"{block}.attn_k": (width, keys),
+                f"{block}.attn_v": (width, keys),
+                f"{block}.attn_output": (queries, width),
+                f"{block}.ffn_gate": (width, hidden),
+                f"{block}.ffn_up": (width, hidden),
+                f"{block}.ffn_down": (hidden, width),
+            }
+        for name, ne in linears.items():
+            # An input's scale is for rounding it to four bits, which neither llama.cpp nor this does.
+            parts = {"weight": ne, "bias": ne[1:], "scale": (1,), "input_scale": (1,)}
+            shapes |= {f"{name}.{part}": shape for part, shape in parts.items()}
+        return shapes
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         y = gg.mul_mat(self[f"{name}.weight"], x)
+        y = y * self[f"{name}.scale"] if f"{name}.scale" in self.tensors else y
         return y + self[f"{name}.bias"] if f"{name}.bias" in self.tensors else y
 
     def norm(self, name: str, x: Tensor) -> Tensor:
@@ -55,14 +90,18 @@ class Llama:
         return gg.reshape(x, [self.head_size, x.ne[0] // self.head_size, x.ne[1]])
 
     def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
-        width, base = (
-            self.setting("rope.dimension_count", self.head_size),
-            self.setting("rope.freq_base", 1e4),
+        stretch = self.setting("rope.scaling.factor", self.setting("rope.scale_linear", 0))
+        is_stretched = stretch and self.setting("rope.scaling.type", "linear") == "linear"
+        rotated = gg.rope_ext(
+            self.heads(x),
+            positions,
+            self.tensors.get("rope_freqs.weight"),
+            self.rotated_size,
+            freq_base=self.setting("rope.freq_base", 1e4),
+            freq_scale=1 / stretch if is_stretched else 1,
+            attn_factor=self.setting("rope.scaling.attn_factor", 1),
         )
-        scale = 1 / (self.setting("rope.scaling.factor", 0) or 1)
-        factors = self.tensors.get("rope_freqs.weight")
-        turned = gg.rope_ext(self.heads(x), positions, factors, width, freq_base=base, freq_scale=scale)
-        return gg.reshape(turned, x)
+        return gg.reshape(rotated, x)
 
     def attention(
         self, block: str, x: Tensor, positions: Tensor, mask: Tensor, cache: Sequence[Tensor]
