@@ -82,7 +82,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("mask.png"), metavar="PNG", help="the mask (default: %(default)s)")
     add("--overlay", type=Path, metavar="PNG", help="also draw the mask and the points over the image")
     add("--device", "-d", default="cpu-numba")
-    add("--type", choices=("f32", "f16", "bf16"), default="f32", help="of the matrices and the attention")
+    add(
+        "--type",
+        type=str.lower,
+        choices=("f32", "f16", "bf16"),
+        default="f32",
+        help="of matrices and attention",
+    )
     add("--rewrite", action="store_true", help="replace ops that the device refuses, and so avoid fallback")
     add("--bench", action="store_true", help="time the image encoder beside transformers; IMAGE is optional")
     source = parser.add_mutually_exclusive_group().add_argument

@@ -82,6 +82,13 @@ class Target:
             return Verdict(False, f"a tensor of {size_text(nbytes)} exceeds its {size_text(limit)} limit")
         return self.backend.supports_op(node, self.which)
 
+    def takes_in_a_plan(self, node: Tensor) -> Verdict:
+        """The gate's verdict, unless it is a yes that is known to be wrong."""
+        verdict = self.supports_op(node)
+        if verdict and node.computes and (fault := self.backend.known_fault(node, self.which)):
+            return Verdict(False, f"{node.op.name} on {self.name}: {fault}")
+        return verdict
+
 
 class Region(NamedTuple):
     """A place in a buffer from `Device.allocate`."""
@@ -215,6 +222,10 @@ class Backend(ABC):
 
     def coverage(self, op: Op) -> Coverage | None:
         """None if only a device can tell."""
+        return None
+
+    def known_fault(self, node: Tensor, which: str | None = None) -> str | None:
+        """For a gate that is someone else's: how a node that it accepts goes wrong. Plans avoid the node."""
         return None
 
     def scratch_bytes(self, node: Tensor) -> int:

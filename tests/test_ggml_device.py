@@ -16,7 +16,8 @@ import ggmlops as gg
 from ggmlops.checking.bench import bench_case
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import CheckRun, check_case
-from ggmlops.discovery import open_device
+from ggmlops.discovery import open_device, targets
+from ggmlops.planning.plan import schedule
 from ggmlops.upstream import RELEASED, Numbering, numbering
 from ggmlops_libggml import library
 from support import builders_worker, iota, missing, python
@@ -193,3 +194,24 @@ def test_a_refused_connection_and_a_bad_address_are_messages(cli):
         name = f"ggml:rpc=127.0.0.1:{silent.getsockname()[1]}"
         assert_one_message(cli("check --op PAD -d", name), f"cannot connect to {name}")
     assert_one_message(cli("check --op PAD -d ggml:rpc=127.0.0.1"), "HOST:PORT")
+
+
+SQUARE = iota(2, 2)
+WRONGLY_ACCEPTED = {
+    **{op: gg.registry[op](gg.transpose(SQUARE), SQUARE) for op in ("ADD", "SUB", "MUL", "DIV")},
+    "strided image": gg.conv_transpose_2d_p0(SQUARE, gg.transpose(SQUARE), 2),
+    "strided kernel": gg.conv_transpose_2d_p0(gg.transpose(SQUARE), SQUARE, 2),
+    "bf16 transposed": gg.conv_transpose_2d_p0(iota(2, 2, type="bf16"), SQUARE, 2),
+    "bf16 kernel": gg.conv_2d_direct(iota(2, 2, type="bf16"), SQUARE, 1, 1),
+    "f32 table": gg.get_rel_pos(iota(2, 3), 2, 2),
+    "f16 queries": gg.flash_attn_ext(*[gg.new_tensor("f16", [32, 4])] * 3, None, 1),
+}
+
+
+@pytest.mark.usefixtures("libggml")
+@pytest.mark.parametrize("name", WRONGLY_ACCEPTED)
+def test_a_plan_avoids_what_check_shows_ggml_to_get_wrong(name):
+    node = WRONGLY_ACCEPTED[name]
+    assert check_case(Case.of(node), open_device("ggml:CPU")).status in ("crashed", "failed")
+    planned = schedule([node], targets("ggml:CPU")).placement
+    assert planned.devices[node].name == "cpu-numba" and "ggml " in planned.reason(node)

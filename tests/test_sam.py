@@ -93,6 +93,17 @@ def test_narrow_types_need_no_fallback_with_rewrites(folder, type, limit):
     assert_close(plan.run(BATCH), by_transformers(folder), limit)
 
 
+@pytest.mark.usefixtures("libggml")
+@pytest.mark.parametrize(("type", "limit"), [("f32", 1e-5), ("f16", 1e-5), ("bf16", 1e-3)])
+def test_the_model_runs_on_real_ggml(folder, type, limit):
+    plan = whole_model(folder, batch=1, type=type, device="ggml:CPU")
+    results = plan.run({name: array[:1] for name, array in BATCH.items()})
+    assert_close(results, [array[:1] for array in by_transformers(folder)], limit)
+    assert {each.node.op.name for each in plan.fallbacks} <= {
+        *("ADD", "CONV_2D", "CONV_TRANSPOSE_2D", "GET_REL_POS", "ADD_REL_POS", "FLASH_ATTN_EXT")
+    }
+
+
 def test_f32_weights_stay_in_the_mapped_file(folder):
     weights = sam_weights.load(folder).weights["vision_encoder.neck.conv2"]
     assert np.shares_memory(weights.matrix().store.read(), weights.arrays[f"{weights.name}.weight"])

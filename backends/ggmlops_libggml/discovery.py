@@ -30,6 +30,10 @@ class GgmlBackend(RealGgml):
         which = which if which and endpoint(which) else self.find(which).which
         return supports.verdict(named(), which, node)
 
+    def known_fault(self, node: Tensor, which: str | None = None) -> str | None:
+        fault = supports.cpu_fault(node)
+        return fault if fault and not endpoint(which or "") and self.find(which).which == "CPU" else None
+
     def discover(self) -> Iterator[DeviceInfo]:
         library = named()
         if not library.devices:

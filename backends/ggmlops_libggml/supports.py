@@ -1,4 +1,7 @@
-"""The gate is ggml's own `supports_op`, for the nodes that this ggml can express."""
+"""The gate is ggml's own `supports_op`, for the nodes that this ggml can express.
+
+`check` holds ggml to that gate. A plan also avoids the nodes of `cpu_fault`, which it wrongly accepts.
+"""
 
 from ggmlops.backend import YES, Verdict
 from ggmlops.graph import Tensor
@@ -16,6 +19,26 @@ def verdict(library: Library, which: str, node: Tensor) -> Verdict:
     if library.ask("supports", which, node_spec(node, library.numbering)):
         return YES
     return Verdict(False, f"{node.op.name} on ggml:{which}: ggml's supports_op says no, and gives no reason")
+
+
+def cpu_fault(node: Tensor) -> str | None:
+    """What ggml 1.0.0's CPU does with some nodes that models need, though its gate says yes."""
+    name, types = node.op.name, [source.type for source in node.parents]
+    if name in ("ADD", "SUB", "MUL", "DIV") and _has_strided_rows(node.src[0]):
+        return "ggml aborts unless the rows of a are contiguous"
+    if name == "CONV_TRANSPOSE_2D" and any(map(_has_strided_rows, node.parents)):
+        return "ggml aborts unless the rows of its sources are contiguous"
+    if name in ("CONV_2D", "CONV_TRANSPOSE_2D") and types[0] == "bf16":
+        return "ggml aborts on a kernel of bf16"
+    if name == "GET_REL_POS" and types[0] == "f32":
+        return "ggml aborts on a table of f32"
+    if name == "FLASH_ATTN_EXT" and types[0] != "f32":
+        return f"ggml would read queries of {types[0]} as f32"
+    return None
+
+
+def _has_strided_rows(tensor: Tensor) -> bool:
+    return tensor.layout.strides[0] != 1
 
 
 def _lack(library: Library, node: Tensor) -> str | None:

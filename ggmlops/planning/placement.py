@@ -60,7 +60,7 @@ def place(nodes: Sequence[Tensor], targets: Sequence[Target], rewrite: bool = Fa
 
 def _choose(node: Tensor, placement: Placement, rewrite: bool) -> Target:
     for target in placement.targets:
-        if verdict := target.supports_op(node):
+        if verdict := target.takes_in_a_plan(node):
             placement.caveats[node] = verdict.reason
             return target
         if (offer := rewrite_of(node)) and offer.runs_on(target):

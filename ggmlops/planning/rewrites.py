@@ -21,7 +21,7 @@ class Rewrite:
         return self.nodes[-1]
 
     def runs_on(self, target: Target) -> bool:
-        return all(map(target.supports_op, self.nodes))
+        return all(map(target.takes_in_a_plan, self.nodes))
 
     def __str__(self) -> str:
         return ", ".join(dict.fromkeys(node.op.name for node in self.nodes if node.computes))
