@@ -107,6 +107,7 @@ def test_files_as_people_save_them(cli, checked, encoding):
 def test_a_table_as_spreadsheets_save_it(cli, separator, title):
     clean, saved = cli("matrix Metal.csv --format json"), io.StringIO()
     head, *rows = csv.reader(io.StringIO(TABLE))
+    rows[0][4], rows[1][4] = "1.0", "FALSE"
     csv.writer(saved, delimiter=separator).writerows([[name.title() for name in head], *rows, [""] * 7])
     Path("Metal.csv").write_text(title + saved.getvalue())
     assert cli("matrix Metal.csv --format json") == clean
@@ -117,6 +118,7 @@ def test_a_table_as_spreadsheets_save_it(cli, separator, title):
     [
         ("", "it has no column backend_name"),
         (TABLE[:-30], "bad:7: the row is cut short"),
+        (TABLE.replace('"0","no"', '"n/a","no"'), "bad:3: `supported` must be 0 or 1, got 'n/a'"),
         (TABLE.splitlines()[0], "has no row"),
         ('{"schema": 2, "runs": []}', "has schema 2"),
         ('{"schema": 1, "runs": [{}]}', "lacks a field"),

@@ -13,6 +13,7 @@ from .matrix import Column, Trial
 
 _NEEDED = ("backend_name", "op_name", "op_params", "test_mode", "supported", "error_message")
 _SEPARATORS = ",;\t|"
+_FLAGS = {"0": "0", "0.0": "0", "false": "0", "1": "1", "1.0": "1", "true": "1"}  # as spreadsheets write them
 _SETTING = re.compile(r"(\w+)=(\[[^\]]*\]|[^,]*)")
 
 
@@ -48,11 +49,14 @@ def _rows(path: Path, text: str) -> Iterator[dict[str, str]]:
             if not any(cells) or [cell.lower() for cell in cells] == names:  # joined files repeat the head
                 continue
             row = dict(zip(names, cells, strict=False))
-            if None in map(row.get, _NEEDED) or row["supported"] not in ("0", "1"):
+            if None in map(row.get, _NEEDED) or not row["op_name"]:
+                raise DataFileError(f"{path}:{reader.line_num}: the row is cut short, or names no op")
+            if (supported := _FLAGS.get(row["supported"].lower())) is None:
                 raise DataFileError(
-                    f"{path}:{reader.line_num}: the row is cut short, or `supported` is not 0 or 1"
+                    f"{path}:{reader.line_num}: `supported` must be 0 or 1, got {row['supported']!r:.40}"
                 )
-            yield row | {"op_name": row["op_name"].upper(), "test_mode": row["test_mode"].lower()}
+            op, mode = row["op_name"].upper(), row["test_mode"].lower()
+            yield row | {"op_name": op, "test_mode": mode, "supported": supported}
     except csv.Error as error:
         raise DataFileError(f"{path}:{reader.line_num}: {error}") from None
 
