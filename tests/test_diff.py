@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
+import llama
 from ggmlops import portable
 from ggmlops.gates import KernelBackend, KernelTable
 from ggmlops.kernels.elementwise import elementwise
 from ggmlops.kernels.tasks import views
 from ggmlops.types import FLOATS
+from llama_convert import convert
+from llama_text import Vocabulary
+from small_models import TEXT
 from test_plugins import Plugin, fails, right, wrong
 
 X = np.linspace(-2, 2, 40, dtype=np.float32)
@@ -194,3 +198,44 @@ def test_the_moments_that_an_optimiser_writes_reach_later_nodes():
     found = gg.diff(gg.log(m) + v, device="cpu", effects=step)
     assert found.ok, found
     assert m.numpy().tolist() == [0] * 4
+
+
+def test_a_report_has_the_faults_and_the_worst_few_unless_all_are_wanted(cli, faulty, tmp_path):
+    (tmp_path / "model.py").write_text(GRAPH.replace("* y + x", "* y" + " + x" * 10))
+    brief, whole = (cli(f"diff model.py:graph -d faulty {flag}").out for flag in ("", "--all"))
+    assert (brief.count("f32[40] "), whole.count("f32[40] ")) == (6, 13)
+    assert "not shown: 7 passed; --all lists them" in brief
+    assert "not shown" not in whole
+
+
+def test_two_devices_that_share_a_planners_fault_do_not_hide_it(faulty, monkeypatch):
+    cache = gg.tensor([[1.0], [2.0], [3.0]])
+    rotated = gg.set_rows(cache, cache, gg.tensor([1, 2, 0]))
+    assert gg.diff(rotated, device="faulty", against="cpu").ok
+    monkeypatch.setattr("ggmlops.planning.schedule._is_overwritten_while_read", lambda *_: False)
+    for against in ("cpu", "reference"):
+        assert "expected 3.0" in gg.diff(rotated, device="faulty", against=against).first.detail
+
+
+@pytest.mark.model
+def test_a_healthy_model_has_no_wrong_node_and_a_planted_fault_is_found(tmp_path, libggml):
+    convert(llama.HUB_MODEL, "q8_0", file := tmp_path / "model.gguf")
+    model = llama.load(str(file))
+    tokens = np.array(Vocabulary(model.metadata).encode(TEXT), np.int32)
+    count = len(tokens)
+    caches = [
+        [gg.tensor(np.zeros((count, model[f"blk.{layer}.attn_k.weight"].ne[1]), np.float16)) for _ in "kv"]
+        for layer in range(model.setting("block_count"))
+    ]
+    mask = gg.tensor(np.where(np.tri(count), 0, -np.inf), "f16")
+    logits = model.logits(gg.tensor(tokens), gg.tensor(np.arange(count), "i32"), mask, None, caches)
+    for device, against in (("cpu", "reference"), ("cpu", "ggml:CPU"), ("ggml:CPU", "cpu")):
+        found = gg.diff(logits, device=device, against=against)
+        assert found.ok and found.compared == len(found.nodes), str(found)
+
+    tasks = gg.discovery.backends()["cpu-numba"].tasks
+    planted = Faulty()  # its norms forget their eps, which only the small rows of the embedding show
+    planted.kernels.add("RMS_NORM", FLOATS, lambda node: tasks(gg.rms_norm(node.src[0], 0)))
+    gg.register_backend(planted)
+    first = gg.diff(logits, device="faulty", against="ggml:CPU").first
+    assert (first.node.op.name, first.culprit) == ("RMS_NORM", "faulty")

@@ -1,6 +1,6 @@
 """Sources moved at random by as much as a kernel's rounding may move them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +16,15 @@ class Rounding(NamedTuple):
     """The most that one rounding takes from a value."""
 
     relative: float
-    group: int = 1  # neighbours in a row that share a scale, so that the largest sets the error of all
+    group: int = 1  # neighbours in a row that share a scale
     absolute: float = 0.0
     overflow: float = np.inf  # from this size on a value is lost
+    shared: Callable[..., Array] = np.max  # the size in a group that sets the error of all smaller values
 
 
 F32 = Rounding(2**-21)  # a few steps: sums gather errors that shaking their terms does not
-# What an op may declare. Each value keeps its own precision: neither a type's range nor an outlier excuses.
-_DECLARED = {"f16": Rounding(2**-11), "bf16": Rounding(2**-8), "q8": Rounding(2**-8)}
+# What an op may declare. Neither f16's range nor an outlier in a group excuses an error.
+_DECLARED = {"f16": Rounding(2**-11), "bf16": Rounding(2**-8), "q8": Rounding(2**-8, 32, shared=np.median)}
 
 
 def documented_rounding(node: Tensor) -> dict[int, Rounding]:
@@ -56,7 +57,9 @@ def _shaken(values: Array, rounding: Rounding, random: np.random.Generator, by_v
         noise = random.uniform(-1, 1, values.shape)
     sizes = np.abs(values)
     if rounding.group > 1:
-        largest = np.maximum.reduceat(sizes, np.arange(0, values.shape[3], rounding.group), axis=3)
-        sizes = largest.repeat(rounding.group, axis=3)[..., : values.shape[3]]
+        width = values.shape[3]
+        padded = np.pad(sizes, [(0, 0)] * 3 + [(0, -width % rounding.group)], "symmetric")
+        shared = rounding.shared(padded.reshape(*values.shape[:3], -1, rounding.group), axis=4)
+        sizes = np.maximum(sizes, shared.repeat(rounding.group, axis=3)[..., :width])
     moved = values + _SPREAD * noise * (sizes * rounding.relative + rounding.absolute)
     return np.where(sizes < _LARGEST_MOVED, np.where(sizes < rounding.overflow, moved, np.nan), values)

@@ -20,7 +20,7 @@ class Source(NamedTuple):
     random: np.random.Generator
     is_narrow: bool  # its values, or the scales that they get, must fit f16
     outliers: Array  # the columns that hold them, alike in all sources of one width
-    meets_outliers: bool  # as weights do, which multiply the activations that hold them
+    is_weights: bool  # it multiplies a source of its width that a kernel may round
 
     @property
     def reach(self) -> float:
@@ -28,14 +28,21 @@ class Source(NamedTuple):
 
 
 def _outliers(values: Array, source: Source) -> Array:
-    """Weights are 0 where the activations stand out, so the small values beside an outlier decide."""
+    """In a few columns of most rows, as a model's are."""
     columns = values[..., source.outliers]
     sizes = 10 ** source.random.uniform(3, 5, columns.shape)
     sizes.flat[0] = 1e5
     has_them = source.random.random((*columns.shape[:3], 1)) < 0.75
     has_them.flat[0] = True
-    large = np.where(has_them, np.copysign(sizes, columns), columns)
-    values[..., source.outliers] = 0 if source.meets_outliers else large
+    values[..., source.outliers] = np.where(has_them, np.copysign(sizes, columns), columns)
+    return values
+
+
+def _idle_outliers(values: Array, source: Source) -> Array:
+    """The weights are 0 where the activations stand out, so the small values beside an outlier decide."""
+    if not source.is_weights:
+        return _outliers(values, source)
+    values[..., source.outliers] = 0
     return values
 
 
@@ -81,15 +88,18 @@ KINDS = (
     Kind("a large mean", [_large_mean]),
     Kind("constant runs", [_runs]),
 )
+IDLE_OUTLIERS = Kind("outliers whose weights are 0", [_idle_outliers])
 UNREAD = Kind("NaN where the op must not look", poisons=True)
 SOME_NAN = Kind("NaN among the values", [_some_nan])
-MIXED = Kind("constant runs, scaled rows and unread NaN at once", [_runs, _scaled_rows], poisons=True)
+MIXED = Kind("several kinds of values at once", [_runs, _outliers, _scaled_rows], poisons=True)
 
 
 def kinds_for(node: Tensor, is_costly: bool = False) -> Iterator[Kind]:
     """The kinds, beyond the uniform one, that change something in this node's sources."""
     free = free_sources(node)
     has_unread = bool(node.op.unread or node.op.fills) and not all(each.root.store for each in node.parents)
+    if free and set(node.op.rounds(node).values()) - {"f32"}:
+        yield IDLE_OUTLIERS
     if is_costly:
         yield from [MIXED] if free or has_unread else []
         return
@@ -148,8 +158,8 @@ def _changed(
         tensor, stored = node.src[index], sources[index]
         assert stored is not None
         is_narrow = tensor.type not in ("f32", "bf16") or node.type in QUANTISED
-        meets = index not in rounded and any(node.src[each].ne[0] == tensor.ne[0] for each in rounded)
-        source = Source(random, is_narrow, columns[tensor.ne[0]], meets)
+        is_weights = index not in rounded and any(node.src[each].ne[0] == tensor.ne[0] for each in rounded)
+        source = Source(random, is_narrow, columns[tensor.ne[0]], is_weights)
         if tensor.type in FLOATS + WRITTEN:
             values = decode(stored, tensor.type).astype(np.float32)
             for step in kind.changes:
