@@ -151,14 +151,18 @@ def _boxes(sizes: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
 def _convolve(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
     if 0 in (*image.sizes, *kernel.sizes):
         return [zeros(dst)]
-    tasks, batch, type = Steps(), dst.sizes[-1], kernel.operand.type
+    tasks, batch, precision = Steps(), dst.sizes[-1], kernel.operand.type
+    # Pixels may lie outside f16's range. Only the product can round them, since it scales them first.
+    type = "f32" if precision == "f16" and image.operand.type != "f16" else precision
     (space, channel, positions, which), order = _patch_axes(len(window)), _best_order(image, window)
     terms, depth = [axis for axis in order if axis <= channel], kernel.sizes[:-1]
     filters = _for_each_image(tasks.joined(kernel, terms, [channel + 1]), batch)
     sums = dst if dst.operand.type == "f32" else tasks.scratch("f32", dst.sizes)
 
     def multiply(part: Strided, patches: Strided) -> None:
-        tasks.append(product(tasks.joined(part, space, [channel], [channel + 1]), patches, filters, type))
+        tasks.append(
+            product(tasks.joined(part, space, [channel], [channel + 1]), patches, filters, precision)
+        )
 
     if all((slide.taps, slide.stride, slide.pad) == (1, 1, 0) for slide in window):
         multiply(sums, tasks.joined(image, [channel], space, [channel + 1]))  # the pixels are the patches

@@ -121,28 +121,28 @@ def require_tensors(builder: str, *given: object) -> None:
         require(isinstance(each, Tensor), f"{builder}: {name} must be a Tensor, got a {got}; see gg.tensor")
 
 
-def patch_type(a: Tensor) -> str:
-    """ggml rounds the patches to f16 even for an f32 kernel."""
-    return "f32" if a.type == "bf16" else "f16"
+def patch_type(a: Tensor, b: Tensor) -> str:
+    """One that holds every pixel. ggml rounds them to f16, where 1e5 is infinite."""
+    return "f16" if a.type == b.type == "f16" else "f32"
 
 
-def times_filters(patches: Tensor, a: Tensor, filters: int) -> Tensor:
-    """Every patch times every filter: [patches, filters]."""
+def times_filters(patches: Tensor, a: Tensor, filters: int, batch: int) -> Tensor:
+    """Every patch times every filter, packed: [an image's patches, filters, batch]."""
     taps, count = patches.ne[0], math.prod(patches.ne[1:])
-    return mul_mat(reshape(patches, [taps, count]), reshape(a, [taps, filters]))
+    rows, weights, each = reshape(patches, [taps, count]), reshape(a, [taps, filters]), count // max(batch, 1)
+    if (a.type, patches.type) == ("f16", "f32"):  # ggml multiplies these two types in this order only
+        return cont(permute(reshape(mul_mat(weights, rows), [filters, each, batch]), 1, 0, 2, 3))
+    return cont(permute(reshape(mul_mat(rows, weights), [each, batch, filters]), 0, 2, 1, 3))
 
 
 def conv_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
-    """Convolve `b` `[L,IC,N]` with `a` `[K,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OL,OC,N]`.
-
-    As in ggml, `b` is rounded to f16 unless `a` is bf16.
-    """
+    """Convolve `b` `[L,IC,N]` with `a` `[K,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OL,OC,N]`."""
     require_tensors("conv_1d", a, b)
-    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, patch_type(a))
+    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
     (_, length, batch, _), filters = patches.ne, a.ne[2]
-    by_filter = reshape(times_filters(patches, a, filters), [length, batch, filters])
-    result = cont(permute(by_filter, 0, 2, 1, 3))
-    return result if b.rank > 2 else reshape(result, [length, filters])
+    return reshape(
+        times_filters(patches, a, filters, batch), [length, filters, batch][: min(max(b.rank, 2), 3)]
+    )
 
 
 def conv_1d_ph(a: Tensor, b: Tensor, s: int = 1, d: int = 1) -> Tensor:
@@ -152,15 +152,12 @@ def conv_1d_ph(a: Tensor, b: Tensor, s: int = 1, d: int = 1) -> Tensor:
 
 
 def conv_1d_dw(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
-    """Convolve each channel of `b` `[L,C,N]` with its own kernel in `a` `[K,1,C]`: f32 `[OL,C,N]`.
-
-    As in ggml, `b` is rounded to f16 unless `a` is bf16.
-    """
+    """Convolve each channel of `b` `[L,C,N]` with its own kernel in `a` `[K,1,C]`: f32 `[OL,C,N]`."""
     require_tensors("conv_1d_dw", a, b)
     length, channels, batch, _ = b.ne
     require(a.ne[1:] == (1, channels, 1), f"conv_1d_dw: a must have ne [K,1,{channels}], got {a.layout}")
     signals = reshape(b, [length, 1, channels * batch])
-    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, patch_type(a))
+    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
     products = mul_mat(a, reshape(patches, [*patches.ne[:2], channels, batch]))
     return reshape(products, [patches.ne[1], *b.ne[1 : b.rank]])
 
@@ -176,13 +173,14 @@ def conv_2d(
 ) -> Tensor:
     """Convolve `b` `[W,H,IC,N]` with `a` `[KW,KH,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OW,OH,OC,N]`.
 
-    As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_2d_direct` is one node, and keeps f32.
+    `conv_2d_direct` is one node.
     """
     require_tensors("conv_2d", a, b)
-    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, patch_type(a))
-    by_filter = reshape(times_filters(patches, a, a.ne[3]), [*patches.ne[1:], a.ne[3]])
-    result = cont(permute(by_filter, 0, 1, 3, 2))
-    return result if b.rank > 3 else reshape(result, result.ne[:3])
+    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
+    (_, width, height, batch), filters = patches.ne, a.ne[3]
+    return reshape(
+        times_filters(patches, a, filters, batch), [width, height, filters, batch][: max(b.rank, 3)]
+    )
 
 
 def conv_2d_sk_p0(a: Tensor, b: Tensor) -> Tensor:
@@ -202,13 +200,13 @@ def conv_2d_dw(
 ) -> Tensor:
     """Convolve each channel of `b` `[W,H,C,N]` with its own kernel in `a` `[KW,KH,1,C]`, as f32.
 
-    As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_2d_dw_direct` is one node, and keeps f32.
+    `conv_2d_dw_direct` is one node.
     """
     require_tensors("conv_2d_dw", a, b)
     channels, batch = b.ne[2:]
     require(a.ne[2] * a.ne[3] == channels, f"conv_2d_dw: a must have ne [KW,KH,1,{channels}], got {a.layout}")
     kernels, planes = reshape(a, [*a.ne[:2], 1, channels]), reshape(b, [*b.ne[:2], 1, channels * batch])
-    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, patch_type(a))
+    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
     taps, width, height, _ = patches.ne
     by_channel = reshape(patches, [taps, width * height, channels, batch])
     return reshape(mul_mat(reshape(a, [taps, 1, channels]), by_channel), [width, height, *b.ne[2 : b.rank]])

@@ -9,12 +9,11 @@ from ..graph import Tensor
 from ..leaves import new_tensor
 from ..params import Param
 from ..types import FLOATS, Array
-from .copies import cont
 from .patches import patch_type, require_tensors, times_filters, unfolded
 from .products import rounded_to_weights
 from .sampling import permuted, windowed
 from .sliding import correlated, output_size
-from .views import permute, reshape
+from .views import reshape
 
 __all__ = ["conv_3d", "conv_3d_direct", "im2col_3d"]
 
@@ -101,15 +100,14 @@ def conv_3d(
 ) -> Tensor:  # fmt: skip
     """Convolve `b` `[W,H,D,IC*N]` with `a` `[KW,KH,KD,IC*OC]`, by IM2COL_3D and MUL_MAT: `[OW,OH,OD,OC*N]`.
 
-    As in ggml, `b` is rounded to f16 unless `a` is bf16. `conv_3d_direct` is one node, and keeps f32.
+    `conv_3d_direct` is one node.
     """
     require_tensors("conv_3d", a, b)
-    patches = im2col_3d(a, b, IC, s0, s1, s2, p0, p1, p2, d0, d1, d2, patch_type(a))
+    patches = im2col_3d(a, b, IC, s0, s1, s2, p0, p1, p2, d0, d1, d2, patch_type(a, b))
     (filters, spare), (batch, left) = divmod(a.ne[3], IC), divmod(b.ne[3], IC)
     require(not spare and not left, f"conv_3d: IC={IC} must divide ne[3] of a {a.layout} and b {b.layout}")
     width, height, depth = *patches.ne[1:3], output_size(2, b.ne[2], a.ne[2], s2, p2, d2)
-    by_filter = reshape(times_filters(patches, a, filters), [width * height, depth, batch, filters])
-    return reshape(cont(permute(by_filter, 0, 1, 3, 2)), [width, height, depth, filters * batch])
+    return reshape(times_filters(patches, a, filters, batch), [width, height, depth, filters * batch])
 
 
 def _infer_direct(draft: Draft) -> Result:
