@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
+
+import numpy as np
 
 from ..graph import Tensor
 from ..ops.rotary import SECTIONED, SECTIONS
+from ..params import Params
+from ..types import Array
+from .blocks import LANES, table
 from .elementwise import copy
-from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, real, to_float, where
-from .functions import clamp, cos_sin_of_turns, exp
+from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, real, stride, to_float, where
+from .functions import cos_sin_of_turns, nearest
 from .tasks import Map, Strided, lowers, views
 
 _TOKEN = INDEX[2]
@@ -23,12 +28,12 @@ def rope(node: Tensor, tabulate: bool = True) -> list[Map]:
     # Working on whole runs beats a stride of 2, but in place a neighbour may have been written already.
     by_element = p.mode == "normal" and not node.in_place
     columns, tasks = width if by_element else width // 2, []
-    turn = partial(_turn, node, COLUMN >> 1 if by_element else COLUMN)
+    turn = partial(_turn, node, columns, by_element)
     if tabulate:
-        table = Strided.scratch("f32", [columns, 2, node.ne[2]])
-        stores = [table.store([COLUMN, k, ROW], value) for k, value in enumerate(turn(ROW))]
+        shared = Strided.scratch("f32", [columns, 2, node.ne[2]])
+        stores = [shared.store([COLUMN, k, ROW], value) for k, value in enumerate(turn(ROW))]
         tasks.append(Map([columns, node.ne[2]], *stores))
-        cosine, sine = (table.load([COLUMN, k, _TOKEN]) for k in range(2))
+        cosine, sine = (shared.load([COLUMN, k, _TOKEN]) for k in range(2))
     else:
         cosine, sine = turn(_TOKEN)
     out, x = (each.part(0, p.offset, width) for each in (dst, src))
@@ -63,41 +68,64 @@ def _rotate_elements(dst: Strided, src: Strided, cosine: Expr, sine: Expr) -> Ma
     return Map(dst.sizes, dst.store(INDEX, fma(src.load(INDEX), cosine, partner * sine)))
 
 
-def _turn(node: Tensor, pair: Expr, token: Expr) -> tuple[Expr, Expr]:
-    """The cosine and the sine, with the op's gain and direction."""
-    (_, _, positions, *factors), p, power = views(node), node.params, pair
+def _turn(node: Tensor, columns: int, by_element: bool, token: Expr) -> tuple[Expr, Expr]:
+    """The cosine and the sine, with the op's gain and direction.
+
+    A position multiplies a frequency's error, so each is held as an f32 and what that leaves out.
+    """
+    (_, _, positions, *factors), p = views(node), node.params
+    pair = COLUMN >> 1 if by_element else COLUMN
     if p.mode in SECTIONED:
-        which, start = _section(node, pair)
-        token = which * arg(node.ne[2]) + token
-        power = pair - start if p.mode == "vision" else pair
-    frequency = exp(to_float(power) * real(-2 * math.log(p.freq_base) / p.n_dims))
+        token = _section(node, pair) * arg(node.ne[2]) + token
+    high, low = _frequencies(tuple(_turns_per_position(p, columns >> by_element).repeat(1 + by_element)))
     for each in factors:
-        frequency = frequency / each.load([pair])
-    scale, gain = real(p.freq_scale / math.tau), p.attn_factor
-    if p.ext_factor:
-        low, high = _yarn_bounds(node)
-        spared = 1 - clamp((to_float(pair) - real(low)) / real(max(high - low, 0.001)), 0, 1)
-        scale = fma(spared, real(p.ext_factor * (1 - p.freq_scale) / math.tau), scale)
-        gain *= 1 - 0.1 * math.log(p.freq_scale)
-    cosine, sine = cos_sin_of_turns(to_float(positions.load([token])) * (frequency * scale))
+        factor = each.load([pair])
+        rough = high / factor
+        high, low = rough, (fma(-rough, factor, high) + low) / factor
+    position = to_float(positions.load([token]))
+    turns = position * high
+    rest = fma(position, low, fma(position, high, -turns))
+    cosine, sine = cos_sin_of_turns(turns - nearest(turns) + rest)
+    gain = p.attn_factor * (1 - 0.1 * math.log(p.freq_scale) if p.ext_factor else 1)
     return cosine * real(gain), sine * real(gain if node.op.name == "ROPE" else -gain)
 
 
-def _section(node: Tensor, pair: Expr) -> tuple[Expr, Expr]:
-    """Which of the four positions a pair follows, and the first pair of its section."""
+@lru_cache(maxsize=64)
+def _frequencies(exact: tuple[float, ...]) -> tuple[Expr, Expr]:
+    """Both parts of this column's frequency."""
+    pitch = max(len(exact), LANES)
+    parts = np.zeros((2, pitch), np.float32)
+    parts[0, : len(exact)] = exact
+    parts[1, : len(exact)] = np.subtract(exact, parts[0, : len(exact)])
+    look_up = table("f32", parts.size, lambda: parts)
+    return look_up(COLUMN), look_up(COLUMN + stride(pitch))
+
+
+def _turns_per_position(p: Params, pairs: int) -> Array:
+    pair = power = np.arange(pairs)
+    if p.mode == "vision":  # each section starts again
+        power = np.resize(np.concatenate([np.arange(p[name]) for name in SECTIONS]), pairs)
+    scale = np.full(pairs, float(p.freq_scale))
+    if p.ext_factor:
+        low, high = _yarn_bounds(p)
+        spared = 1 - np.clip((pair - low) / max(high - low, 0.001), 0, 1)
+        scale += spared * p.ext_factor * (1 - p.freq_scale)
+    return np.asarray(scale * float(p.freq_base) ** (-2 * power / p.n_dims) / math.tau)
+
+
+def _section(node: Tensor, pair: Expr) -> Expr:
+    """Which of the four positions a pair follows."""
     lengths = [node.params[name] for name in SECTIONS]
     place = pair % arg(sum(lengths))
     if node.params.mode == "imrope":
         turn, (a, b, c) = place % 3, (arg(3 * n) for n in lengths[:3])
-        return where(place < where(turn < 1, a, where(turn < 2, b, c)), turn, 3), pair
+        return where(place < where(turn < 1, a, where(turn < 2, b, c)), turn, 3)
     a, b, c = map(arg, accumulate(lengths[:3]))
-    which = where(place < a, 0, where(place < b, 1, where(place < c, 2, 3)))
-    return which, pair - place + where(place < a, 0, where(place < b, a, where(place < c, b, c)))
+    return where(place < a, 0, where(place < b, 1, where(place < c, 2, 3)))
 
 
-def _yarn_bounds(node: Tensor) -> tuple[float, float]:
+def _yarn_bounds(p: Params) -> tuple[float, float]:
     """The pairs that make `beta_fast` and `beta_slow` turns in the original context."""
-    p = node.params
     context = math.log(p.n_ctx_orig / math.tau) if p.n_ctx_orig else -1e30
     low, high = (
         (context - math.log(turns)) * p.n_dims / (2 * math.log(p.freq_base))

@@ -109,7 +109,7 @@ def _reference(node: Tensor, a: Array, b: Array, c: Array | None = None) -> Arra
 
 
 def _draw(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
-    # An f32 angle's error grows with the position. It tips an occasional bf16 to the neighbouring value,
+    # The error of ggml's f32 angles grows with the position. It tips an occasional bf16 to its neighbour,
     # and in a small tensor one such step outweighs the tolerance.
     context = 8 if node.type == "bf16" and node.layout.count < 2**14 else 512
     drawn: dict[int, Array] = {1: random.integers(context, size=node.src[1].ne[::-1])}
