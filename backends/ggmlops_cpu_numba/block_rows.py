@@ -18,8 +18,23 @@ from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
 
 _STREAMS = 4
 _SCALES = VECTOR_DEPTH // GROUP
+_CODES = 2 * VECTOR_DEPTH  # bytes: the column's codes, and then the sums of its words
 _NUMBERS = 2 * _SCALES  # a scale for each group of the column, and then a sum
 _K_TYPES = ("q4_K", "q5_K")
+
+
+@builtin
+def _sum_words(_: Any, type: Any, codes: Any) -> Any:
+    """Keep the sum of each four codes of a group. If the weights have a zero, it is times minus that."""
+    is_needed = type.literal_value not in _K_TYPES and not has_signed_dots(type.literal_value)
+
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        if is_needed:
+            x = Bytes(builder, args[1]).load(I32, 8)[[*range(8)] * 2]
+            sums = byte_dots(x.filled(0), x.filled(0x01010101), x) * (-FORMATS[type.literal_value].zero or 1)
+            Bytes(builder, args[1]).store(sums[range(8)], VECTOR_DEPTH)
+
+    return types.void(type, codes), codegen
 
 
 def _add_step(
@@ -30,18 +45,19 @@ def _add_step(
     rows = zip(*(format.units(block, block + second) for block in blocks), strict=True)
     for number, units in enumerate(rows):
         if is_half:
-            codes, scale = x.load(I32, 8)[[*range(8)] * 2], scales.load(F32, 1)[by_word(0)] * 0.5
+            codes, words = (x.load(I32, 8, at)[[*range(8)] * 2] for at in (0, VECTOR_DEPTH))
+            scale = scales.load(F32, 1)[by_word(0)] * 0.5
         else:
-            codes, scale = x.load(I32, 16, UNIT * number), scales.load(F32, 2, 8 * number)[by_word(0, 1)]
-        weights = byte_dots(codes.filled(0), codes.filled(0x01010101), codes)
+            codes, words = (x.load(I32, 16, UNIT * number + at) for at in (0, VECTOR_DEPTH))
+            scale = scales.load(F32, 2, 8 * number)[by_word(0, 1)]
         for row, unit in enumerate(units):
             if has_signed_dots(type):
                 dots = signed_dots(codes.filled(0), (unit.codes.view(I8) - format.zero).view(I32), codes)
             else:
-                dots = byte_dots(weights * -format.zero, unit.codes, codes)
+                dots = byte_dots(words if format.zero else words.filled(0), unit.codes, codes)
             sums[row] = dots.cast("sitofp", F32).fma(unit.scales * scale, sums[row])
             if unit.offsets:
-                sums[row] = unit.offsets.fma(weights.cast("sitofp", F32) * scale, sums[row])
+                sums[row] = unit.offsets.fma(words.cast("sitofp", F32) * scale, sums[row])
     return sums
 
 
@@ -129,7 +145,7 @@ def applier(type: str) -> Callable[..., None]:
     def apply(args: Any, _begin: int, _end: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
         pitch, columns, rows = args[4], args[5], args[6]
-        x, scales = stack("i8", VECTOR_DEPTH), stack("f32", _NUMBERS)
+        x, scales = stack("i8", _CODES), stack("f32", _NUMBERS)
         steps = stack("i64", _SCALES)
         groups = columns // GROUP
         count = all_steps = (groups + per_step - 1) // per_step
@@ -143,6 +159,7 @@ def applier(type: str) -> Callable[..., None]:
                     if turn:
                         keep_rest(values, codes, scale, 0)
                     quantise(values, codes, scale, scale + _SCALES, 0, needs_sums)
+                    _sum_words(type, codes)
             add_rows(out, (src, pitch, columns, rows), x, scales, steps, count)
             limit, count = coarsest_step(out, rows, gauge(src, pitch, columns, rows), scales, groups), 0
             for step in range(all_steps if may_be_coarse(x, groups, limit) else 0):
