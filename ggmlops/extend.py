@@ -11,14 +11,14 @@ from .kernels.expr import (
     arg,
     fma,
     fold,
-    maximum,
-    minimum,
     over_row,
     real,
     to_float,
     to_int,
     where,
 )
+from .kernels.expr import largest as maximum
+from .kernels.expr import smallest as minimum
 from .kernels.functions import cos, exp, fabs, floor, log, sigmoid, sin, sqrt, tanh
 from .kernels.tasks import Map, Strided, views
 from .ops.sampling import sources as sample_sources

@@ -24,6 +24,30 @@ HELPER lanes capped(lanes x, float cap) {
     return ratio.all * cap;
 }
 
+// As `multiply`, but a block's terms are summed apart, and a weight of 0 hides a value that is not finite.
+HELPER void add_values(
+    lanes sums[TILES][ROWS], SHARED lanes *weights, SHARED lanes *values, int width, int length, int depth
+) {
+    EACH_TILE(tile, width, length) {
+        lanes held[ROWS];
+        EACH_ROW(row) held[row] = 0;
+        add_terms(held, weights, values, tile, depth);
+#ifdef mask_type
+        float zero = 0;  // such a value spoils every lane, the first too
+        EACH_ROW(row) zero += held[row].s0 * 0;
+        if (zero != 0) {
+            EACH_ROW(row) held[row] = 0;
+            for (int k = 0; k < depth; k++) {
+                lanes weight = LANES_AT(weights, k, COLUMN_OF(tile));
+                SHARED float *line = (SHARED float *)values + k * PITCH(HEIGHT) + ROW_OF(tile);
+                EACH_ROW(row) held[row] += weight == 0 ? weight : weight * line[row];
+            }
+        }
+#endif
+        EACH_ROW(row) sums[tile][row] += held[row];
+    }
+}
+
 KERNEL void run(PARAMETERS) {
     STAGED(columns, WIDTH, DEPTH);
     STAGED(rows, HEIGHT, DEPTH);
@@ -101,12 +125,12 @@ KERNEL void run(PARAMETERS) {
             lanes peak = peaks[tile];
             for (int line = 0; line * ROWS < height; line++)
                 peak = larger(LANES_AT(partial, line, COLUMN_OF(tile)), peak);
-            lanes shift = shift_for(peak), keep = decay(peaks[tile] - shift), total = totals[tile] * keep;
+            lanes shift = shift_for(peak), keep = decay(peaks[tile] - shift), total = 0;
             peaks[tile] = peak;
             EACH_PART(part) EACH_ROW(row) results[part][tile][row] *= keep;
             if (ROW_OF(tile) < REACH(height, HEIGHT)) EACH_ROW(row)
                 total += LANES_AT(weights, ROW_OF(tile) + row, COLUMN_OF(tile)) = decay(scores[tile][row] - shift);
-            totals[tile] = total;
+            totals[tile] = totals[tile] * keep + total;
         }
 
         EACH_PART(part) {
@@ -115,7 +139,7 @@ KERNEL void run(PARAMETERS) {
                 int depth = min(height - first, DEPTH);
                 STAGE(rows, HEIGHT, DEPTH, v, 0, top + part * HEIGHT, start + first, length, depth);
                 MEET();
-                multiply(results[part], &LANES_AT(weights, first, 0), rows, width, length, depth);
+                add_values(results[part], &LANES_AT(weights, first, 0), rows, width, length, depth);
                 MEET();
             }
         }

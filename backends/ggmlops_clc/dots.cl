@@ -25,9 +25,14 @@ KERNEL void run(PARAMETERS) {
     b += row * b_stride1;
 
     float8 sums = 0;
+    for (long first = 0; first < k; first += RUN * TEAM * 8) {
+        float8 recent = 0;
+        long last = min(k, first + RUN * TEAM * 8);
 #pragma unroll 4
-    for (long at = ITEM % TEAM * 8; at + 8 <= k; at += TEAM * 8)
-        sums += JOIN(load8_, a_type)(a + at) * JOIN(load8_, b_type)(b + at);
+        for (long at = first + ITEM % TEAM * 8; at + 8 <= last; at += TEAM * 8)
+            recent += JOIN(load8_, a_type)(a + at) * JOIN(load8_, b_type)(b + at);
+        sums += recent;
+    }
     float total = dot(sums.lo + sums.hi, (float4)1);
     for (long at = (k & -8) + ITEM % TEAM; at < k; at += TEAM) total += a_load(a, at) * b_load(b, at);
     partial[ITEM] = total;

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, RUN, Expr
 from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, RUN, Printer
+from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.tasks import Map
 
 from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
@@ -135,6 +135,18 @@ class MapPrinter(Printer):
     def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
         return self.block(f"for (index {counter} = 0; {counter} < {count}; {counter}++) {{", "}")
 
+    def only_if(self, condition: str) -> AbstractContextManager[None]:
+        return self.block(f"if ({condition}) {{", "}")
+
+    def over_some_rows(self, expr: Expr, when: str) -> str:
+        """Lanes cannot meet inside a branch, so each goes through the whole row."""
+        lanes, self._lanes = self._lanes, 1
+        result = super().over_some_rows(expr, when)
+        self._lanes = lanes
+        if lanes > 1:
+            self.line("barrier(CLK_GLOBAL_MEM_FENCE);")  # another lane may store in place
+        return result
+
     def constant(self, expr: Expr) -> str:
         if expr.kind != "float":
             return f"({expr.detail})"
@@ -161,7 +173,7 @@ class MapPrinter(Printer):
         if self._goes_down:
             body()
             return
-        if self._tuning.is_gpu:
+        if self._tuning.is_gpu and self._lanes > 1:
             self.line(_UNROLL)
             self._loop(f"index i0 = first + lane; i0 < last; i0 += {self._lanes}", body)
         elif self._lanes > 1:  # work items become one vector with plain loads only if they loop in step

@@ -17,6 +17,10 @@ KERNEL void run(PARAMETERS) {
 
     lanes sums[TILES][ROWS];
     clear(sums, width, height);
+#if IS_LONG
+    lanes earlier[TILES][ROWS];
+    clear(earlier, width, height);
+#endif
     for (long first = 0; first < k; first += DEPTH) {
         int depth = min(k - first, (long)DEPTH);
         STAGE(columns, WIDTH, DEPTH, a, 1, left, first, width, depth);
@@ -24,7 +28,14 @@ KERNEL void run(PARAMETERS) {
         MEET();
         multiply(sums, columns, rows, width, height, depth);
         MEET();
+#if IS_LONG
+        if (first % RUN == 0) EACH_TILE(tile, width, height) EACH_ROW(row)
+            earlier[tile][row] += sums[tile][row], sums[tile][row] = 0;
+#endif
     }
+#if IS_LONG
+    EACH_TILE(tile, width, height) EACH_ROW(row) sums[tile][row] += earlier[tile][row];
+#endif
 
     EACH_TILE(tile, width, height) EACH_ROW(row) {
         int x = COLUMN_OF(tile), y = ROW_OF(tile) + row;

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggmlops.kernels.expr import RUN
 from ggmlops.kernels.products import Attention, MatMul
 from ggmlops.kernels.tasks import Strided
 
@@ -32,6 +33,7 @@ _CPU_PRODUCT = _Blocking(192, 192, 64, lanes=16, rows=6, group=1)
 _CPU_ATTENTION = _Blocking(128, 64, 64, lanes=16, rows=4, group=1)
 _ENOUGH_GROUPS = 256  # to fill a large GPU
 _FEW_ROWS = 3
+_LONG_SUM = 16 * RUN  # a longer one goes in runs, which takes twice the registers
 _TEAM = 32  # as in dots.cl
 
 
@@ -88,14 +90,17 @@ def product(task: MatMul, tuning: Tuning) -> Program:
         steps = [*a.moves[1:], *b.moves[1:], routes.step if routes else 0]
         is_aligned = a.is_aligned and b.is_aligned and all(step % 8 == 0 for step in steps)
         numbers["outputs"] = outputs
-        return _program("dots.cl", blocking, groups, tensors, numbers, is_aligned=int(is_aligned))
+        return _program("dots.cl", blocking, groups, tensors, numbers, is_aligned=int(is_aligned), run=RUN)
+    is_long = a.sizes[0] > _LONG_SUM
     if (
         tuning.is_gpu
+        and not is_long
         and min(m, n) > _GPU_SQUARE.width
         and _GPU_LARGE.blocks(m, n) * matrices >= _ENOUGH_GROUPS
     ):
         blocking = _GPU_LARGE
-    return _program("product.cl", blocking, blocking.blocks(m, n) * matrices, tensors, numbers)
+    groups = blocking.blocks(m, n) * matrices
+    return _program("product.cl", blocking, groups, tensors, numbers, is_long=int(is_long), run=RUN)
 
 
 def attention(task: Attention, tuning: Tuning) -> Program:

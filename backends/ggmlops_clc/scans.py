@@ -1,7 +1,6 @@
 """The template for Scan tasks: the lanes that share a row each keep their part of its state in private."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from ggmlops.kernels.expr import COLUMN
@@ -26,9 +25,6 @@ class _Printer(ScanPrinter, maps.MapPrinter):
 
     def kept(self) -> str:
         return "state[part]"
-
-    def only_if(self, condition: str) -> AbstractContextManager[None]:
-        return self.block(f"if ({condition}) {{", "}")
 
     def start(self) -> None:
         self.line(f"float state[{self._parts}];")

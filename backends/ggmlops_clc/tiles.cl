@@ -82,21 +82,26 @@ HELPER void clear(lanes sums[TILES][ROWS], int width, int height) {
     EACH_TILE(tile, width, height) EACH_ROW(row) sums[tile][row] = 0;
 }
 
-// sums[column, row] += columns[column, k] * rows[row, k], for each of `depth` staged lines k.
+// held[row] += columns[column, k] * rows[row, k] in one tile, for each of `depth` staged lines k.
+HELPER void add_terms(lanes held[ROWS], SHARED lanes *columns, SHARED lanes *rows, int tile, int depth) {
+    for (int k = 0; k < REACH(depth, DEPTH); k++) {
+        lanes column = LANES_AT(columns, k, COLUMN_OF(tile));
+        SHARED float *line = (SHARED float *)rows + k * PITCH(HEIGHT) + ROW_OF(tile);
+        EACH_ROW(row) {
+            #pragma OPENCL FP_CONTRACT ON
+            held[row] = column * line[row] + held[row];
+        }
+    }
+}
+
+// The same for all tiles.
 HELPER void multiply(
     lanes sums[TILES][ROWS], SHARED lanes *columns, SHARED lanes *rows, int width, int height, int depth
 ) {
     EACH_TILE(tile, width, height) {
         lanes held[ROWS];
         EACH_ROW(row) held[row] = sums[tile][row];
-        for (int k = 0; k < REACH(depth, DEPTH); k++) {
-            lanes column = LANES_AT(columns, k, COLUMN_OF(tile));
-            SHARED float *line = (SHARED float *)rows + k * PITCH(HEIGHT) + ROW_OF(tile);
-            EACH_ROW(row) {
-                #pragma OPENCL FP_CONTRACT ON
-                held[row] = column * line[row] + held[row];
-            }
-        }
+        add_terms(held, columns, rows, tile, depth);
         EACH_ROW(row) sums[tile][row] = held[row];
     }
 }

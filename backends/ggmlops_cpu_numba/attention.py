@@ -71,12 +71,23 @@ def _live_keys(live: Address, staged: Address, mask: Matrix, keys: int, queries:
 
 
 @inline
-def _drop_dead_values(panels: Address, live: Address, width: int, keys: int) -> None:
-    """A weight of 0 would not hide a NaN."""
-    for key in range(keys):
-        if load(live, key, True) == 0:
-            for column in range(0, width, WIDTH):
-                clear(panels + (column * padded(keys) + key * WIDTH), WIDTH)
+def _is_finite(row: Address, columns: int) -> bool:
+    zeros = splat(0.0)
+    for column in range(0, columns, LANES):
+        zeros = fma(load(row, ramp(column), True), 0.0, zeros)
+    return bool(lane_sum(zeros) == 0)
+
+
+@inline
+def _add_seen_values(out: Address, weights: Address, panels: Address, columns: int, keys: int) -> None:
+    """One row of `multiply`, without the keys whose weight is 0. Their values may be NaN."""
+    for column in range(0, columns, LANES):
+        total, panel = splat(0.0), panels + (column // WIDTH * WIDTH * padded(keys) + column % WIDTH)
+        for key in range(keys):
+            weight = load(weights, key, True)
+            if weight != 0:
+                total = fma(load(panel, ramp(key * WIDTH), True), weight, total)
+        store(out, ramp(column), total, True)
 
 
 @inline
@@ -141,8 +152,6 @@ def _attend(is_tiled: bool) -> Callable[..., None]:
                 if is_tiled:
                     pack(key_panels, moved(k, first, 0), keys, size)
                     pack(value_panels, moved(v, 0, first), value_size, keys)
-                    if how.has_mask:
-                        _drop_dead_values(value_panels, live + skipped, value_size, keys)
                 for top in range(0, height, rows_at_once):
                     rows, below = min(rows_at_once, height - top), top + rows_at_once
                     ahead = soon(moved(q, 0, below), size), soon(moved(dst, 0, top), value_size)
@@ -162,6 +171,10 @@ def _attend(is_tiled: bool) -> Callable[..., None]:
                         if is_tiled:
                             out, weights = (strip, _PITCH), (scores, _PITCH)
                             multiply(helper, out, weights, value_panels, width, keys, False, ahead)
+                            # A value that is not finite spoils every row, the first too.
+                            for row in range(rows if how.has_mask and not _is_finite(strip, width) else 0):
+                                at = row * _PITCH
+                                _add_seen_values(strip + at, scores + at, value_panels, width, keys)
                         else:
                             apply(
                                 strip,

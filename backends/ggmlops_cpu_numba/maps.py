@@ -9,9 +9,9 @@ import numpy as np
 
 from ggmlops.backend import Call
 from ggmlops.kernels.blocks import Table
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, RUN, Expr
 from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, RUN, Printer
+from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.products import PRODUCT
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import TYPES

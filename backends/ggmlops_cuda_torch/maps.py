@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ggmlops.backend import Call
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr, arg
+from ggmlops.kernels.expr import COLUMN, INDEX, ROW, RUN, Expr, arg
 from ggmlops.kernels.functions import PRIMITIVES
 from ggmlops.kernels.printer import OPERATORS, Printer
 from ggmlops.kernels.products import PRODUCT, TWIN_PRODUCT, MatMul
@@ -269,6 +269,16 @@ class MapPrinter(Printer):
         else:
             body()
 
+    def over_some_rows(self, expr: Expr, when: str) -> str:
+        """The whole tile does the work if one of its rows needs it."""
+        result, is_by_row = self.fresh(), self._loops or bool(expr.free & self._row_axes)
+        dtype = "tl.float32" if expr.kind == "float" else "INT"
+        self.assign(result, f"tl.full({(self._tile.rows, 1) if is_by_row else ()}, 0, {dtype})")
+        with self.only_if(f"tl.max(tl.where({when} & in_rows, 1, 0)) > 0"):
+            self.hoist(expr.args[:1])
+            self.assign(result, f"{result} + {self.over_row(expr)}")
+        return result
+
     def over_row(self, expr: Expr) -> str:
         lowest = "float('-inf')" if expr.kind == "float" else str(-(2**31))
         total, neutral = self.fresh(), lowest if expr.detail == "max" else "0"
@@ -277,15 +287,20 @@ class MapPrinter(Printer):
             by_row = f"tl.{expr.detail}({terms}, 1)"
             return f"{by_row}[:, None]" if expr.free & self._row_axes else f"shared_by_rows({by_row})"
         self.assign(total, self._filled(neutral, expr))
+        if earlier := self.sums_in_runs(expr, self._tile.columns) and self.fresh():
+            self.assign(earlier, total)
 
         def add_columns() -> None:
             value = f"tl.where(in_columns, {self.emit(expr.args[0])}, {neutral})"
             self.assign(
                 total, f"{total} + {value}" if expr.detail == "sum" else f"tl.maximum({total}, {value})"
             )
+            if earlier:
+                with self.only_if(f"start % {RUN * self._tile.columns} == 0"):
+                    self.line(f"{earlier}, {total} = {earlier} + {total}, {self._filled('0', expr)}")
 
         self.columns(add_columns)
-        return f"tl.{expr.detail}({total}, 1)[:, None]"
+        return f"tl.{expr.detail}({total}{f' + {earlier}' if earlier else ''}, 1)[:, None]"
 
 
 @cache

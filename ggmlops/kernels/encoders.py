@@ -1,9 +1,10 @@
 """The blocks of the written types, with the bits of ggml's reference functions.
 
 A block is one row of a task of sixteen columns, each of which has two elements: its own, and the one
-sixteen further on. A block with a value that is not finite is arbitrary.
+sixteen further on. A value that is not finite makes its block's scale so, which keeps the fault visible.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,21 @@ import numpy as np
 from ..types import Array
 from .blocks import LANES, SPAN, Block, table
 from .decoders import IQ4_LEVELS
-from .expr import COLUMN, Expr, arg, fma, fold, maximum, minimum, over_row, quotient, to_bits, to_int, where
+from .expr import (
+    COLUMN,
+    Expr,
+    arg,
+    fma,
+    fold,
+    maximum,
+    minimum,
+    over_row,
+    quotient,
+    to_bits,
+    to_int,
+    top_number,
+    where,
+)
 from .functions import fabs, floor, nearest
 
 Source = Callable[[Expr], Expr]  # a block's elements by their position in it
@@ -20,10 +35,19 @@ _HALVES = (COLUMN, COLUMN + LANES)
 _SMALLEST_NORMAL = 2.0**-126
 
 
+def _top(early: Expr, late: Expr) -> Expr:
+    return top_number(maximum(early, late))
+
+
+def _ranked(score: Expr) -> Expr:
+    """NaN as the highest score."""
+    return where(score.equals(score), score, math.inf)
+
+
 def _best(x: Source, score: Callable[[Expr], Expr]) -> Expr:
     """The first element with the highest score."""
-    early, late = (score(x(position)) for position in _HALVES)
-    top = over_row("max", maximum(early, late))
+    early, late = (_ranked(score(x(position))) for position in _HALVES)
+    top = _top(early, late)
     position = where(early.equals(top), _HALVES[0], where(late.equals(top), _HALVES[1], SPAN - 1))
     return x(0 - over_row("max", 0 - position))
 
@@ -52,14 +76,14 @@ def _centred(width: int, block: Block, x: Source) -> list[Expr]:
 
 
 def _from_minimum(width: int, block: Block, x: Source) -> list[Expr]:
-    lowest, highest = _best(x, Expr.__neg__), over_row("max", maximum(*map(x, _HALVES)))
+    lowest, highest = _best(x, Expr.__neg__), _top(*map(x, _HALVES))
     d = quotient(highest - lowest + 0.0, 2**width - 1)
     codes = [to_int((x(position) - lowest) * _inverse(d) + 0.5) for position in _HALVES]
     return [*_packed(block, 4, codes, width), block.store("f16", 0, d), block.store("f16", 2, lowest)]
 
 
 def _q8_0(block: Block, x: Source) -> list[Expr]:
-    d = quotient(over_row("max", maximum(*(fabs(x(position)) for position in _HALVES))), 127)
+    d = quotient(_top(*(_ranked(fabs(x(position))) for position in _HALVES)), 127)
     codes = [
         block.store("i8", position + 2, to_int(nearest(x(position) * _inverse(d)))) for position in _HALVES
     ]

@@ -12,6 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 Kind = Literal["float", "int", "bool"]
+RUN = 1024  # terms that one f32 may gather; with many more, it would round them away
+_SIZE = 0x7FFFFFFF  # of a float's bits
 
 
 class Expr:
@@ -161,8 +163,14 @@ def maximum(a: Value, b: Value) -> Expr:
 
 
 def largest(a: Value, b: Value) -> Expr:
-    """The larger of two floats; NaN if either is."""
-    return apply("largest", a, b)
+    """The larger; NaN if either is."""
+    return apply("largest", a, b) if _kind_of(a, b) == "float" else maximum(a, b)
+
+
+def smallest(a: Value, b: Value) -> Expr:
+    """The smaller; NaN if either is."""
+    first = lift(a, _kind_of(a, b))
+    return where(first.equals(first), minimum(first, b), first)
 
 
 def fma(a: Value, b: Value, c: Value) -> Expr:
@@ -227,6 +235,20 @@ def fold_several(
     return [Expr("folded", total.kind, loop, detail=which) for which, total in enumerate(totals)]
 
 
+def long_sum(count: int | Expr, most: int, step: Callable[[Expr, Expr], Expr], initial: Value = 0.0) -> Expr:
+    """A `fold` whose `step` adds to the total, up to `most` times. A long one is summed in runs."""
+    if most <= RUN:
+        return fold(count, initial, step)
+    last_of_run = arg((1 << most.bit_length() // 2) - 1)
+
+    def add(totals: Sequence[Expr], k: Expr) -> Sequence[Expr]:
+        starts_run, (earlier, recent) = (k & last_of_run).equals(0), totals
+        return [where(starts_run, earlier + recent, earlier), step(where(starts_run, 0, recent), k)]
+
+    earlier, recent = fold_several(count, [initial, 0.0], add)
+    return earlier + recent
+
+
 def running_sum(value: Expr) -> Expr:
     """The sum of `value` up to this column. Only for a backend that holds the task's whole row at once."""
     summed = Expr("running_sum", value.kind, value)
@@ -234,9 +256,26 @@ def running_sum(value: Expr) -> Expr:
     return summed
 
 
-def over_row(combine: Literal["sum", "max"], value: Expr) -> Expr:
-    """The sum or the maximum of `value` over all columns: one number for the row."""
-    reduced = Expr("over_row", value.kind, value, detail=combine)
+def over_row(combine: Literal["sum", "max"], value: Expr, when: Expr | None = None) -> Expr:
+    """The sum or the maximum of `value` over all columns: one number for the row, NaN if any value is.
+
+    A row where `when` is false may skip the work, and its result is then arbitrary.
+    """
+    if (combine, value.kind) != ("max", "float"):
+        return _reduced(combine, value, when)
+    # As integers in the floats' order, with NaN on top.
+    bits = to_bits(value)
+    top = _reduced("max", where(value.equals(value), where(bits < 0, -1 - (bits & _SIZE), bits), _SIZE), when)
+    return where(top < 0, -from_bits(-1 - top), from_bits(top))
+
+
+def top_number(value: Expr) -> Expr:
+    """The maximum of a row's floats, passing over NaN. It is faster than `over_row`'s."""
+    return _reduced("max", value, None)
+
+
+def _reduced(combine: str, value: Expr, when: Expr | None) -> Expr:
+    reduced = Expr("over_row", value.kind, value, *([] if when is None else [when]), detail=combine)
     reduced.free -= {COLUMN}
     return reduced
 

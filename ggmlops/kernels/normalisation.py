@@ -11,17 +11,21 @@ from .expr import (
     INDEX,
     ROW,
     Expr,
+    Value,
     arg,
     fma,
+    lift,
     maximum,
     minimum,
     over_row,
     real,
     stride,
     to_float,
+    top_number,
     where,
 )
 from .functions import LARGEST, exp, sqrt
+from .squares import moments, offsets, squares, squares_of
 from .tasks import Map, Strided, lowers, optional_view, views
 
 _PIECE = 4096  # elements that a device keeps at hand for a second pass
@@ -42,18 +46,21 @@ def _norm_rows(tensors: Sequence[Strided], eps: float, centred: bool) -> Map:
     dst, src = by_rows(tensors)
     x, count = src.load(INDEX), real(dst.sizes[0])
     if centred:
-        x = x - src.load([0, *INDEX[1:]])  # or a mean far from zero would round the spread away
-        x = x - over_row("sum", x) / count
-    scale = 1 / sqrt(over_row("sum", x * x) / count + real(eps))
-    return Map(dst.sizes, dst.store(INDEX, x * scale))
+        first = src.load([0, *INDEX[1:]])
+        mean, found = moments(x, first, count, real(eps))
+        x = offsets(x, first, found.factor) - mean
+    else:
+        found = squares_of(x, real(eps))
+        x = x * found.factor
+    return Map(dst.sizes, dst.store(INDEX, x * (1 / sqrt(found.mean(count, real(eps))))))
 
 
 @lowers("L2_NORM")
 def l2_norm(node: Tensor) -> list[Map]:
     dst, src = by_rows(views(node))
-    x = src.load(INDEX)
-    length = maximum(real(node.params.eps), sqrt(over_row("sum", x * x)))
-    return [Map(dst.sizes, dst.store(INDEX, x * (1 / length)))]
+    x, eps = src.load(INDEX), real(node.params.eps)
+    total, factor = squares_of(x, eps * eps)
+    return [Map(dst.sizes, dst.store(INDEX, x * factor * (1 / maximum(eps * factor, sqrt(total)))))]
 
 
 @lowers("GROUP_NORM")
@@ -84,34 +91,45 @@ def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> 
     """The last two axes number the groups. Each piece's own mean and spread are found, and then merged."""
     length, groups = src.sizes[0], src.sizes[-2:]
     pieces = _in_pieces(src, width := min(length, _PIECE))
-    moments = Strided.scratch("f32", [*pieces.sizes[1:], 4])
+    by_piece = Strided.scratch("f32", [*pieces.sizes[1:], 4])
     index = INDEX[: len(pieces.sizes)]
     count = minimum(stride(length) - ROW * stride(width), stride(width))
     exists = count > COLUMN
-    # Values count from the group's first, or a mean far from zero would round the spread away.
     first = pieces.load([*[0] * (len(index) - 2), *index[-2:]])
-    x = pieces.load(index, exists) - first
-    mean = over_row("sum", where(exists, x, 0)) / to_float(count)
+    mean, (total, factor) = moments(pieces.load(index, exists), first, to_float(count), real(eps), exists)
     # The first is kept too, since the last pass may overwrite it.
-    found = to_float(count), mean, over_row("sum", where(exists, (x - mean) * (x - mean), 0)), first
-    measure = Map(pieces.sizes, *(moments.store([*index[1:], k], each) for k, each in enumerate(found)))
+    found = to_float(count), mean * 0.5 / factor, sqrt(total / to_float(count)) / factor, first * 0.5
+    measure = Map(pieces.sizes, *(by_piece.store([*index[1:], k], each) for k, each in enumerate(found)))
     by_group = Strided.scratch("f32", [math.prod(pieces.sizes[1:-2]), *groups, 4])
 
     def merge(group: Sequence[Expr], when: Expr | None = None) -> tuple[Expr, Expr, Expr]:
-        counts, means, squares = (by_group.load([COLUMN, *group, k], when) for k in range(3))
-        size = real(math.prod(src.sizes[:-2]))
-        mean = over_row("sum", counts * means) / size
-        variance = over_row("sum", fma(counts, (means - mean) * (means - mean), squares)) / size
-        return by_group.load([0, *group, 3]), mean, 1 / sqrt(variance + real(eps))
+        """Half of the first value and of the mean, so that their distances fit f32, and twice the scale."""
+        counts, means, spreads = (by_group.load([COLUMN, *group, k], when) for k in range(3))
+        shares = counts / real(math.prod(src.sizes[:-2]))
+        mean = over_row("sum", shares * means)
+
+        def term(factor: Value) -> Expr:
+            distance, spread = (means - mean) * factor * 2, spreads * factor
+            return where(shares > 0, shares * fma(distance, distance, spread * spread), 0)
+
+        variance = squares(term, real(eps))
+        return (
+            by_group.load([0, *group, 3]),
+            mean,
+            2 * variance.factor / sqrt(variance.mean(lift(1.0), real(eps))),
+        )
+
+    def normalised(x: Expr, start: Expr, mean: Expr, scale: Expr) -> Expr:
+        return (fma(x, 0.5, -start) - mean) * scale
 
     if by_group.sizes[0] <= few_pieces and length % few_pieces == 0:
         dst, rows = _in_pieces(dst, few_pieces), _in_pieces(src, few_pieces)
-        start, mean, scale = merge(index[-2:], arg(by_group.sizes[0]) > COLUMN)
-        return [measure, Map(dst.sizes, dst.store(INDEX, (rows.load(INDEX) - start - mean) * scale))]
-    merged = Strided.scratch("f32", [*groups, 3], aligned(4 * moments.operand.size))
+        value = normalised(rows.load(INDEX), *merge(index[-2:], arg(by_group.sizes[0]) > COLUMN))
+        return [measure, Map(dst.sizes, dst.store(INDEX, value))]
+    merged = Strided.scratch("f32", [*groups, 3], aligned(4 * by_piece.operand.size))
     stores = (merged.store([*INDEX[1:3], k], each) for k, each in enumerate(merge(INDEX[1:3])))
     start, mean, scale = (merged.load([*INDEX[: len(src.sizes)][-2:], k]) for k in range(3))
-    scaled = dst.store(INDEX, (src.load(INDEX) - start - mean) * scale)
+    scaled = dst.store(INDEX, normalised(src.load(INDEX), start, mean, scale))
     return [measure, Map(by_group.sizes[:3], *stores), Map(dst.sizes, scaled)]
 
 
@@ -134,9 +152,10 @@ def soft_max(node: Tensor) -> list[Map]:
             score = fma(bias, alibi_slope(head, node.ne[2], node.params.max_bias), score)
         else:
             score = score + bias
+        score = where(bias.equals(-math.inf), bias, score)  # even if it was NaN
     sink = sinks.load([head]) if sinks else None
     # A finite top gives a wholly masked row the weights 0, not NaN.
-    top = maximum(over_row("max", score), -LARGEST if sink is None else maximum(sink, -LARGEST))
+    top = maximum(top_number(score), -LARGEST if sink is None else maximum(sink, -LARGEST))
     weight = exp(score - top)
     total = over_row("sum", weight) + (0 if sink is None else exp(sink - top))
     return [Map(dst.sizes, dst.store(INDEX, weight * (1 / where(total.equals(0), 1, total))))]

@@ -8,7 +8,7 @@ import numpy as np
 from ..graph import Tensor
 from .elementwise import zeros
 from .expr import Expr, Value, arg, largest, maximum, minimum, real, to_float, where
-from .sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap
+from .sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap, sum_window
 from .tasks import Map, Strided, Task, lowers, views
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -35,18 +35,20 @@ class _Windows:
         moved = [slide.tap(at, k) for slide, at, k in zip(self._window, self.index, tap, strict=False)]
         return [*moved, *self.index[len(moved) :]]
 
+    def _pixel(self, tap: Sequence[Expr], padding: float) -> Expr:
+        seen = self._seen(tap)
+        inside = self._image.contains(seen, self._leaving)
+        pixel = self._image.load(seen, inside)
+        return pixel if inside is None or not padding else where(inside, pixel, padding)
+
     def fold(self, initial: Value, padding: float, step: Callable[..., Expr]) -> Expr:
         """`step(total, pixel, *tap)` for each tap."""
+        taps = [slide.taps for slide in self._window]
+        return over_window(taps, initial, lambda total, *tap: step(total, self._pixel(tap, padding), *tap))
 
-        def visit(total: Expr, *tap: Expr) -> Expr:
-            seen = self._seen(tap)
-            inside = self._image.contains(seen, self._leaving)
-            pixel = self._image.load(seen, inside)
-            return step(
-                total, pixel if inside is None or not padding else where(inside, pixel, padding), *tap
-            )
-
-        return over_window([slide.taps for slide in self._window], initial, visit)
+    def total(self) -> Expr:
+        taps = [slide.taps for slide in self._window]
+        return sum_window(taps, lambda total, *tap: total + self._pixel(tap, 0))
 
     def largest(self, clamps: bool = False) -> Expr:
         """With `clamps` a tap in the padding needs no test: it reads the edge, which is in its window."""
@@ -72,7 +74,7 @@ def pool(node: Tensor, clamps: bool = False) -> list[Task]:
     windows = _Windows(dst, image, window)
     if node.params.op == "max":
         return [windows.task(windows.largest(clamps))]
-    total = windows.fold(0.0, 0.0, lambda total, x, *_: total + x)
+    total = windows.total()
     if len(window) > 1 or not window[0].pad:
         return [windows.task(total * real(1 / math.prod(slide.taps for slide in window)))]
     first = windows.index[0] * arg(window[0].stride) - arg(window[0].pad)  # POOL_1D counts no padding

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar
 
-from .expr import COLUMN, Expr
+from .expr import COLUMN, RUN, Expr, lift
 from .tasks import Map, Operand
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _SYMBOLS |= {"and": "&", "or": "|", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
 OPERATORS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _SYMBOLS.items()}
 OPERATORS["shr32"] = OPERATORS["shr"]  # a backend with wider integers may drop the upper bits first
-RUN = 1024  # terms
 
 
 class Printer(ABC):
@@ -64,6 +63,18 @@ class Printer(ABC):
 
     def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
         return self.block(f"for {counter} in range({count}):")
+
+    def only_if(self, condition: str) -> AbstractContextManager[None]:
+        return self.block(f"if {condition}:")
+
+    def over_some_rows(self, expr: Expr, when: str) -> str:
+        """`over_row`, for the rows where a condition holds. Returns the name of the result."""
+        result, zero = self.fresh(), lift(0, expr.kind)
+        self.declare(result, self.emit(zero), expr)
+        with self.only_if(when):
+            self.hoist(expr.args[:1])
+            self.assign(result, self.over_row(expr))
+        return result
 
     def operation(self, expr: Expr, names: Sequence[str]) -> str:
         return self.FORMS[expr.op].format(*names)
@@ -160,6 +171,8 @@ class Printer(ABC):
             return self._fold(expr)
         if expr.op == "folded":
             return str(self.emit(expr.args[0]).split()[expr.detail])
+        if expr.op == "over_row" and len(expr.args) > 1:
+            return self.over_some_rows(expr, self.emit(expr.args[1]))
         if expr.op == "over_row":
             self.hoist(expr.args)
             text = self.over_row(expr)

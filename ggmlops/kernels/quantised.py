@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from .blocks import LANES, SPAN, Block
 from .decoders import Place, decoded
 from .encoders import ENCODERS
-from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, fma, fold, over_row
+from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, fma, long_sum, over_row
 from .tasks import Map, Strided
 
 OUTER = INDEX[2:5]  # the row of a tensor, in a task whose sizes come from `by_spans`
@@ -78,7 +78,8 @@ def row_dot(
         (first, early), (second, late) = in_lanes(a, span, row, when)
         return total + fma(early, other(first), late * other(second))
 
-    return LANES, over_row("sum", fold(arg(a.sizes[0] // SPAN), 0.0, add_span))
+    spans = a.sizes[0] // SPAN
+    return LANES, over_row("sum", long_sum(arg(spans), spans, add_span))
 
 
 def panels(tensor: Strided, axis: int, elements: int) -> Iterator[tuple[int, Strided]]:

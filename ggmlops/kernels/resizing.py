@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ..graph import Tensor
 from ..params import Params
-from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold, lift, maximum, real, to_float, where
+from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, lift, long_sum, maximum, real, to_float, where
 from .tasks import Map, Strided, lowers, views
 
 Read = Callable[[Expr], Expr]  # the source's element at a position on the axis, or at the nearer edge
@@ -55,7 +55,7 @@ def _averaged(read: Read, before: Expr, past: Expr, radius: Fraction, n: int) ->
             counts = (position >= 0) & (position < arg(n)) & (weight > 0)
             return total + where(counts, weight * value(position), 0)
 
-        return fold(arg(2 * reach), 0.0, step)
+        return long_sum(arg(2 * reach), 2 * reach, step)
 
     return weighted(read) / weighted(lambda position: 1)
 

@@ -79,9 +79,6 @@ class ScanPrinter(Printer):
         """A loop whose counter is `t`."""
         return self.counted_loop("t", self.number(self.task.steps))
 
-    def only_if(self, condition: str) -> AbstractContextManager[None]:
-        return self.block(f"if {condition}:")
-
     def start(self) -> None:
         self.columns(lambda: self.keep(self.spread(self.emit(self.task.initial), self.task.initial)))
 

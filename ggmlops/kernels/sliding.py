@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..graph import Tensor
 from .elementwise import copy
-from .expr import COLUMN, INDEX, Expr, Value, arg, fma, fold, lift, stride
+from .expr import COLUMN, INDEX, RUN, Expr, Value, arg, fma, fold, lift, long_sum, stride
 from .tasks import Map, Strided, all_of, lowers, views
 
 _UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
@@ -114,6 +114,20 @@ def over_window(taps: Sequence[int], initial: Value, step: Callable[..., Expr]) 
     return within(initial)
 
 
+def sum_window(taps: Sequence[int], step: Callable[..., Expr]) -> Expr:
+    """`over_window` for a step that adds. In a large window, each line is summed by itself."""
+    if math.prod(taps) <= RUN:
+        return over_window(taps, 0.0, step)
+
+    def within(*outer: Expr) -> Expr:
+        n, is_line = taps[-1 - len(outer)], len(outer) == len(taps) - 1
+        if is_line:
+            return long_sum(arg(n), n, lambda total, k: step(total, k, *outer))
+        return long_sum(arg(n), n, lambda total, k: total + within(k, *outer))
+
+    return within()
+
+
 def _within(position: Sequence[Expr], limits: Sequence[Expr]) -> list[Expr]:
     return [(at >= 0) & (at < n) for at, n in zip(position, limits, strict=False)]
 
@@ -139,7 +153,7 @@ def overlap(
         at, tap, fits = zip(*found, strict=True)
         return total + term(at, tap, index[len(window) :], all_of([*fits, *_within(at, limits)]))
 
-    total = over_window([slide.visits for slide in window], 0.0, add)
+    total = sum_window([slide.visits for slide in window], add)
     return Map([dst.sizes[axis] for axis in order], dst.store(index, total))
 
 
@@ -182,7 +196,7 @@ def conv_2d_dw(node: Tensor) -> list[Map]:
         pixel = image.load(index, image.contains(index, padded))
         return fma(pixel, kernel.load([kx, ky, 0, channel]), total)
 
-    store = dst.store(position, over_window(kernel.sizes[:2], 0.0, step))
+    store = dst.store(position, sum_window(kernel.sizes[:2], step))
     return [Map(sizes, store, interior=interior(image, window, position, padded))]
 
 
@@ -203,5 +217,5 @@ def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
             value = sx.load([COLUMN, INDEX[1] + k, INDEX[2]])
         return fma(value, weights.load([COLUMN, k]), total)
 
-    total = fold(taps if taps <= _SHORT_FILTER else arg(taps), 0.0, step)
+    total = long_sum(taps if taps <= _SHORT_FILTER else arg(taps), taps, step)
     return [*tasks, Map(dst.sizes[:3], dst.store(INDEX[:3], total))]

@@ -6,7 +6,7 @@ from operator import add
 
 from ..graph import Tensor
 from ..ops.streams import STREAMS
-from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold, fold_several, maximum, real
+from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold_several, long_sum, maximum, real
 from .functions import exp, sigmoid
 from .tasks import Map, lowers, views
 
@@ -49,7 +49,7 @@ def pre(node: Tensor) -> list[Map]:
         weight = sigmoid(weights.load([COLUMN, k, ROW])) if node.params.gated else weights.load([k, ROW])
         return fma(x.load([COLUMN, k, ROW]), weight, so_far)
 
-    value = fold(arg(x.sizes[1]), 0.0, add_stream) * real(node.params.scale)
+    value = long_sum(arg(x.sizes[1]), x.sizes[1], add_stream) * real(node.params.scale)
     return [Map(dst.sizes[:2], dst.store(INDEX[:2], value))]
 
 
@@ -62,7 +62,9 @@ def post(node: Tensor) -> list[Map]:
             return fma(residual.load([COLUMN, k, token]), mixing[0].load([stream, k, token]), so_far)
 
         index, spread = [COLUMN, stream, token], x.load([COLUMN, token]) * weights.load([stream, token])
-        return dst.store(index, fold(count, spread, add_stream) if mixing else spread + residual.load(index))
+        return dst.store(
+            index, long_sum(count, streams, add_stream, spread) if mixing else spread + residual.load(index)
+        )
 
     if streams == STREAMS:  # all at once, so that each source is read once
         return [Map([width, tokens], *(store(stream, ROW, streams) for stream in range(streams)))]

@@ -6,11 +6,26 @@ from collections.abc import Sequence
 from ..arrays import aligned
 from ..graph import Tensor
 from .elementwise import elementwise, simplify
-from .expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold, minimum, over_row, real, to_float, where
+from .expr import (
+    COLUMN,
+    INDEX,
+    ROW,
+    Expr,
+    arg,
+    fma,
+    long_sum,
+    minimum,
+    over_row,
+    real,
+    to_float,
+    top_number,
+    where,
+)
 from .functions import LARGEST, clamp, exp, fabs, log, sqrt
 from .gather import checked
 from .normalisation import by_rows
 from .reduction import stretched, total
+from .squares import squares_of
 from .tasks import Map, Strided, lowers, views
 
 # GET_ROWS_BACK compares all pairs of indices within a batch, and each batch is a launch.
@@ -35,9 +50,10 @@ def activation_back(node: Tensor) -> list[Map]:
 def rms_norm_back(node: Tensor) -> list[Map]:
     dst, *sources = by_rows(views(node))
     (dy, x), count = (each.load(INDEX) for each in sources), real(node.ne[0])
-    square = over_row("sum", x * x) / count + real(node.params.eps)
+    found = squares_of(x, eps := real(node.params.eps))
+    x, square = x * found.factor, found.mean(count, eps)
     along_x = over_row("sum", x * dy) / count / square
-    return [Map(dst.sizes, dst.store(INDEX, fma(x, -along_x, dy) * (1 / sqrt(square))))]
+    return [Map(dst.sizes, dst.store(INDEX, fma(x, -along_x, dy) * (1 / sqrt(square)) * found.factor))]
 
 
 @lowers("SOFT_MAX_BACK")
@@ -55,7 +71,7 @@ def cross_entropy_loss(node: Tensor) -> list[Map]:
     losses = Strided.scratch("f32", [1, *sources[0].sizes[1:]])
     *sources, by_row = by_rows([*sources, losses])
     logit, label = (each.load(INDEX) for each in sources)
-    shifted = logit - over_row("max", logit)
+    shifted = logit - top_number(logit)
     surprise = log(over_row("sum", exp(shifted))) - shifted
     loss = over_row("sum", where(label.equals(0), 0, label * surprise))
     mean = total(stretched(dst, losses.sizes), losses, divisor=rows, offset=aligned(4 * rows))
@@ -67,7 +83,7 @@ def cross_entropy_loss_back(node: Tensor) -> list[Map]:
     dst, gradient, *sources = views(node)
     dst, *sources = by_rows([dst, *sources])
     logit, label = (each.load(INDEX) for each in sources)
-    weight, share = exp(logit - over_row("max", logit)), gradient.load([]) / real(math.prod(node.ne[1:]))
+    weight, share = exp(logit - top_number(logit)), gradient.load([]) / real(math.prod(node.ne[1:]))
     return [Map(dst.sizes, dst.store(INDEX, fma(weight, 1 / over_row("sum", weight), -label) * share))]
 
 
@@ -91,7 +107,7 @@ def get_rows_back(node: Tensor) -> list[Map]:
     for first in range(0, count, batch):
         row = ROW + arg(first)
         length, place = lengths.load([row]), [COLUMN, indices.load([row])]
-        summed = fold(length, dst.load(place, length > 0), add_row)
+        summed = long_sum(length, batch, add_row, dst.load(place, length > 0))
         tasks.append(Map([node.ne[0], min(batch, count - first)], dst.store(place, summed, length > 0)))
     return tasks
 

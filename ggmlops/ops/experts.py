@@ -113,7 +113,8 @@ def _reference_indexer(node: Tensor, q: Array, k: Array, weights: Array, mask: A
     result = np.tile(mask, (len(q) // len(mask), 1, 1, 1))
     for stream, token in np.ndindex(q.shape[:2]):
         scores = np.maximum(k[stream, :, 0] @ q[stream, token].T, 0)
-        result[stream, 0, token] += scores @ weights[stream, 0, token]
+        row = result[stream, 0, token]
+        row += np.where(row == -np.inf, 0, scores @ weights[stream, 0, token])  # a masked key may be NaN
     return result
 
 

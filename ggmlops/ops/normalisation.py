@@ -198,7 +198,9 @@ def soft_max_of(scores: Array, mask: Array | None, sinks: Array | None, max_bias
     """For the references. It may change `scores`."""
     _, heads, queries, _ = scores.shape
     if mask is not None and scores.size:
-        scores += _alibi_slopes(heads, max_bias)[:, None, None] * tiled(mask[:, :, :queries], scores.shape)
+        bias = tiled(mask[:, :, :queries], scores.shape)
+        np.copyto(scores, 0, where=bias == -np.inf)  # what is masked may be NaN
+        scores += _alibi_slopes(heads, max_bias)[:, None, None] * bias
     sink = -np.inf if sinks is None else sinks.reshape(heads, 1, 1)
     top = np.maximum(scores.max(axis=3, keepdims=True, initial=-np.inf), sink)
     top[top == -np.inf] = 0
