@@ -91,7 +91,7 @@ class Op:
     # The sources, by position, that a kernel may round, and how far: "f32", "f16", "bf16" or "q8".
     rounds: Callable[[Tensor], Mapping[int, str]] = field(default=lambda node: {}, repr=False)
     # Called as the reference is: the size of the terms in each element of the result, if they cancel by the
-    # formula itself. Where only the values make them cancel, shaking the sources finds their size.
+    # formula itself. The tolerance then holds for that size, where it is the larger.
     terms: Callable[..., Array] | None = field(default=None, repr=False)
 
     def __call__(

@@ -13,7 +13,7 @@ from ..quants import decode
 from ..types import FLOATS, Array, round_to
 from .known import excused, ggmls_rounding
 from .reference import CHUNK, differences, exact_values, nmse, operands, rounded
-from .rounding import F32, Rounding, documented_rounding, shaken
+from .rounding import Rounding, documented_rounding, shaken
 
 _TRIALS = 32  # one trial can leave a short row where it was by chance, but not so many
 _MARGIN = 4  # on squares. A trial that tips a near tie moves a row just as far as a right kernel does.
@@ -171,7 +171,7 @@ class _Answer:
             return np.zeros(rows.size)
         terms = self.node.op.terms(self.node, *operands(self.node, self.sources))
         sizes = _rows(np.broadcast_to(np.nan_to_num(terms, posinf=0), self.exact.shape))[rows]
-        return np.asarray(_MARGIN * np.square(F32.relative * sizes).sum(1))
+        return np.asarray(self.limit * np.square(sizes).sum(1))
 
     def _trials(self, rounding: Mapping[int, Rounding]) -> Iterator[Array]:
         given, random = operands(self.node, self.sources), np.random.default_rng(0)

@@ -22,7 +22,7 @@ class Rounding(NamedTuple):
     shared: Callable[..., Array] = np.max  # the size in a group that sets the error of all smaller values
 
 
-F32 = Rounding(2**-21)  # a few steps: sums gather errors that shaking their terms does not
+_F32 = Rounding(2**-21)  # a few steps: sums gather errors that shaking their terms does not
 # What an op may declare. Neither f16's range nor an outlier in a group excuses an error.
 _DECLARED = {"f16": Rounding(2**-11), "bf16": Rounding(2**-8), "q8": Rounding(2**-8, 32, shared=np.median)}
 
@@ -43,7 +43,7 @@ def shaken(
     Quantised weights stay: they are large, and the activations that meet them move each term as far.
     """
     return [
-        _shaken(values, rounding.get(index, F32), random, by_value)
+        _shaken(values, rounding.get(index, _F32), random, by_value)
         if values is not None and values.size and (node.src[index].type in FLOATS or index in rounding)
         else values
         for index, values in enumerate(operands)

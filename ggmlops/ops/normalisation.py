@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,12 @@ def _infer_norm(draft: Draft) -> Result:
     return Result.like(draft.src[0])
 
 
+def _centring_terms(x: Array, mean: Array, axes: Any) -> Array:
+    """A mean is a sum of terms as large as the deviation. Its own size costs only a few steps of f32."""
+    deviation = np.sqrt(np.square(x - mean).mean(axes, keepdims=True))
+    return np.broadcast_to(deviation + np.abs(mean) / 256, x.shape)
+
+
 def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
     def deviation(node: Tensor, a: Array) -> Array:
         return np.asarray(np.sqrt(np.square(centred(a)).mean(axis=3, keepdims=True) + node.params.eps))
@@ -58,7 +65,7 @@ def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:
         _infer_norm,
         lambda node, a: centred(a) / deviation(node, a),
         samples,
-        terms=lambda node, a: np.abs(a) / deviation(node, a),
+        terms=lambda node, a: _centring_terms(a, a - centred(a), 3) / deviation(node, a),
         params=(Param("eps", 0, "float", default=0),),
         benchmarks=lambda: [
             op(new_tensor(t, ne), eps=1e-6) for t, ne in (("f32", [768, 4096]), ("f16", [4096, 4096]))
@@ -151,7 +158,7 @@ GROUP_NORM = registry.add(
         _infer_norm,
         lambda node, a: _over_groups(node, a, np.subtract),
         _group_norm_samples,
-        terms=lambda node, a: _over_groups(node, a, lambda x, mean: np.abs(x)),
+        terms=lambda node, a: _over_groups(node, a, partial(_centring_terms, axes=(1, 2, 3))),
         params=(Param("n_groups", 0, default=1, minimum=1), Param("eps", 1, "float", default=0)),
         benchmarks=lambda: [
             group_norm(new_tensor("f32", ne), 32, 1e-6) for ne in ([64, 64, 320], [256, 256, 256])
