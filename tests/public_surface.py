@@ -11,7 +11,7 @@ import typer
 
 import ggmlops as gg
 from ggmlops import extend
-from ggmlops.cli import app
+from ggmlops.cli import application
 from support import PAD_CASE, python, write_cases
 
 FILE = Path(__file__).with_suffix(".txt")
@@ -59,7 +59,7 @@ def members(kind, path):
 
 
 def options():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(application()).commands.items():
         for each in command.params:
             yield f"ggmlops {name} {' '.join([*each.opts, *each.secondary_opts])} = {each.default}"
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 from ..graph import Tensor
@@ -188,6 +187,8 @@ def _half_step(values: Array, type: str) -> Array | float:
     """How far an exact result may be from a value of the type and still round to it."""
     if type not in ("f16", "bf16"):
         return _NOTHING
+    import ml_dtypes  # slow to load
+
     info = ml_dtypes.finfo(np.float16 if type == "f16" else ml_dtypes.bfloat16)
     _, exponents = np.frexp(np.maximum(np.abs(values), float(info.tiny)))
     return np.asarray(np.ldexp(float(info.eps), exponents - 2) + _NOTHING)

@@ -1,7 +1,10 @@
 """The `ggmlops` command. Exit status: 0 yes or passed, 1 no or failed, 2 bad usage or input."""
 
+import atexit
+import gc
 import sys
-from importlib import metadata
+from collections.abc import Iterable
+from importlib import import_module, metadata
 from typing import Annotated
 
 import typer
@@ -9,24 +12,27 @@ import typer
 from ..errors import DeviceError, GraphError
 from ..files import DataFileError
 from ..own_ops import load_installed_ops
-from .bench import bench
-from .capabilities import devices, ops, supports
-from .check import check
-from .diff import diff
-from .explain import explain
-from .matrix import matrix
 from .options import with_libggml
-from .results import merge
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,  # plain help, which shows a flag as a flag
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (devices, ops, supports, explain, check, merge, matrix, bench, diff):
-    app.command(short_help=command.__doc__)(with_libggml(command))
+# Each command with its module, which is loaded only if the command is needed.
+COMMANDS = {
+    "devices": "capabilities",
+    "ops": "capabilities",
+    "supports": "capabilities",
+    "explain": "explain",
+    "check": "check",
+    "merge": "results",
+    "matrix": "matrix",
+    "bench": "bench",
+    "diff": "diff",
+}
+
+
+@atexit.register
+def _skip_the_last_collection() -> None:
+    """Python's search for garbage at exit takes a sixth of a short command's time."""
+    if not sys.modules.keys() & {"triton", "pyopencl"}:  # these would report leaks
+        gc.freeze()
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,7 +41,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it and exit.")
@@ -44,9 +49,25 @@ def _options(
     """What runs where, is it right, and how fast?"""
 
 
+def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,  # plain help, which shows a flag as a flag
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in names:
+        command = getattr(import_module(f".{COMMANDS[name]}", __name__), name)
+        app.command(short_help=command.__doc__)(with_libggml(command))
+    return app
+
+
 def main() -> None:
     for problem in load_installed_ops():
         print(f"ggmlops: {problem}", file=sys.stderr)
+    app = application([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
     try:
         app(prog_name="ggmlops")
     except (GraphError, DeviceError, DataFileError) as error:
