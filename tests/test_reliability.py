@@ -1,21 +1,21 @@
 """What goes wrong in long-lived programs: forks, leaks, huge graphs, and failing devices and caches."""
 
-import cProfile
 import gc
 import os
-import pstats
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.discovery import open_device, targets
+from ggmlops.discovery import open_device
+from ggmlops.graph import in_order
 from ggmlops.planning.arena import Block, lay_out
-from ggmlops.planning.plan import schedule
 from support import INTERPRETER, backend_of, need_module, python
 from test_plugins import Plugin, right
 
@@ -133,16 +133,43 @@ def there_and_back(count):
     return sum(reversed(kept[:-1]), kept[-1])
 
 
-@pytest.mark.parametrize("graph", [chain, there_and_back])
-def test_planning_grows_with_the_graph_and_not_with_its_square(graph):
-    def calls(count):
-        outputs = [graph(count)]
-        with cProfile.Profile() as profile:
-            schedule(outputs, targets("cpu"))
-        return pstats.Stats(profile).total_calls
+def all_outputs(count):
+    return in_order([chain(count)])[1:]
 
-    calls(100)  # fills the caches
-    assert calls(5000) < 12 * calls(500)
+
+def lines_run(work):
+    """A measure of work that no other process disturbs."""
+    lines = 0
+
+    def trace(*_):
+        nonlocal lines
+        lines += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return lines
+
+
+@pytest.mark.parametrize("graph", [chain, there_and_back, all_outputs])
+def test_planning_grows_with_the_graph_and_not_with_its_square(graph):
+    gg.plan(graph(100))  # fills the caches
+    small, large = (lines_run(partial(gg.plan, graph(count))) for count in (200, 2000))
+    assert large < (10.1 if graph is all_outputs else 12) * small
+
+
+def test_the_search_for_a_gap_is_bounded():
+    def work(count):
+        """Every other block dies early. A later one takes most of its room, and leaves a useless gap."""
+        blocks = [Block(None, 1024, first=0, last=2 * (k % 2)) for k in range(count)]
+        blocks += [Block(None, 768, first=1, last=1) for _ in range(count)]
+        return lines_run(partial(lay_out, blocks))
+
+    assert work(3000) < 12 * work(300)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -11,6 +11,8 @@ from ..arrays import aligned
 from ..backend import Target
 from ..graph import Tensor
 
+_MOST_HOPS = 64  # in the search for one gap. Only a great many sizes that are alive together need more.
+
 
 @dataclass(eq=False)
 class Block:
@@ -41,32 +43,38 @@ class _Spans(list[int]):
         low, high = bisect_left(self, start), bisect_right(self, stop)
         self[low:high] = [start][low % 2 :] + [stop][high % 2 :]
 
-    def first_gap(self, offset: int, size: int) -> int:
-        for index in range(bisect_right(self, offset) // 2 * 2, len(self), 2):
-            if offset + size <= self[index]:
-                break
-            offset = self[index + 1]
-        return offset
+    def past(self, offset: int, size: int) -> int:
+        """The end of the first range that is in the way of these bytes, or `offset` if none is."""
+        index = bisect_right(self, offset) // 2 * 2
+        return self[index + 1] if index < len(self) and self[index] < offset + size else offset
+
+
+def _gap(taken: Sequence[_Spans], size: int) -> int:
+    """The lowest gap; or the top, where searching on would make planning grow with the graph's square."""
+    offset = 0
+    for _ in range(_MOST_HOPS):
+        tried = offset
+        for spans in taken:
+            offset = spans.past(offset, size)
+        if offset == tried:
+            return offset
+    return max(spans[-1] for spans in taken)
 
 
 class _Timeline:
     """What is taken when. It is a binary tree of periods, so a search does not grow with the blocks alive."""
 
-    def __init__(self, steps: int) -> None:
-        self._first_leaf = 1 << steps.bit_length()
+    def __init__(self, moments: int) -> None:
+        self._first_leaf = 1 << moments.bit_length()
         self._throughout: defaultdict[int, _Spans] = defaultdict(_Spans)
         self._sometime: defaultdict[int, _Spans] = defaultdict(_Spans)
 
     def place(self, size: int, first: int, last: int) -> int:
-        """Take the lowest gap that is free from step `first` to step `last`."""
+        """Take the lowest gap that is free from moment `first` to moment `last`."""
         within, around = self._periods(self._first_leaf + first, self._first_leaf + last)
         taken = [self._sometime[each] for each in within if each in self._sometime]
         taken += [self._throughout[each] for each in around if each in self._throughout]
-        offset, tried = 0, -1
-        while offset != tried:
-            tried = offset
-            for spans in taken:
-                offset = spans.first_gap(offset, size)
+        offset = _gap(taken, size)
         for period in within:
             self._throughout[period].take(offset, offset + size)
         for period in around.union(within):
@@ -91,12 +99,19 @@ def lay_out(blocks: Sequence[Block]) -> Arena:
         if block.pinned:
             block.offset, floor = floor, floor + aligned(block.nbytes)
     reused = [block for block in blocks if not block.pinned]
-    end = max((block.first for block in reused), default=0)  # nothing is born later, so nothing can collide
-    timeline, top, changes = _Timeline(end), floor, [0] * (end + 2)
+    moments = _fullest_moments(reused)
+    timeline, top, changes = _Timeline(len(moments)), floor, [0] * (len(moments) + 1)
     for block in sorted(reused, key=lambda block: -block.nbytes):
-        size, last = aligned(block.nbytes), min(block.last, end)
-        block.offset = floor + (timeline.place(size, block.first, last) if size else 0)
+        size = aligned(block.nbytes)
+        first, last = bisect_left(moments, block.first), bisect_right(moments, block.last) - 1
+        block.offset = floor + (timeline.place(size, first, last) if size else 0)
         top = max(top, block.offset + size)
-        changes[block.first] += size
+        changes[first] += size
         changes[last + 1] -= size
     return Arena(top, floor + max(accumulate(changes)))
+
+
+def _fullest_moments(blocks: Sequence[Block]) -> list[int]:
+    """The last birth before each death. Blocks that are ever alive together are so at one of these steps."""
+    births = sorted(block.first for block in blocks)
+    return sorted({births[bisect_right(births, block.last) - 1] for block in blocks})
