@@ -15,6 +15,7 @@ from .errors import GgufError, GraphError
 from .graph import Tensor
 from .layout import Layout
 from .leaves import tensor_from_bytes
+from .mapped_files import MappedFile
 from .types import TYPE_NAMES
 
 LONGEST_EAGER_ARRAY = 1024
@@ -42,12 +43,16 @@ class GgufFile:
 class LazyArray(Sequence[Any]):
     """A long array of metadata, which is decoded when an item is first needed."""
 
-    def __init__(self, data: mmap.mmap, start: int, kind: int, count: int) -> None:
-        self._data, self._start, self._kind, self._count = data, start, kind, count
+    def __init__(self, reader: "_Reader", start: int, kind: int, count: int) -> None:
+        self._data, self._file = reader.data, reader.file
+        self._start, self._kind, self._count = start, kind, count
 
     @cached_property
     def _items(self) -> list[Any]:
-        return _Reader(self._data, self._start).items(self._kind, self._count, 0)
+        try:
+            return _Reader(self._data, self._file, self._start).items(self._kind, self._count, 0)
+        finally:  # a change is also the cause of any other error
+            self._file.check()
 
     def __len__(self) -> int:
         return self._count
@@ -68,7 +73,8 @@ class LazyArray(Sequence[Any]):
 class _Reader:
     """A position in a file. `inside` says what is being read, for errors."""
 
-    def __init__(self, data: mmap.mmap, at: int) -> None:
+    def __init__(self, data: mmap.mmap, file: MappedFile, at: int) -> None:
+        self.file = file
         self.data, self.at, self.inside = data, at, "the header"
 
     def fail(self, problem: str) -> GgufError:
@@ -119,8 +125,8 @@ class _Reader:
         if count <= LONGEST_EAGER_ARRAY or kind == _ARRAY:
             return self.items(kind, count, depth + 1)
         if kind == _STRING:
-            return LazyArray(self.data, self._skip_strings(count), kind, count)
-        return LazyArray(self.data, self.take(count * np.dtype(_NUMBERS[kind]).itemsize), kind, count)
+            return LazyArray(self, self._skip_strings(count), kind, count)
+        return LazyArray(self, self.take(count * np.dtype(_NUMBERS[kind]).itemsize), kind, count)
 
     def items(self, kind: int, count: int, depth: int) -> list[Any]:
         if kind not in _NUMBERS:
@@ -155,8 +161,8 @@ class _Reader:
 def load_gguf(path: str | os.PathLike[str]) -> GgufFile:
     """The metadata and the tensors of a GGUF file of version 2 or 3, or a GgufError that says what is wrong.
 
-    Tensors are mapped, not read, and keep their types. The file is never written, and must not change while
-    they are in use. An array of more than 1,024 items is a sequence that is decoded on first use.
+    Tensors are mapped, not read, and keep their types. The file is never written. Once something else has
+    changed it, using them raises a GgufError. An array of more than 1,024 items is decoded on first use.
     A tensor of more than four axes has its leading ones, in NumPy's order, folded into one.
     """
     path = os.fspath(path)
@@ -164,13 +170,16 @@ def load_gguf(path: str | os.PathLike[str]) -> GgufFile:
         with open(path, "rb") as file:
             if not (start := file.read(24)).startswith(b"GGUF"):
                 raise GgufError(f"not a GGUF file: it {f'starts with {start!r}' if start else 'is empty'}")
-            return _read(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            watched = MappedFile(data, file.fileno(), path, GgufError)
+        found = _read(_Reader(data, watched, 4))
     except (GgufError, OSError) as error:
         raise GgufError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    watched.check()
+    return found
 
 
-def _read(data: mmap.mmap) -> GgufFile:
-    reader = _Reader(data, 4)
+def _read(reader: _Reader) -> GgufFile:
     if (version := reader.number("I")) in (2 << 24, 3 << 24):
         raise GgufError("the file is big-endian, and only little-endian ones are read")
     if version not in (2, 3):
@@ -190,7 +199,7 @@ def _read(data: mmap.mmap) -> GgufFile:
         name = reader.name("tensor", position, places)
         places[name] = reader.tensor_place()
 
-    tensors, first, memory = {}, reader.at + -reader.at % alignment, memoryview(data)
+    tensors, first, memory = {}, reader.at + -reader.at % alignment, memoryview(reader.data)
     for name, (layout, rank, offset) in places.items():
         reader.at, reader.inside = first + offset, f"the tensor {name!r:.80}"
         stored = memory[reader.take(layout.nbytes) : reader.at] if layout.nbytes else b""

@@ -107,7 +107,7 @@ class Tensor:
 
         A quantised type is decoded to f32.
         """
-        return decode(self._items("numpy").copy(), self.type).reshape(self.shape)
+        return decode(self._items("numpy"), self.type).reshape(self.shape)
 
     def tobytes(self) -> bytes:
         """The current value as ggml stores it, packed: quantised blocks are not decoded."""
@@ -117,7 +117,7 @@ class Tensor:
         store = self.root.store
         if store is None or self.computes:
             raise GraphError(f"{what}: {self!r} has no data; evaluate it with gg.compute")
-        return self.layout.array(store.read(), self.view_offs)
+        return store.copy_out(lambda data: self.layout.array(data, self.view_offs).copy())
 
     def assign(self, array: Any) -> None:
         """Replace the value of a tensor with data, for every plan that uses it. `bytes` go in as they are."""

@@ -53,8 +53,8 @@ def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tenso
     """A tensor with data, from NumPy, torch, any DLPack object or nested lists.
 
     `type` converts or quantises. Without it f64 becomes f32, Python's integers become i32, and an
-    unsigned or boolean array becomes a signed type that holds it. The data is copied, unless it is
-    read-only.
+    unsigned or boolean array becomes a signed type that holds it. The data is copied, unless it lies in
+    `bytes` or in a `np.memmap` of mode "r".
     """
     array = as_array(data, "tensor")
     require(array.ndim <= 4, f"tensor: data may have at most 4 axes, got shape {array.shape}")
@@ -62,19 +62,19 @@ def tensor(data: Any, type: str | None = None, name: str | None = None) -> Tenso
         is_python_int = isinstance(data, list | tuple | int) and array.dtype.kind == "i"
         type = "i32" if is_python_int else natural_type(array)
     type = type_info(type).name
-    store = Store(to_bytes(array, type, "tensor"))
+    store = Store.of(to_bytes(array, type, "tensor"))
     return replace(new_tensor(type, array.shape[::-1] or [1], name), rank=array.ndim, store=store)
 
 
 def tensor_from_bytes(data: Any, type: str, ne: Sequence[int], name: str | None = None) -> Tensor:
     """A tensor with data, from a buffer in ggml's own format, such as blocks of any quantised type.
 
-    The data is copied, unless it is read-only.
+    The data is copied, unless it lies in `bytes` or in a `np.memmap` of mode "r".
     """
     leaf = new_tensor(type, ne, name)
     raw = raw_bytes(data, leaf.layout.nbytes, f"tensor_from_bytes for {leaf.layout}")
     is_aligned = raw.ctypes.data % math.gcd(TYPES[leaf.type].size, 8) == 0
-    return replace(leaf, store=Store(raw if is_aligned else raw.copy()))
+    return replace(leaf, store=Store.of(raw if is_aligned else raw.copy()))
 
 
 def set_name(tensor: Tensor, name: str | None) -> Tensor:

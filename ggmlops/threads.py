@@ -1,10 +1,15 @@
-"""Threads: how many a CPU device uses, and a lock between them."""
+"""Threads: how many a CPU device uses, and how they take turns."""
 
+import _thread
 import os
 import threading
 import weakref
+from collections.abc import Callable, Set
+from typing import NamedTuple, TypeVar
 
 from .errors import DeviceError
+
+_Result = TypeVar("_Result")
 
 
 def thread_count() -> int:
@@ -17,26 +22,52 @@ def thread_count() -> int:
     return int(chosen)
 
 
-class Lock:
-    """A reentrant lock that a forked child finds open, since the thread that held it is not there."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock that a forked child finds open, since the thread that held it is not there.
+
+    `with` runs none of our Python, so an interrupt cannot leave it taken.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         _locks.add(self)
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+class _Turn(NamedTuple):
+    going: _thread.LockType  # held until the turn is over
+    used: Set[int]
+    written: Set[int]
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_turns: list[_Turn] = []
+_queueing = Lock()
+_this_thread = threading.local()
+
+
+def in_turn(work: Callable[[], _Result], used: Set[int], written: Set[int]) -> _Result:
+    """Do the work once those who came earlier have finished with what it writes, and writing what it uses.
+
+    Things are named by their `id`, and `used` includes `written`. A turn ends by its lock alone, so an
+    interrupt leaves nothing to clear up.
+    """
+    if (outer := getattr(_this_thread, "inside", None)) and outer.locked():
+        return work()  # as a part of the thread's turn, for which others may be waiting
+    with (inside := threading.Lock()), (going := threading.Lock()):
+        _this_thread.inside = inside  # not `going`, which those who wait hold for a moment
+        with _queueing:
+            earlier = [turn for turn in _turns if turn.going.locked()]
+            _turns[:] = [*earlier, _Turn(going, used, written)]
+        for turn in earlier:
+            if not (written.isdisjoint(turn.used) and used.isdisjoint(turn.written)):
+                with turn.going:
+                    pass
+        return work()
 
 
 def _open_locks() -> None:
     for lock in _locks:
-        lock._lock = threading.RLock()
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _turns.clear()
 
 
 os.register_at_fork(after_in_child=_open_locks)

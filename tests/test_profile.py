@@ -31,10 +31,13 @@ def test_a_profile_as_a_table_and_as_a_trace(accelerator, tmp_path):
     assert [event["tid"] for event in events if event["ph"] == "X"] == [0, 1, 1]
 
 
-def test_each_run_of_a_profile_is_one_run_of_the_plan(device):
+def test_a_profile_leaves_tensors_with_data_as_they_were(device):
     counter = gg.tensor([0.0])
-    gg.plan(gg.scale_bias_inplace(counter, 1, 1), device).profile(runs=3)
-    assert counter.numpy().tolist() == [3]
+    plan = gg.plan(gg.scale_bias_inplace(counter, 1, 1), device)
+    plan.launch()
+    plan.profile(runs=3)
+    assert counter.numpy().tolist() == [1]
+    assert plan.run().tolist() == [2]
 
 
 def test_a_profile_needs_the_inputs():

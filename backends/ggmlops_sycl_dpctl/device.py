@@ -101,10 +101,12 @@ class SyclDevice(Device):
                     launches += [self._launch(program, step) for program in programs]
 
         def replay() -> None:
-            with self._failures():
-                for launch in launches:
-                    launch()
-            self._in_flight[id(launches)] = launches
+            try:
+                with self._failures():
+                    for launch in launches:
+                        launch()
+            finally:  # an interrupt leaves some of them queued
+                self._in_flight[id(launches)] = launches
 
         return replay
 

@@ -1,18 +1,22 @@
 """A schedule on real devices: memory allocated, kernels bound."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..backend import Call, Copy, Device, Region, Replay, Target
-from ..errors import DeviceError, size_text
+from ..errors import DeviceError, GraphError, size_text
 from ..graph import Tensor
 from ..kernels.tasks import DST, SCRATCH
+from ..mapped_files import MappedFile
 from ..store import Store
+from ..threads import in_turn
 from .arena import Block
-from .faults import FaultRecords
+from .faults import Faults, raise_faults_behind
 from .schedule import Schedule
-from .steps import Move, Place, Step
+from .steps import Move, Place, Run, Step
+
+_Result = TypeVar("_Result")
 
 
 class Executable:
@@ -26,18 +30,19 @@ class Executable:
         self._data: dict[tuple[Tensor, Target], Any] = {}
         self._replays: list[Replay] | None = None
         self._seen_changes = -1
-        self._results = [
-            (root.store, [devices[target] for target in schedule.current[root]])
-            for root in schedule.written
-            if root.store and root in schedule.current
-        ]
-        self._faults = {
-            target: FaultRecords(device, nodes)
-            for target, device in devices.items()
-            if (nodes := schedule.may_fault(target))
-        }
-        self._is_checked = True
-        self._prepare()
+        self._stores = [each.store for target in devices for each in schedule.stored(target) if each.store]
+        self._files: set[MappedFile] = set()
+        self._reads_files = any(each.uses_host_memory and schedule.stored(x) for x, each in devices.items())
+        written = [root.store for root in schedule.written if root.store]
+        self._claims = frozenset(map(id, [*self._stores, *written])), frozenset(map(id, written))
+        self._faults = Faults(
+            {device: schedule.may_fault(target) for target, device in devices.items()}, written
+        )
+        self.in_turn(self._prepare)
+
+    def in_turn(self, work: Callable[[], _Result]) -> _Result:
+        """While no other thread writes the plan's tensors with data, or reads those that the plan writes."""
+        return in_turn(work, *self._claims)
 
     def device(self, block: Block) -> Device:
         return self._devices[block.device]
@@ -53,7 +58,8 @@ class Executable:
         self._begin()
         for replay in self._replays or ():
             replay()
-        self._end()
+        if self._reads_files:  # which may have changed meanwhile
+            self.check_files()
 
     def time_each(self, repeats: Sequence[int], runs: int) -> list[list[float]]:
         """The seconds of each step in each of some runs, in which it is repeated that often."""
@@ -65,35 +71,45 @@ class Executable:
                 timers.append((device, self._transfer(step), 1))
             else:
                 timers.append((device, device.bind([self._resolve(step)] * count), count))
-        times = []
+        marks = [self._marks([step]) for step in self._schedule.steps]
+        times: list[list[float]] = []
         for _ in range(runs):
             self._begin()
-            times.append([device.time(replay) / count for device, replay, count in timers])
-            self._end()
+            times.append([])
+            for own_marks, (device, replay, count) in zip(marks, timers, strict=True):
+                for mark in own_marks:
+                    mark()
+                times[-1].append(device.time(replay) / count)
+        self.check_files()
         return times
 
     def _begin(self) -> None:
         if self._seen_changes != Store.changes:
             self._prepare()
-        self._is_checked = False
+        self.check_files()
+        self._faults.expect()
 
-    def _end(self) -> None:
-        for store, devices in self._results:
-            store.written(devices)
+    def check_files(self) -> None:
+        for file in self._files:
+            file.check()
+
+    def settle(self) -> None:
+        """Before a run, which must not take an earlier fault for its own: raise one that it would read."""
+        raise_faults_behind(self._stores)
+        if self._faults.is_unchecked:
+            self._faults.wait()  # it spoilt only outputs, which the run replaces
 
     def wait(self) -> None:
-        """Raise, once, if a launch since the last call met an index out of range."""
-        reads = {} if self._is_checked else {each: each.start_read() for each in self._faults.values()}
-        self._is_checked = True
-        for device in self._devices.values():
-            device.wait()
-        for error in filter(None, [records.take(read) for records, read in reads.items()]):
-            raise error
+        """Raise, once, if a launch since the last call met an index out of range, or read what one spoilt."""
+        if words := self._faults.wait():
+            raise GraphError(words)
+        raise_faults_behind(self._stores)
 
     def raise_faults(self) -> None:
         """As `wait`, but a plan that cannot fault is not waited for."""
-        if self._faults and not self._is_checked:
+        if self._faults.is_unchecked:
             self.wait()
+        raise_faults_behind(self._stores)
 
     def _check_fit(self, target: Target) -> None:
         sizes = [self._schedule.arenas[target].nbytes]
@@ -120,6 +136,7 @@ class Executable:
             for block in self._schedule.uploads:
                 assert block.stored and block.stored.store
                 block.stored.store.refresh(self.device(block))
+            self._files = {store.file for store in self._stores if store.file}
             seen = Store.changes
         if self._replays is None or any(buffer is not self._data[key] for key, buffer in data.items()):
             self._data, self._replays = data, None
@@ -130,6 +147,7 @@ class Executable:
         replays: list[Replay] = []
         for split in self._schedule.splits:
             if split.device:
+                replays += self._marks(split.steps)
                 replays.append(
                     self._devices[split.device].bind([self._resolve(step) for step in split.steps])
                 )
@@ -137,12 +155,19 @@ class Executable:
                 replays += [self._transfer(step) for step in split.steps if isinstance(step, Move)]
         return replays
 
+    def _marks(self, steps: Sequence[Step]) -> list[Replay]:
+        """They come before the steps, so that a run may be cut short anywhere."""
+        blocks = {block: None for step in steps if isinstance(step, Run) for block in step.written}
+        return [
+            partial(x.stored.store.will_write, self.device(x)) for x in blocks if x.stored and x.stored.store
+        ]
+
     def _resolve(self, step: Step) -> Call | Copy:
         if isinstance(step, Move):
             return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
         regions = {slot: self.region(block).moved(offset) for slot, (block, offset) in step.places.items()}
         src = [regions.get(slot) for slot in range(max(len(step.nodes[-1].src), max(regions) + 1))]
-        fault = self._faults[step.device].regions[step.faulting] if step.faulting else None
+        fault = self._faults.regions[step.faulting] if step.faulting else None
         dst, scratch = regions.get(DST, Region(None)), regions.get(SCRATCH)
         return Call(step.nodes[-1], dst, src, scratch, fault, step.task, self._devices[step.device])
 

@@ -69,6 +69,7 @@ class Plan:
             raise UnsupportedOpError(fallback_message(self._schedule))
         self._executable = Executable(self._schedule, devices)
         self._unset = {tensor for tensor in self._schedule.inputs if tensor.layout.count}
+        self._returns_data = any(output.root.store for output in self._outputs)
         self._launched = False
         self._lock = Lock()
         if self.fallbacks and policy == "warn":
@@ -98,9 +99,7 @@ class Plan:
     def run(self, inputs: Inputs | None = None, /, **named: Any) -> Any:
         """Run, and return a new NumPy array for each output. An input left out keeps its last value."""
         with self._lock:
-            self.launch(inputs, **named)
-            reads = [self._start_read(output) for output in self._outputs]  # while the device works
-            self.wait()
+            reads = self._executable.in_turn(partial(self._run, inputs, named))
         arrays = [
             np.ascontiguousarray(output.layout.values(raw)).reshape(output.shape)
             for output, raw in zip(self._outputs, reads, strict=True)
@@ -110,22 +109,12 @@ class Plan:
     def launch(self, inputs: Inputs | None = None, /, **named: Any) -> None:
         """Start a run, and return without waiting for the device."""
         with self._lock:
-            if inputs is not None and not isinstance(inputs, Mapping):
-                raise GraphError(f"inputs must map tensors or names to arrays, got a {type(inputs).__name__}")
-            given = [(self._input(key), data) for key, data in (*(inputs or {}).items(), *named.items())]
-            tensors = {tensor for tensor, _ in given}
-            require(len(tensors) == len(given), "an input was given twice, by name and as a tensor")
-            self._require_inputs(tensors)
-            for upload in [self._upload(tensor, data) for tensor, data in given]:
-                upload()
-            self._unset.clear()
-            self._executable.launch()
-            self._launched = True
+            self._executable.in_turn(partial(self._launch, inputs, named))
 
     def wait(self) -> None:
         """Return when the last launch has finished. Raise a GraphError if an index was out of range."""
         with self._lock:
-            self._executable.wait()
+            self._executable.in_turn(self._executable.wait)
 
     def output(self, tensor: Tensor | str) -> Any:
         """An output, or the one of that name, where it lies: NumPy on the CPU, torch on CUDA.
@@ -137,21 +126,52 @@ class Plan:
         tensor = self._output_named(tensor) if isinstance(tensor, str) else tensor
         require(isinstance(tensor, Tensor) and tensor in outputs, f"{tensor!r} is not an output of this plan")
         require(self._launched, "the plan has not been launched yet")
-        self._executable.raise_faults()
+        self._executable.in_turn(self._executable.raise_faults)
         block = outputs[tensor]
         return self._executable.device(block).view(self._executable.region(block, tensor), tensor)
 
     def profile(self, runs: int = 5) -> Profile:
-        """Time each launch, over `runs` further runs with the last inputs. In-place ops act in each run."""
+        """Time each launch, over `runs` runs with the last inputs. Tensors with data keep their values."""
         require(isinstance(runs, int) and runs >= 1, f"runs must be a positive integer, got {runs!r}")
         with self._lock:
             self._require_inputs(set())
-            found = profile(self._executable, self._schedule.steps, runs)
-            self.wait()
-        return found
+            return self._executable.in_turn(partial(self._profile, runs))
 
     def __str__(self) -> str:
         return describe(self._schedule)
+
+    def _run(self, inputs: Inputs | None, named: Inputs) -> list[Array]:
+        self._executable.settle()
+        self._launch(inputs, named)
+        reads = [self._start_read(output) for output in self._outputs]  # while the device works
+        self._executable.wait()
+        if self._returns_data:
+            self._executable.check_files()
+        return reads
+
+    def _launch(self, inputs: Inputs | None, named: Inputs) -> None:
+        if inputs is not None and not isinstance(inputs, Mapping):
+            raise GraphError(f"inputs must map tensors or names to arrays, got a {type(inputs).__name__}")
+        given = [(self._input(key), data) for key, data in (*(inputs or {}).items(), *named.items())]
+        tensors = {tensor for tensor, _ in given}
+        require(len(tensors) == len(given), "an input was given twice, by name and as a tensor")
+        self._require_inputs(tensors)
+        for upload in [self._upload(tensor, data) for tensor, data in given]:
+            upload()
+        self._unset.clear()
+        self._executable.launch()
+        self._launched = True
+
+    def _profile(self, runs: int) -> Profile:
+        self._executable.settle()
+        before = {root.store: root.store.copy_out(np.copy) for root in self._schedule.written if root.store}
+        try:
+            found = profile(self._executable, self._schedule.steps, runs)
+            self._executable.wait()
+        finally:
+            for store, value in before.items():
+                store.assign(value)
+        return found
 
     def _require_inputs(self, given: set[Tensor]) -> None:
         if missing := self._unset - given:

@@ -134,7 +134,8 @@ class Schedule:
             if block and _is_overwritten_while_read(node, index):
                 src[index] = self._move(block, self._new(device, block.nbytes))
 
-        keeps_nothing = node.op.fills and _covers_root(node)
+        # A tensor with data needs its value in any case, since the run may be cut short before this node.
+        keeps_nothing = node.op.fills and _covers_root(node) and not root.store
         if node.in_place and (not keeps_nothing or device in self.current.get(root, ())):
             dst = self._fetch(root, device)
         else:
