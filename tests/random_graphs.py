@@ -22,7 +22,7 @@ import ggmlops as gg
 from ggmlops.arrays import to_bytes
 from ggmlops.graph import in_order
 from ggmlops.types import FLOATS, TYPES
-from graph_steps import STEPS, WEIGHTS
+from graph_steps import SMOOTH, STEPS, WEIGHTS
 from shadows import Shadows, UnsoundError
 
 FEWEST, MOST = 10, 60  # nodes, without the leaves
@@ -41,16 +41,21 @@ class Graph:
         self.nodes = []  # in running order, without the leaves
         self.leaves = {}  # with their bytes
         self.narrow = self.choose("f16", "f16", "bf16")
-        self.sizes = [1, *self.dice.sample(SIZES, 3), *[LONG] * self.chance(0.1)]
+        self.sizes = [*[1] * self.choose(1, 1, 3), *self.dice.sample(SIZES, 3), *[LONG] * self.chance(0.1)]
         self._in_place = self.choose(0.1, 0.3, 0.6)
         self._favourites = {}
         self._floats = []
 
         families = ["elementwise", "views", *self.dice.sample(sorted(STEPS), 3)]
+        fusing = self.choose(0, 0.2, 0.5)
         count = round(FEWEST * (MOST / FEWEST) ** self.dice.random())
         while len(self.nodes) < count:
             with suppress(gg.GraphError, UnsoundError):
-                self._add(self.choose(*STEPS[self.choose(*families)])(self, self._operand()))
+                result = self.choose(*STEPS[self.choose(*families)])(self, self._operand())
+                if self.chance(fusing):  # nothing else will read the result, so its launch can join this one
+                    self._add(getattr(gg, self.favourite(*SMOOTH))(result), hidden=result)
+                else:
+                    self._add(result)
         read = {source for node in self.nodes for source in node.parents}
         ends = [node for node in self.nodes if node not in read]
         self.outputs = list(dict.fromkeys([*ends, self.choose(*self.nodes)]))
@@ -61,7 +66,7 @@ class Graph:
             return self.leaf(self.noise(ne), self.narrow if self.chance(0.15) else "f32")
         return self._floats[-1] if self.chance(0.6) else self.choose(*self._floats)
 
-    def _add(self, result):
+    def _add(self, result, hidden=None):
         """All of a step, or nothing."""
         new = in_order([result], [*self.nodes, *self.shadows.memory])
         made = [node for node in new if node.parents]
@@ -75,7 +80,8 @@ class Graph:
                 shadows.run(node)
         self.shadows = shadows
         self.nodes += made
-        self._floats += [x for x in new if x.type in FLOATS and np.isfinite(shadows.values(x)).all()]
+        floats = [node for node in new if node.type in FLOATS and node is not hidden]
+        self._floats += [node for node in floats if np.isfinite(shadows.values(node)).all()]
 
     # What steps draw from.
 
@@ -180,7 +186,6 @@ def check(seed, device, fuse=True):
             "aliased": sum(sum(each.overlaps(node) for each in node.src if each) > 1 for node in writes),
             "fused": str(plan).count("fused into"),
             "fell back": len(plan.fallbacks),
-            "split": plan._schedule.copied_bytes > 0,
         }
     )
 

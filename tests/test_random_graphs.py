@@ -1,6 +1,10 @@
-"""Seeded graphs of views, in-place ops, fused chains and splits, against the reference run node by node."""
+"""Seeded graphs against the reference run node by node.
+
+Those of random_graphs.py have most ops. Those here are exact, and run in turns on state that they share.
+"""
 
 import random
+from collections import Counter
 from copy import copy
 from dataclasses import replace
 
@@ -8,14 +12,20 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
+import random_graphs
+from ggmlops import own_ops
 from ggmlops.backend import Backend, Device, Verdict
-from ggmlops.checking.reference import evaluate
+from ggmlops.checking.reference import evaluate, stored_results
 from ggmlops.discovery import open_device
 from ggmlops.graph import in_order
+from ggmlops.own_ops import NumpyBackend
+from ggmlops.planning import executable
+from ggmlops.store import Store
 from support import INTERPRETER
 
 N = 4
-SEEDS = {"cpu-numba": 6, INTERPRETER: 2}  # few, since each new fused chain is a compile
+SEEDS = {"cpu-numba": 4, INTERPRETER: 2}  # few, since each new fused chain is a compile
+QUICK = (39, 8, 3, 47)  # small ones; the first two have fusion, aliased writes and fallback
 
 
 class Fickle(Backend):
@@ -98,26 +108,38 @@ STEPS = [
 
 
 def compare(seed, devices, fuse=True):
-    """Gives how many nodes fell back, and how many were fused."""
-    dice, values = random.Random(seed), np.random.default_rng(seed).integers(-9, 9, (4, N, N))
-    inputs = {gg.new_tensor("f32", [N, N]): each for each in values[:2]}
-    data = [gg.tensor(each, "f32") for each in values[2:]]
-    graphs = [random_graph(dice, [*inputs, *data]) for _ in range(2)]
+    """Gives how many nodes fell back, how many were fused, and how many plans copy between devices."""
+    values = np.random.default_rng(seed).integers(-9, 9, (4, N, N))
+
+    def made():
+        dice = random.Random(seed)
+        inputs = {gg.new_tensor("f32", [N, N]): each for each in values[:2]}
+        data = [gg.tensor(each, "f32") for each in values[2:]]
+        return inputs, data, [random_graph(dice, [*inputs, *data]) for _ in range(2)]
+
+    # The reference has twins of the tensors, or it would follow them into a lost write.
+    inputs, data, graphs = made()
+    twin_inputs, twin_data, twins = made()
     plans = [gg.plan(outputs, devices, "allow", effects, fuse=fuse) for outputs, effects in graphs]
     for turn, which in enumerate((0, 1, 0, 0, 1)):
+        outputs, effects = twins[which]
+        wanted = evaluate(effects + outputs + twin_data, twin_inputs)[len(effects) :]
+        for twin, value in zip(twin_data, wanted[len(outputs) :], strict=True):
+            twin.assign(value)
         outputs, effects = graphs[which]
         used = {key: value for key, value in inputs.items() if key in in_order(effects + outputs)}
-        wanted = evaluate(effects + outputs + data, used)[len(effects) :]
         got = plans[which].run(used if turn < 2 else None)
-        got += [each.numpy() for each in data if turn % 2 == 0]  # reading brings the value to the host
-        for mine, right in zip(got, wanted, strict=False):
+        if turn in (0, 4):  # reading brings the value to the host, so some turns go without
+            got += [each.numpy() for each in data]
+        for mine, right in zip(got, wanted[: len(got)], strict=True):
             assert mine.tolist() == right.tolist(), f"seed {seed}, turn {turn}\n{plans[which]}"
-    return np.sum([(len(plan.fallbacks), str(plan).count("fused into")) for plan in plans], axis=0)
+    counts = [(len(x.fallbacks), str(x).count("fused into"), "; 0 B copied" not in str(x)) for x in plans]
+    return np.sum(counts, axis=0)
 
 
 def test_on_each_device(device):
     seeds = range(SEEDS.get(device, 3))
-    fallbacks, fused = sum(compare(seed, device) for seed in seeds)
+    fallbacks, fused, _ = sum(compare(seed, device) for seed in seeds)
     assert bool(fallbacks) == (device != "cpu-numba") and fused >= len(seeds)
 
 
@@ -125,9 +147,75 @@ def test_unfused_plans_give_the_same_bits():
     assert not any(compare(seed, "cpu-numba", fuse=False)[1] for seed in range(SEEDS["cpu-numba"]))
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
-def test_with_splits_everywhere(first):
-    for seed in range(first, first + 50):
+def with_splits(seeds):
+    """Gives the share of the plans that copy between devices."""
+    copying = 0
+    for seed in seeds:
         for name in ("one", "two"):
             gg.register_backend(Fickle(name, seed))
-        compare(seed, ["one", "two"])
+        copying += compare(seed, ["one", "two"])[2]
+    return copying / (2 * len(seeds))
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_with_splits_everywhere(first):
+    assert with_splits(range(first, first + 50)) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(executable, "_transfer"), (Store, "will_write")], ids=["copy", "write"]
+)
+def test_splits_show_what_is_lost(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: None)
+    with pytest.raises(AssertionError, match="seed"):
+        with_splits(range(10))
+
+
+def test_graphs_of_most_ops(device):
+    seeds = QUICK[:2] if device == INTERPRETER else QUICK
+    held = sum((random_graphs.check(seed, device) for seed in seeds), Counter())
+    assert held["fused"] and held["aliased"]
+    assert bool(held["fell back"]) == (device != "cpu-numba")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_shadows_follow_the_reference(seed):
+    graph = random_graphs.Graph(seed)
+    assert 10 <= len(graph.nodes) <= 60
+    inputs = {leaf: raw.tobytes() for leaf, raw in graph.leaves.items() if leaf.is_input}
+    wanted = evaluate(graph.nodes + graph.outputs, inputs)[len(graph.nodes) :]
+    for output, right in zip(graph.outputs, wanted, strict=True):
+        assert np.array_equal(graph.shadows.values(output).reshape(right.shape), right)
+
+
+def caught(seeds, spoil):
+    """The share of graphs that fail on the references, if `spoil` changes the results of each node."""
+    backend = NumpyBackend()
+    backend.name = "planted"
+    backend.ops = set(gg.registry.values())
+    gg.register_backend(backend)
+    failures = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(own_ops, "stored_results", lambda node, src: spoil(node, stored_results(node, src)))
+        for seed in seeds:
+            try:
+                random_graphs.check(seed, "planted")
+            except AssertionError:
+                failures += 1
+    return failures / len(seeds)
+
+
+def scaled(factor, elements):
+    @np.errstate(invalid="ignore")
+    def spoil(node, results):
+        if node.type == "f32" and node.op.tolerance:
+            results[0].reshape(-1)[elements] *= factor
+        return results
+
+    return spoil
+
+
+def test_rounding_passes_and_faults_do_not():
+    assert caught(range(20), scaled(1 + 2**-22, slice(None))) == 0
+    assert caught(range(20), scaled(1.001, slice(None))) >= 0.8
+    assert caught(range(20), scaled(0, slice(-1, None))) >= 0.9
