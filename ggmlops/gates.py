@@ -193,8 +193,10 @@ class KernelBackend(Backend):
         priority: int = 0,
         fuses: tuple[type[Task], ...] = (),
         fork_safe: bool = False,
+        side_by_side: int = 1,
     ) -> None:
         super().__init__()
+        self.side_by_side = side_by_side  # independent launches that its devices run at once
         self._fork_safe, self._process = fork_safe, 0  # that loaded the driver
         self.name, self.kernels, self.aliases, self.priority = name, kernels, aliases, priority
         self.fuses, self._driver, self._cure = fuses, driver, cure

@@ -133,11 +133,3 @@ def test_each_blocking_for_a_gpu(monkeypatch, node):
     monkeypatch.setattr(device, "_tuning", GPU)
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome.detail
-
-
-@pytest.mark.parametrize("width", [64, 96, 1280])
-def test_q8_0_read_in_pairs_of_blocks(monkeypatch, width):
-    device = open_device(need_device("cuda-torch"))
-    monkeypatch.setattr("ggmlops_cuda_torch.matvec._WEIGHTS_WORTH_PAIRS", 0)
-    a, b = gg.tensor(noise(width, 9), "q8_0"), noise(width, 2, seed=1)
-    assert nmse(run_on(device.name, gg.mul_mat(a, gg.tensor(b))), b.astype(float) @ a.numpy().T) < F32_ERROR

@@ -5,6 +5,7 @@ from ggmlops.kernels.products import MatMul
 from ggmlops.kernels.tasks import Map
 
 from .supports import table
+from .waves import WIDEST_WAVE
 
 backend = KernelBackend(
     "cuda-torch",
@@ -14,5 +15,6 @@ backend = KernelBackend(
     aliases=("cuda",),
     priority=30,
     fuses=(Map, MatMul),
+    side_by_side=WIDEST_WAVE,
 )
 supports_op = backend.supports_op

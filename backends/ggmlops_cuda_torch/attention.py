@@ -7,10 +7,10 @@ import triton.language as tl
 
 from ggmlops.backend import Call, Replay
 
-from . import maps, tiling
+from . import careful_attention, maps, tiling
 from .access import converted, hidden, revealed, wait_for_turn
 from .compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
-from .scores import LOG2_E, LOWEST, mask_factor, numbers, scaled
+from .scores import LIFT, LOG2_E, LOWEST, exp, mask_factor, narrowed_queries, numbers, scaled
 from .tasks import TiledAttention, padded
 
 _MARKS_AT_ONCE = tl.constexpr(128)
@@ -81,7 +81,7 @@ def _attend(
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     formula_args: tl.tuple, FORMULA: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
-    MASK_UNIT: tl.constexpr, WHOLE_BLOCKS: tl.constexpr, HAS_CAP: tl.constexpr,
+    MASK_UNIT: tl.constexpr, WHOLE_BLOCKS: tl.constexpr, HAS_CAP: tl.constexpr, UNIT: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_turn(OVERLAPS)
@@ -96,7 +96,8 @@ def _attend(
     ds, es = tl.arange(0, K_WIDTH).to(INT), tl.arange(0, V_WIDTH)[None, :].to(INT)
 
     q += ds[None, :] * q_steps[0] + qs * q_steps[1] + head * q_steps[2] + image * q_steps[3]
-    query = converted(tl.load(q, (qs < queries) & (ds[None, :] < k_width), other=0), OPERAND)
+    query = tl.load(q, (qs < queries) & (ds[None, :] < k_width), other=0)
+    query, scale = narrowed_queries(query, scale, OPERAND)
     k += head // k_group[0] * k_steps[2] + image // k_group[1] * k_steps[3] + ds[:, None] * k_steps[0]
     v += head // v_group[0] * v_steps[2] + image // v_group[1] * v_steps[3] + es * v_steps[0]
     first, last = 0, blocks
@@ -107,7 +108,7 @@ def _attend(
             mask += row_starts // MASK_UNIT * MASK_UNIT
         marks += ((volume * mask_planes[0] + plane) * down + band) * blocks
         first, last = _marked_range(marks, blocks)
-        slope = mask_factor(head, heads, max_bias)
+        slope = mask_factor(head, heads, max_bias) * UNIT
 
     top, weight = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, V_WIDTH), tl.float32)
@@ -120,7 +121,7 @@ def _attend(
             is_read = at < keys * tl.load(marks + block)
         key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0)
         scores = tl.dot(query, converted(key, OPERAND), input_precision=METHOD)
-        scores = scaled(scores, scale, softcap, HAS_CAP)
+        scores = scaled(scores, scale, softcap, HAS_CAP, UNIT)
         if FORMULA is not None:
             columns = ks[None, :]
             scores += slope * FORMULA(
@@ -130,16 +131,18 @@ def _attend(
             bias = tl.load(mask + at[None, :] * mask_steps[0], is_key[None, :] & (qs < queries), other=0)
             scores += slope * converted(bias, tl.float32)
         scores = tl.where(is_key[None, :], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, weight = new_top, weight * decay + tl.sum(weights, 1)
+        new_top = tl.maximum(top, tl.max(scores, 1) - LIFT * UNIT / LOG2_E)
+        weights = exp(scores - new_top[:, None], UNIT)
+        decay = exp(top - new_top, UNIT)
+        top = new_top
+        weight = weight * decay + tl.sum(weights, 1)
         value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0)
         total = tl.dot(
             weights.to(OPERAND), converted(value, OPERAND), total * decay[:, None], input_precision=METHOD
         )
 
     if sinks is not None:
-        weight += tl.exp2(converted(tl.load(sinks + head * sink_step), tl.float32) * LOG2_E - top)
+        weight += exp(converted(tl.load(sinks + head * sink_step), tl.float32) * UNIT - top, UNIT)
     total *= tl.where(weight == 0, 0.0, 1 / weight)[:, None]
     dst += es * dst_steps[0] + qs * dst_steps[1] + head * dst_steps[2] + image * dst_steps[3]
     tl.store(dst, converted(total, dst.dtype.element_ty), (qs < queries) & (es < v_width))
@@ -170,6 +173,7 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "MASK_UNIT": math.gcd(8, keys, *mask_steps[1:]),
         "WHOLE_BLOCKS": keys % tile.keys == 0,
         "HAS_CAP": task.softcap != 0,
+        "UNIT": 1.0 if task.mask and task.mask.operand.type != "f16" else LOG2_E.value,
         **dot_options(task.precision, typed(task.dst.operand, call)),
         "enable_fp_fusion": True,
         "num_warps": tile.warps,
@@ -179,11 +183,11 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
     attend = KernelLaunch(
         _attend, (programs,), [*memory, *numbers(task), formula_args], options, flushes=True
     )
+    mend = careful_attention.launch(tiled, call)
     if not tiled.marks:
-        return attend
+        return in_turn([attend, mend])
     blocks = tiled.marks.operand.size
     run = 16 if blocks >= _MANY_BLOCKS else 1
     args = [memory[5], memory[4], hidden(keys, queries, mask_heads, blocks), mask_steps, formula_args]
-    return in_turn(
-        [KernelLaunch(_mark_blocks, (triton.cdiv(blocks, run),), args, shared | {"RUN": run}), attend]
-    )
+    mark = KernelLaunch(_mark_blocks, (triton.cdiv(blocks, run),), args, shared | {"RUN": run})
+    return in_turn([mark, attend, mend])

@@ -63,12 +63,13 @@ F32_METHOD = "bf16x6"
 def dot_options(precision: str, memory: torch.Tensor) -> dict[str, Any]:
     """The type of `tl.dot`'s operands, and its method for f32.
 
-    Three bf16 pieces hold all 24 bits of an f32, so tensor cores serve with no loss of precision.
+    Three bf16 pieces hold all 24 bits of an f32, so tensor cores serve with no loss of precision. "tf32" has
+    the precision of f16 and the range of f32.
     """
     if not memory.is_cuda:  # the interpreter cannot multiply bf16
         return {"OPERAND": tl.float16 if precision == "f16" else tl.float32, "METHOD": "ieee"}
-    operand = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16}[precision]
-    return {"OPERAND": operand, "METHOD": F32_METHOD if precision == "f32" else "ieee"}
+    operand = {"f16": tl.float16, "bf16": tl.bfloat16}.get(precision, tl.float32)
+    return {"OPERAND": operand, "METHOD": {"f32": F32_METHOD, "tf32": "tf32"}.get(precision, "ieee")}
 
 
 def in_turn(launches: Sequence[Replay]) -> Replay:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,21 @@ from ggmlops.kernels.scanning import Scan
 from ggmlops.kernels.tasks import Map
 from ggmlops.types import QUANTISED, TYPES, Array
 
-from . import attention, maps, matmul, phases, running_sums, scans, split_attention
+from . import attention, maps, matmul, mmq, mmvq, nvrtc, phases, running_sums, scans, split_attention, weights
 from .compiler import DTYPES, in_turn
 from .graphs import capture_waves, time_on_gpu
-from .tasks import RunningSums, SplitAttention, TiledAttention
+from .look_ahead import look_ahead
+from .tasks import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
 from .tiling import Ored, Paired, Periodic, Turned
 from .waves import Work, copy_touches, in_waves, task_touches
+
+
+def _launch_on_blocks(task: BlockProduct, call: Call) -> Replay:
+    if not (gpu := nvrtc.gpu_of(task.a.operand.region(call).buffer.device)):
+        return matmul.launch(task, call)
+    program = (mmq if task.pack else mmvq).program(task, gpu, weights.alignment(task, call))
+    return weights.launch(program, task, call)
+
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: maps.launch,
@@ -37,6 +47,8 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Scan: scans.launch,
     RunningSums: running_sums.launch,
     MatMul: matmul.launch,
+    Pack: mmq.launch_pack,
+    BlockProduct: _launch_on_blocks,
     TiledAttention: attention.launch,
     SplitAttention: split_attention.launch,
 }
@@ -108,15 +120,15 @@ class CudaDevice(Device):
         return partial(self.view(region, tensor).copy_, data.detach())
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        launches = [(task, step) for step in steps if isinstance(step, Call) for task in self._tasks(step)]
+        tasks = iter(look_ahead(launches, [step for step in steps if isinstance(step, Copy)]))
         works: list[Work] = []
         for step in steps:
             if isinstance(step, Copy):
                 works.append(Work(_copy(step), copy_touches(step)))
             else:
-                tasks = self._tasks(step)
-                works += [
-                    Work(_LAUNCHERS[type(task)](task, step), task_touches(task, step)) for task in tasks
-                ]
+                for task in islice(tasks, len(self._tasks(step))):
+                    works.append(Work(_LAUNCHERS[type(task)](task, step), task_touches(task, step)))
         if not (self._is_gpu and works):
             return partial(self._guarded, in_turn([launch for wave in in_waves(works) for launch in wave]))
         with self._failures():

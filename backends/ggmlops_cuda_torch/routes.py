@@ -10,11 +10,11 @@ from ggmlops.kernels.products import MatMul
 from .compiler import jit, typed
 
 
-def arguments(task: MatMul, call: Call, words: int = 1) -> tuple[Any, ...]:
-    """For `follow`, where the kernel sees each element or block of `a` as that many words."""
+def arguments(task: MatMul, call: Call) -> tuple[Any, ...]:
+    """For `follow`."""
     if (routes := task.routes) is None:
         return (0,)
-    return typed(routes.table.operand, call), routes.first, routes.matrices, routes.step * words
+    return typed(routes.table.operand, call), routes.first, routes.matrices, routes.step
 
 
 @jit

@@ -1,17 +1,21 @@
-"""What the attention kernels share. Scores are in powers of two, since that is the exponential a GPU has."""
+"""What the attention kernels share."""
 
 import math
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 
 from ggmlops.kernels.products import Attention
 
-from .access import hidden
+from .access import converted, hidden
 from .compiler import jit
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-LOWEST = tl.constexpr(-3e38)  # a finite start for a maximum, so that a wholly masked row gives 0 and not NaN
+# A finite start for a maximum, so that a wholly masked row gives 0 and not NaN.
+LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
+# The largest weight is this power of two and not 1, so that small ones stay within f16's range.
+LIFT = tl.constexpr(14)
 
 
 def numbers(task: Attention) -> list[Any]:
@@ -30,18 +34,42 @@ def numbers(task: Attention) -> list[Any]:
 
 
 @jit
-def scaled(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
+def narrowed_queries(q: tl.tensor, scale: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
+    """The rows as OPERAND, each scaled into f16's range if it needs that; and the scale of their scores."""
+    if tl.float16 == OPERAND and q.dtype != tl.float16:
+        wide = converted(q, tl.float32)
+        exponent = tl.maximum(tl.max(wide.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1) >> 23, 15)[:, None]
+        q = wide * ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+        scale *= ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    return converted(q, OPERAND), scale
+
+
+@jit
+def scaled(
+    products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HAS_CAP: tl.constexpr, UNIT: tl.constexpr = 1.0
+) -> tl.tensor:
+    """Scores times UNIT. With LOG2_E they suit the exponential that a GPU has, but a large mask overflows."""
     if HAS_CAP:
         products = _tanh(products * (scale / softcap))
         scale = softcap
-    return products * (scale * LOG2_E)
+    return products * (scale * UNIT)
+
+
+@jit
+def exp(scores: tl.tensor, UNIT: tl.constexpr = 1.0) -> tl.tensor:
+    return tl.exp2(scores * (LOG2_E / UNIT))
+
+
+@jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
 
 
 @jit
 def mask_factor(head: tl.tensor, heads: tl.tensor, max_bias: tl.tensor) -> tl.tensor:
     """ALiBi's slope, which is 1 without it."""
     whole = tl.exp2(tl.floor(tl.log2(tl.cast(heads, tl.float32) + 0.5)))
-    return tl.exp2(-max_bias / whole * tl.where(head < whole, head + 1.0, head - whole + 0.5)) * LOG2_E
+    return tl.exp2(-max_bias / whole * tl.where(head < whole, head + 1.0, head - whole + 0.5))
 
 
 @jit

@@ -8,7 +8,6 @@ from ggmlops.graph import Tensor
 from ggmlops.kernels import convolution, normalisation, pooling, sliding
 from ggmlops.kernels.products import out_prod
 from ggmlops.kernels.recurrent import SCAN_OPS
-from ggmlops.kernels.scoring import lightning_indexer
 from ggmlops.portable import wide_state
 
 from . import patches, tasks
@@ -36,7 +35,7 @@ _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4
 table.relower("MUL_MAT", tasks.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
 table.relower("MUL_MAT_ID", tasks.mul_mat_id, **_PRECISIONS)
 table.relower("OUT_PROD", partial(out_prod, how=tasks.DECODING))
-table.relower("LIGHTNING_INDEXER", partial(lightning_indexer, how=tasks.DECODING))
+table.relower("LIGHTNING_INDEXER", tasks.lightning_indexer)
 table.relower("FLASH_ATTN_EXT", tasks.flash_attn_ext, prec_acc=_ACCUMULATORS)
 table.relower("IM2COL", partial(convolution.im2col, unfold=patches.unfold), is_2D=(False, True))
 table.relower("IM2COL_3D", partial(convolution.im2col_3d, unfold=patches.unfold))

@@ -6,57 +6,152 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ggmlops.graph import Tensor
-from ggmlops.kernels import cumulative, experts, products, reduction, resizing, rotary, sorting
-from ggmlops.kernels.elementwise import copy
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, running_sum, stride
-from ggmlops.kernels.products import Attention, Decoding, MatMul
-from ggmlops.kernels.tasks import Map, Operand, Strided, Task, scratch_end, views
-from ggmlops.types import QUANTISED
+from ggmlops.kernels import cumulative, experts, products, reduction, resizing, rotary, scoring, sorting
+from ggmlops.kernels.expr import (
+    COLUMN,
+    INDEX,
+    ROW,
+    arg,
+    from_bits,
+    maximum,
+    over_row,
+    running_sum,
+    stride,
+    to_bits,
+)
+from ggmlops.kernels.products import PRODUCT, Attention, Decoding, MatMul
+from ggmlops.kernels.scratch import Steps
+from ggmlops.kernels.tasks import Map, Operand, Strided, Task, optional_view, scratch_end, views
+from ggmlops.types import QUANTISED, TYPES
 
 from .tiling import Ored, power_of_two
 
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
-DECODING = Decoding("f16", panel=2**26, few_columns=4, wide=True)
-BLOCK_DOT_TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
-_COLUMNS_WORTH_DECODING = 8
-_ROWS_WORTH_A_COPY = 256
-_FEW_QUERIES = 2
-_BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 8192, 32, 1024
+DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
+CHUNK = 256  # elements of a row that mmvq and mmq take at a time
+MMVQ_COLUMNS = 8
+_LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
+_ROWS_WORTH_A_COPY, _WEIGHTS_WORTH_A_COPY = 256, 2**22
+_FEW_QUERIES = 16
+_BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 8192, 64, 512
 _ELEMENTS_WORTH_A_TABLE = 2**19
 _SMALL_REDUCTION = 2**18
 _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
 
 
+@dataclass(frozen=True)
+class Pack:
+    """The columns `b` as mmq reads them, and for each what undoes its scaling."""
+
+    packed: Strided
+    restoring: Strided
+    b: Strided
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.packed.operand, self.restoring.operand, self.b.operand]
+
+
+@dataclass(frozen=True)
+class BlockProduct(MatMul):
+    """`a` is packed blocks, and `b` aligned f32. It is mmq if it has a `pack`, and mmvq if not."""
+
+    pack: Pack | None = None
+    # Set when it is bound: see `look_ahead`.
+    is_constant: bool = False
+    ahead: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*super().operands, *(self.pack.operands if self.pack else ())]
+
+
 def mul_mat(node: Tensor) -> list[Task]:
-    """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
-    if any(source.type in QUANTISED for source in node.src):
-        dst, a, b = views(node)
-        if _suits_block_dots(dst, a, b):
-            return [MatMul(dst, a, b, takes_twin=True)]
-        return products.mul_mat(node, DECODING)
-    (task,) = products.mul_mat(node)
-    if isinstance(task, MatMul) and task.dst.sizes[1] == 1:
-        return [replace(task, takes_twin=True)]
-    if not isinstance(task, MatMul) or task.b.operand.type == task.precision or task.precision == "f32":
-        return [task]
-    if min(task.dst.sizes[:2]) < _ROWS_WORTH_A_COPY:
-        return [task]
-    narrow = Strided.scratch(task.precision, task.b.sizes)
-    return [copy(narrow, task.b), replace(task, b=narrow)]
+    dst, a, b = views(node)
+    if _is_read_in_place(a) and node.params.prec_src != "f32":
+        return _for_tensor_cores([products.product(dst, a, b, "f16")])
+    how = DECODING._replace(type="f16") if a.operand.type == "f8_e4m3" else DECODING  # f16 holds every f8
+    return _for_tensor_cores(products.mul_mat(node, how))
 
 
 def mul_mat_id(node: Tensor) -> list[Task]:
-    return experts.mul_mat_id(node, DECODING, _has_block_dot(*views(node)[1:3]))
+    takes_blocks = _is_read_in_place(views(node)[1]) and node.params.prec_src != "f32"
+    how = DECODING._replace(few_columns=1) if takes_blocks else DECODING
+    return _for_tensor_cores(experts.mul_mat_id(node, how, takes_blocks, takes_blocks))
 
 
-def _has_block_dot(a: Strided, b: Strided) -> bool:
-    is_plain = a.sizes[0] > 0 and a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32"
-    return a.operand.type in BLOCK_DOT_TYPES and is_plain
+def lightning_indexer(node: Tensor) -> list[Task]:
+    return _for_tensor_cores(scoring.lightning_indexer(node, DECODING, _is_read_in_place(views(node)[2])))
 
 
-def _suits_block_dots(dst: Strided, a: Strided, b: Strided) -> bool:
-    columns = math.prod(dst.sizes[1:]) // math.prod(a.sizes[2:])
-    return _has_block_dot(a, b) and columns <= _COLUMNS_WORTH_DECODING
+def _is_read_in_place(a: Strided) -> bool:
+    longest = max(a.sizes[0], a.moves[1] * TYPES[a.operand.type].size)
+    return a.block > 1 and a.sizes[0] > 0 and a.strides[0] == 1 and longest <= _LONGEST_ROW
+
+
+def _for_tensor_cores(tasks: Sequence[Task]) -> list[Task]:
+    """Each product, after the tasks that bring its activations into the form that its kernel reads."""
+    prepared, free = Steps(), scratch_end(tasks)
+    for task in tasks:
+        prepared.taken = free
+        if isinstance(task, MatMul):
+            task = _on_blocks(prepared, task) if task.a.block > 1 else _on_floats(prepared, task)
+        prepared.append(task)
+    return prepared
+
+
+def _all_columns(task: MatMul) -> Strided:
+    """Of `b`. Routes to bands pick theirs from all of a packed operand."""
+    if not task.routes:
+        return task.b
+    k = task.b.sizes[0]
+    return task.b.with_axes([(k, 1), (task.b.operand.size // k, k), (1, 0), (1, 0)])
+
+
+def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
+    b = task.b
+    if b.operand.type != "f32" or not b.is_aligned or b.strides[0] != 1 or any(n % 4 for n in b.moves[1:]):
+        b = tasks.copied(b, "f32")
+    product = BlockProduct(task.dst, task.a, b, "f16", routes=task.routes)
+    if b.sizes[1] <= MMVQ_COLUMNS:
+        return replace(product, takes_twin=not task.routes)
+    columns = _all_columns(product)
+    k, *counts = columns.sizes
+    packed = tasks.scratch("f16", [-(-k // CHUNK) * CHUNK, -(-counts[0] // 8) * 8, *counts[1:]])
+    tasks.append(pack := Pack(packed, tasks.scratch("f32", counts), columns))
+    return replace(product, pack=pack)
+
+
+def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
+    """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
+    (m, n, *_), k = task.dst.sizes, task.a.sizes[0]
+    if n == 1:
+        return replace(task, takes_twin=not task.routes)
+    is_large = min(m, n) >= _ROWS_WORTH_A_COPY or m * k >= _WEIGHTS_WORTH_A_COPY or task.routes
+    if task.precision in ("f32", task.b.operand.type) or not is_large:
+        return task
+    columns = _all_columns(task)
+    if task.precision == "bf16" or columns.strides[0] != 1:
+        columns = tasks.copied(columns, "bf16" if task.precision == "bf16" else "f32")
+    if task.precision == "f16":
+        columns, restoring = _scaled_into_f16(tasks, columns)
+        factor = restoring.load(INDEX[1 : 2 if task.routes else 4])
+        task = replace(task, finish=Map(task.dst.sizes, task.dst.store(INDEX, PRODUCT * factor)))
+    return replace(task, b=replace(task.b, operand=columns.operand) if task.routes else columns)
+
+
+def _scaled_into_f16(tasks: Steps, columns: Strided) -> tuple[Strided, Strided]:
+    """Each times the power of two that brings its largest value just below 2**15; and what undoes that."""
+    narrow = tasks.scratch("f16", columns.sizes)
+    restoring = tasks.scratch("f32", columns.sizes[1:])
+    x = columns.load(INDEX)
+    exponent = maximum(over_row("max", to_bits(x) & 0x7FFFFFFF) >> 23, 15)
+    stores = (
+        narrow.store(INDEX, x * from_bits(268 - exponent << 23)),
+        restoring.store(INDEX[1:], from_bits(exponent - 14 << 23)),
+    )
+    tasks.append(Map(columns.sizes, *stores))
+    return narrow, restoring
 
 
 def repeat_back(node: Tensor) -> list[Map]:
@@ -127,15 +222,58 @@ def padded(width: int) -> int:
 
 
 def choose_tile(task: Attention) -> AttentionTile:
-    width, queries = padded(max(task.q.sizes[0], task.v.sizes[0])), task.q.sizes[1]
+    width = padded(max(task.q.sizes[0], task.v.sizes[0]))
+    queries = task.q.sizes[1]
     row_bytes = width * (4 if task.precision == "f32" else 2)
     if row_bytes > 512:
         return AttentionTile(16, 16, stages=1)
-    if queries <= 16 or row_bytes > 256:
+    if row_bytes > 256:
         return AttentionTile(16, 64, stages=2)
     if task.precision == "f32":
         return AttentionTile(64, 64, stages=2)
     return AttentionTile(128, 64, 8, 5) if queries >= 2048 else AttentionTile(64, 64, stages=5)
+
+
+class Sources(NamedTuple):
+    """For `careful_attention`: the node's own sources as formulas, each by element, 0, row, head and image.
+
+    The mask is by key within a block of `keys`, block, query, head and image.
+    """
+
+    task: Attention
+    keys: int
+    q: Map
+    k: Map
+    v: Map
+    mask: Map | None
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [operand for each in (self.q, self.k, self.v, self.mask) if each for operand in each.operands]
+
+
+def _sources(node: Tensor, task: Attention, keys: int) -> Sources:
+    row, head, image = INDEX[2:5]
+    listed = optional_view(node, 5)
+    _, queries, heads, images = task.q.sizes
+
+    def formula(slot: int, staged: Strided) -> Map:
+        given = Strided.of(slot, node.src[slot])
+        source = given if given.operand.type in QUANTISED else staged
+        at, exists = row, None
+        if listed and source is given:
+            at = listed.load([row, image])
+            exists = (at >= 0) & (at < arg(given.sizes[1]))
+        shared = [head // arg(heads // source.sizes[2]), image // arg(images // source.sizes[3])]
+        value = source.load([COLUMN, at, *shared], exists)
+        return Map((source.sizes[0], 1, staged.sizes[1], heads, images), value)
+
+    mask = None
+    if task.mask:
+        tiled = [head % arg(task.mask.sizes[2]), image % arg(task.mask.sizes[3])]
+        entry = task.mask.load([ROW * keys + COLUMN, row, *tiled])
+        mask = Map((keys, -(-task.k.sizes[1] // keys), queries, heads, images), entry)
+    return Sources(task, keys, formula(0, task.q), formula(1, task.k), formula(2, task.v), mask)
 
 
 @dataclass(frozen=True)
@@ -145,6 +283,7 @@ class TiledAttention:
     task: Attention
     tile: AttentionTile
     marks: Strided | None
+    sources: Sources
     mask_formula: Map | None = None  # set by fusion: the mask is then not in memory
 
     @property
@@ -157,7 +296,7 @@ class TiledAttention:
         return Map((self.tile.keys, blocks, *mask.sizes[1:]), mask.load([key, *INDEX[2:5]]))
 
     def reading_by(self, formula: Map) -> "TiledAttention":
-        return replace(self, mask_formula=formula)
+        return replace(self, mask_formula=formula, sources=self.sources._replace(mask=formula))
 
     @property
     def flops(self) -> int:
@@ -166,39 +305,45 @@ class TiledAttention:
     @property
     def operands(self) -> list[Operand]:
         marks = [self.marks.operand] if self.marks else []
-        if self.mask_formula:
-            return [*replace(self.task, mask=None).operands, *marks, *self.mask_formula.operands]
-        return self.task.operands + marks
+        return [*replace(self.task, mask=None).operands, *marks, *self.sources.operands]
 
 
 @dataclass(frozen=True)
 class SplitAttention:
-    """Each query's keys go in blocks of `keys`, dealt round to its splits. Each split leaves a part."""
+    """The keys go in tiles, dealt round to the splits. Each split leaves a part for each query and head."""
 
     task: Attention
-    keys: int
+    tile: AttentionTile
+    sharing: int  # neighbouring heads that have one K and one V
     parts: Strided
+    sources: Sources
 
     @property
     def operands(self) -> list[Operand]:
-        return [*self.task.operands, self.parts.operand]
+        return [*self.task.operands, self.parts.operand, *self.sources.operands]
 
 
-def _split(task: Attention, offset: int) -> SplitAttention:
-    width, rows = padded(task.v.sizes[0]), math.prod(task.q.sizes[1:])
-    keys = min(_BLOCK_ELEMENTS // max(width, padded(task.k.sizes[0])), 256)
-    splits = min(-(-task.k.sizes[1] // keys), _MOST_SPLITS, -(-_ENOUGH_SPLITS // rows))
-    return SplitAttention(task, keys, Strided.scratch("f32", [width + 4, splits, rows], offset))
+def _split(node: Tensor, task: Attention, offset: int) -> SplitAttention:
+    _, queries, heads, images = task.q.sizes
+    width = padded(max(task.k.sizes[0], task.v.sizes[0]))
+    sharing = heads // math.lcm(task.k.sizes[2], task.v.sizes[2])
+    rows = 32 if queries * sharing > 16 and width <= 256 else 16
+    tile = AttentionTile(rows, min(max(_BLOCK_ELEMENTS // width, 16), 64), stages=1)
+    programs = -(-queries * sharing // rows) * heads // sharing * images
+    splits = min(-(-task.k.sizes[1] // tile.keys), _MOST_SPLITS, -(-_ENOUGH_SPLITS // programs))
+    parts = Strided.scratch("f32", [padded(task.v.sizes[0]) + 4, splits, queries * heads * images], offset)
+    return SplitAttention(task, tile, sharing, parts, _sources(node, task, 8))
 
 
 def flash_attn_ext(node: Tensor) -> list[Task]:
-    *staging, task = products.flash_attn_ext(node, DECODING)
+    is_tiny = any(source.type == "mxfp4" for source in node.src[1:3])  # its scales go far below f16's
+    *staging, task = products.flash_attn_ext(node, DECODING._replace(type="bf16" if is_tiny else "f16"))
     if not isinstance(task, Attention):
         return [task]
     if task.q.sizes[1] <= _FEW_QUERIES:
-        return [*staging, _split(task, scratch_end(staging))]
+        return [*staging, _split(node, task, scratch_end(staging))]
     tile, marks = choose_tile(task), None
     if task.mask:
         blocks = -(-task.k.sizes[1] // tile.keys), -(-task.q.sizes[1] // tile.queries)
         marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]], scratch_end(staging))
-    return [*staging, TiledAttention(task, tile, marks)]
+    return [*staging, TiledAttention(task, tile, marks, _sources(node, task, tile.keys))]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ggmlops.backend import Call, Copy, Region, Replay
 from ggmlops.kernels.fusion import formulas
-from ggmlops.kernels.tasks import Task
+from ggmlops.kernels.tasks import Operand, Task
 from ggmlops.types import TYPES
 
 _LOOK_BACK = 4  # waves that a launch may move ahead of
-_WIDEST = 4
+WIDEST_WAVE = 4
 
 
 class Touch(NamedTuple):
@@ -34,13 +34,16 @@ class Work(NamedTuple):
         return any(mine.clashes(theirs) for mine in self.touches for theirs in other.touches)
 
 
-def task_touches(task: Task, call: Call) -> list[Touch]:
+def stored(task: Task) -> set[Operand]:
     """A hand-written kernel may write whatever is not a source."""
-    made = formulas(task)
-    stored = (
-        {store.detail.operand for store in made.stores} if made else {x for x in task.operands if x.slot < 0}
-    )
-    return [Touch.of(x.region(call), x.size * TYPES[x.type].size, x in stored) for x in task.operands]
+    if made := formulas(task):
+        return {store.detail.operand for store in made.stores}
+    return {operand for operand in task.operands if operand.slot < 0}
+
+
+def task_touches(task: Task, call: Call) -> list[Touch]:
+    written = stored(task)
+    return [Touch.of(x.region(call), x.size * TYPES[x.type].size, x in written) for x in task.operands]
 
 
 def copy_touches(copy: Copy) -> list[Touch]:
@@ -55,7 +58,7 @@ def in_waves(works: Sequence[Work]) -> list[list[Replay]]:
         for number in range(len(waves) - 1, max(len(waves) - _LOOK_BACK, 0) - 1, -1):
             if any(map(work.clashes, waves[number])):
                 break
-            chosen = number if len(waves[number]) < _WIDEST else chosen
+            chosen = number if len(waves[number]) < WIDEST_WAVE else chosen
         if chosen == len(waves):
             waves.append([])
         waves[chosen].append(work)

@@ -95,16 +95,24 @@ def _tq1_0(x: Block, at: Place) -> Expr:
     return counted((fraction * power & 255) * 3 >> 8, -1) * x.f16(52)
 
 
+# The codebook that each type takes its levels from, by its name in the `gguf` package.
+CODEBOOKS = {type: type.upper() for type in ("iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")}
+CODEBOOKS["iq1_m"] = "IQ1_S"
+
+
+@cache
+def codebook(name: str) -> Array:
+    """The entries' levels side by side, a byte each."""
+    import gguf.quants  # slow to import, and gates need none of it
+
+    holder = getattr(gguf.quants, name)
+    holder.init_grid()
+    return np.asarray(holder.grid, np.int8).reshape(-1)
+
+
 @cache
 def _codebook(name: str, count: int) -> Callable[[Expr], Expr]:
-    def padded() -> Array:
-        import gguf.quants  # slow to import, and gates need none of it
-
-        holder = getattr(gguf.quants, name)
-        holder.init_grid()
-        return np.pad(holder.grid.reshape(-1), LANES)
-
-    return table("i8", count + 2 * LANES, padded)
+    return table("i8", count + 2 * LANES, lambda: np.pad(codebook(name), LANES))
 
 
 def _levels(name: str, size: int, entries: Sequence[Expr], lane: Expr) -> Expr:

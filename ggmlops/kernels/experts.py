@@ -66,7 +66,7 @@ def _by_experts(
     pairs = used * tokens
     height = 16 if pairs <= 8 * experts else min(max(1 << (2 * pairs // experts - 1).bit_length(), 64), 512)
     places, table = _sort(tasks, ids, experts, height)
-    rows = tasks.scratch("f32" if how.type == "f32" else precision, [k, pairs])
+    rows = tasks.scratch("f32", [k, pairs])
     sums = tasks.scratch("f32", [m, pairs])
 
     place = places.load([ROW + INDEX[2] * arg(used)])

@@ -16,7 +16,6 @@ from .quantised import panels, row_dot
 from .tasks import Map, Operand, Strided, Task, lowers, optional_view, scratch_end, views
 
 PRODUCT, TWIN_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
-_WORTH_A_COPY = 256  # rows of `b` that repay rounding it once, ahead of the panels
 
 
 class Routes(NamedTuple):
@@ -112,8 +111,8 @@ def quantised_product(
     shares = [n // m for n, m in zip(b.sizes[2:], a.sizes[2:], strict=True)]
     columns = b.sizes[1] * math.prod(shares)
     tasks: list[Task] = []
-    if b.operand.type in QUANTISED or (how.type not in ("f32", b.operand.type) and columns >= _WORTH_A_COPY):
-        given, b = b, Strided.scratch(how.type, b.sizes, offset)
+    if b.operand.type in QUANTISED:
+        given, b = b, Strided.scratch("f32", b.sizes, offset)
         tasks, offset = [task := copy(b, given)], scratch_end([task])
     if a.operand.type not in QUANTISED:
         return [*tasks, product(dst, a, b)]

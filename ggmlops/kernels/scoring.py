@@ -1,8 +1,10 @@
 """LIGHTNING_INDEXER: a product scores every key for every head, and a formula sums the heads."""
 
+import math
+
 from ..graph import Tensor
 from ..types import QUANTISED
-from .expr import INDEX, Expr, arg, fma, fold, maximum
+from .expr import INDEX, Expr, arg, fma, fold, maximum, where
 from .products import IN_F32, Decoding, product
 from .scratch import Steps
 from .tasks import Map, Strided, Task, lowers, views
@@ -17,15 +19,18 @@ def _sum_heads(dst: Strided, scores: Strided, weights: Strided, mask: Strided) -
 
     bias = mask.load([key, token, 0, stream % arg(mask.sizes[3])])
     heads = scores.sizes[1]
-    return Map(dst.sizes, dst.store(INDEX, fold(arg(heads) if heads else 0, 0.0, add) + bias))
+    total = fold(arg(heads) if heads else 0, 0.0, add)
+    # A masked key may hold anything, even NaN.
+    return Map(dst.sizes, dst.store(INDEX, where(bias.equals(-math.inf), bias, total + bias)))
 
 
 @lowers("LIGHTNING_INDEXER")
-def lightning_indexer(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
+def lightning_indexer(node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False) -> list[Task]:
+    """With `takes_blocks`, the backend's MatMul takes these quantised keys."""
     (dst, q, k, weights, mask), tasks = views(node), Steps()
     (keys, tokens, _, streams), (size, heads) = dst.sizes, q.sizes[:2]
     k = k.with_axes([k.axes[axis] for axis in (0, 2, 1, 3)])
-    if k.operand.type in QUANTISED and size:
+    if k.operand.type in QUANTISED and size and not takes_blocks:
         k = tasks.copied(k, how.type)
     precision = "f16" if k.operand.type == "f16" else "f32"  # bf16 is too coarse for the queries
     band = max(how.panel // max(keys * heads * streams, 1), 1)  # the scores are many times the result

@@ -240,8 +240,8 @@ def flash_attn_ext(
     and batches. Blocks of keys that it sets wholly to -inf are not read, and a wholly masked row gives 0.
     `max_bias` scales each head's mask by its ALiBi slope, `logit_softcap` bounds the scores by a tanh, and
     `sinks` `[H]` adds a score that has no value. `n_kv_max` promises at most that many unmasked keys a row.
-    If `k` and `v` are f16 or bf16, a kernel may round `q` and the weights to that type.
-    They may be quantised, and then count as f16.
+    If `k` and `v` are f16 or bf16, a kernel may round `q` and the weights to that type's precision, but not
+    its range. They may be quantised, and then count as f16.
     """
     options: dict[str, Any] = {"prec_acc": prec_acc, "n_kv_max": n_kv_max, "logit_softcap": logit_softcap}
     return FLASH_ATTN_EXT(q, k, v, mask, sinks, scale=scale, max_bias=max_bias, **options)

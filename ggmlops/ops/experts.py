@@ -159,6 +159,6 @@ def lightning_indexer(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Te
     """DeepSeek's scores for sparse attention: `mask[n,t] + sum of weights[h,t] * relu(q[:,h,t] . k[:,0,n])`.
 
     `q` `[D,H,T,S]`, `k` `[D,1,N,S]`, `weights` `[H,T,1,S]` and `mask` `[N,T,1,S]`, which is tiled over S,
-    give f32 `[N,T,1,S]`. If `k` is f16 or quantised, a kernel may round both operands to f16.
+    give f32 `[N,T,1,S]`. If `k` is f16 or quantised, a kernel may round both to f16's precision.
     """
     return LIGHTNING_INDEXER(q, k, weights, mask)

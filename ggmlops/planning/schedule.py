@@ -11,6 +11,7 @@ from ..kernels.tasks import DST, SCRATCH
 from .arena import Block, lay_out
 from .fusion import fused
 from .placement import Placement
+from .siblings import with_siblings_together
 from .steps import Move, Place, Run, Step
 
 
@@ -51,7 +52,7 @@ class Schedule:
                 self._run(node, device)
         self.outputs = {output: self._keep(output) for output in outputs}
         if fuse:
-            self.steps = fused(self.steps, set(self.outputs.values()))
+            self.steps = with_siblings_together(fused(self.steps, set(self.outputs.values())))
         transient = self._by_lifetime()
         self.arenas = {
             device: lay_out([block for block in transient if block.device == device])

@@ -1,0 +1,355 @@
+// ggml's block formats, read where they lie. Each is one function from a group of 16 elements to its codes,
+// four bytes at a time, and its scale: an element is ((code - ZERO) * scale + offset) * UNIT.
+// Two groups are a span. Offsets are in bytes.
+
+struct Group {
+    u32 pairs[8];  // of f16, each 1024 + code
+    float scale;
+    float offset;
+};
+
+template <int BYTES_, int ELEMENTS, int ZERO_, int OVER = 1> struct Format {
+    static constexpr int BYTES = BYTES_, SPANS = ELEMENTS / 32, ZERO = ZERO_;
+    static constexpr float UNIT = 1.0f / OVER;  // kept out of the scale, which would be subnormal in f16
+    static constexpr bool CAN_UNDERFLOW = false;  // whether a scale can be too small for f16
+};
+
+template <int N> struct Words {
+    u32 w[N];
+    __device__ u32 operator[](int k) const { return w[k]; }
+};
+
+__device__ constexpr int common_power_of_two(int a, int b) { return (a | b) & -(a | b); }
+
+// A block `at` bytes into memory that is aligned to 16. `at` is a multiple of MULTIPLE.
+template <int MULTIPLE> struct Block {
+    const u8* memory;
+    int at;
+    const u32* codebook;
+
+    __device__ u32 byte(int offset) const { return memory[at + offset]; }
+    __device__ u32 pair(int offset) const { return *(const u16*)(memory + at + offset); }
+    __device__ float f16(int offset) const { return from_f16(pair(offset)); }
+
+    // Of the runs of N words that follow START, the one with this index, in the widest loads that it allows.
+    template <int N, int START> __device__ Words<N> words(int index) const {
+        constexpr int WIDTH = common_power_of_two(MULTIPLE | START, 4 * N);
+        Words<N> run;
+        if constexpr (WIDTH >= 4) {
+            struct alignas(WIDTH) Aligned { Words<N> run; };
+            run = ((const Aligned*)(memory + at + START))[index].run;
+        } else {
+            int skewed = at + START % 4;
+            const u32* whole = (const u32*)(memory + (skewed & ~3)) + START / 4 + N * index;
+            u32 last = skewed & 3 ? whole[N] : 0;  // never a word that the run has no byte of
+            for (int k = 0; k < N; k++)
+                run.w[k] = __funnelshift_r(whole[k], k + 1 < N ? whole[k + 1] : last, 8 * skewed);
+        }
+        return run;
+    }
+    template <int START> __device__ u32 word(int index) const { return words<1, START>(index)[0]; }
+};
+
+constexpr u32 ONES = 0x01010101;
+
+// The same field of each byte.
+template <int BITS> __device__ u32 fields(u32 word, int start) { return word >> start & ((1 << BITS) - 1) * ONES; }
+
+// The lowest four bits, one to a byte.
+__device__ inline u32 spread(u32 bits) { return (bits & 15) * 0x00204081 & ONES; }
+
+// Two bytes of a word, as f16 that are 1024 more.
+__device__ inline u32 raised(u32 codes, int first, int second) { return permute(codes, 0x64, 0x4040 + first + 256 * second); }
+
+template <class Codes> __device__ Group group_of(float scale, float offset, Codes codes) {
+    Group group{{}, scale, offset};
+    for (int k = 0; k < 8; k++) group.pairs[k] = raised(codes(k / 2), k % 2 * 2, k % 2 * 2 + 1);
+    return group;
+}
+
+// An offset of -0 adds nothing, even to -0, so the compiler drops it.
+template <class Codes> __device__ Group group_of(float scale, Codes codes) { return group_of(scale, -0.0f, codes); }
+
+#define DECODER template <int MULTIPLE> __device__ static Group decode(Block<MULTIPLE> x, int group, int span, int half)
+#define WORDS(N, START) x.template words<N, START>
+#define WORD(START) x.template word<START>
+
+template <bool HAS_OFFSET, bool HAS_FIFTH_BIT>
+struct Legacy : Format<18 + 2 * HAS_OFFSET + 4 * HAS_FIFTH_BIT, 32, HAS_OFFSET ? 0 : 8 << HAS_FIFTH_BIT> {
+    DECODER {
+        auto low = WORDS(4, 2 + 2 * HAS_OFFSET + 4 * HAS_FIFTH_BIT)(0);
+        u32 high = HAS_FIFTH_BIT ? x.pair(2 + 2 * HAS_OFFSET + 2 * half) : 0;
+        return group_of(x.f16(0), HAS_OFFSET ? x.f16(2) : -0.0f,
+                        [&](int k) { return fields<4>(low[k], 4 * half) | spread(high >> 4 * k) << 4; });
+    }
+};
+using q4_0 = Legacy<false, false>;
+using q4_1 = Legacy<true, false>;
+using q5_0 = Legacy<false, true>;
+using q5_1 = Legacy<true, true>;
+
+struct q8_0 : Format<34, 32, 128> {
+    DECODER {
+        auto codes = WORDS(4, 2)(half);
+        return group_of(x.f16(0), [&](int k) { return codes[k] ^ 128 * ONES; });
+    }
+};
+
+struct q1_0 : Format<18, 128, 1> {
+    DECODER {
+        u32 bits = x.pair(2 + 2 * group);
+        return group_of(x.f16(0), [&](int k) { return 2 * spread(bits >> 4 * k); });
+    }
+};
+
+struct q2_0 : Format<18, 64, 1> {
+    DECODER {
+        u32 bits = WORD(2)(group);
+        return group_of(x.f16(0), [&](int k) {
+            u32 two = (bits >> 8 * k & 255) * 0x1001;
+            return (two | two << 6) & 3 * ONES;
+        });
+    }
+};
+
+// Four spans share 32 bytes, with two bits of each byte to a span.
+template <int START, int MULTIPLE> __device__ Words<4> pairs_of_bits(Block<MULTIPLE> x, int span, int half) {
+    Words<4> run = WORDS(4, START)(span / 4 * 2 + half);
+    for (int k = 0; k < 4; k++) run.w[k] = fields<2>(run[k], span % 4 * 2);
+    return run;
+}
+
+// A format with an offset counts its codes from the middle one. What is then left of the offset is small, and loses
+// little to f16.
+template <int ZERO> __device__ float centred(float scale, float minimum) { return fmaf(ZERO, scale, -minimum); }
+
+struct q2_K : Format<84, 256, 2> {
+    DECODER {
+        auto codes = pairs_of_bits<16>(x, span, half);
+        u32 both = WORD(0)(group / 4) >> group % 4 * 8;
+        float scale = x.f16(80) * (both & 15);
+        return group_of(scale, centred<2>(scale, x.f16(82) * (both >> 4 & 15)), [&](int k) { return codes[k]; });
+    }
+};
+
+struct q3_K : Format<110, 256, 4> {
+    DECODER {
+        auto low = pairs_of_bits<32>(x, span, half);
+        auto high = WORDS(4, 0)(half);
+        u32 scales = fields<4>(WORD(96)(group / 4 % 2), group / 8 * 4) | fields<2>(WORD(104)(0), group / 4 * 2) << 4;
+        int scale = (scales >> group % 4 * 8 & 63) - 32;
+        return group_of(x.f16(108) * scale, [&](int k) { return low[k] | fields<1>(high[k], span) << 2; });
+    }
+};
+
+template <bool HAS_FIFTH_BIT> struct Q45_K : Format<144 + 32 * HAS_FIFTH_BIT, 256, 8 << HAS_FIFTH_BIT> {
+    DECODER {
+        auto head = WORDS(4, 0)(0);
+        // The first four spans have a byte each. Its two spare bits go to one of the last four.
+        auto six_bits = [&](int which) {
+            u32 own = head[1 + which];
+            u32 four = span < 4 ? own : fields<4>(head[3], 4 * which) | own >> 2 & 0x30 * ONES;
+            return permute(four & 63 * ONES, 0, 0x4440 + span % 4);
+        };
+        auto low = WORDS(4, 16 + 32 * HAS_FIFTH_BIT)((span & 6) + half);
+        auto high = HAS_FIFTH_BIT ? WORDS(4, 16)(half) : Words<4>{};
+        float scale = from_f16(head[0]) * six_bits(0);
+        return group_of(scale, centred<(8 << HAS_FIFTH_BIT)>(scale, from_f16(head[0] >> 16) * six_bits(1)),
+                        [&](int k) { return fields<4>(low[k], span % 2 * 4) | fields<1>(high[k], span) << 4; });
+    }
+};
+using q4_K = Q45_K<false>;
+using q5_K = Q45_K<true>;
+
+struct q6_K : Format<210, 256, 32> {
+    DECODER {
+        auto low = WORDS(4, 0)((span & 4) + span % 2 * 2 + half);
+        auto high = pairs_of_bits<128>(x, span, half);
+        return group_of(x.f16(208) * (signed char)x.byte(192 + group),
+                        [&](int k) { return fields<4>(low[k], (span & 2) * 2) + high[k] * 16; });
+    }
+};
+
+// Runs of 32, 16 and 4 bytes. Each byte is a fraction of 256, whose digits in base 3 are the codes.
+struct tq1_0 : Format<54, 256, 1> {
+    DECODER {
+        auto run = WORDS(4, 0)(group < 10 ? half : 2);
+        u32 last = WORD(48)(0);
+        return group_of(x.f16(52), [&](int k) {
+            u32 fractions = group < 15 ? run[k] : last;
+            u32 power = permute(0x1B090301, 81, group < 10 ? span : group < 15 ? group - 10 : k) & 255;
+            auto digits = [&](u32 two) { return ((two & 0x00FF00FF) * power & 0x00FF00FF) * 3; };
+            return permute(digits(fractions), digits(fractions >> 8), 0x7351);
+        });
+    }
+};
+
+struct tq2_0 : Format<66, 256, 1> {
+    DECODER {
+        auto codes = pairs_of_bits<0>(x, span, half);
+        return group_of(x.f16(64), [&](int k) { return codes[k]; });
+    }
+};
+
+// Sixteen levels, each raised by 128.
+template <u32 A, u32 B, u32 C, u32 D> struct Levels {
+    // The levels of the low nibbles of two bytes of a word, or of the high ones.
+    __device__ static u32 pair(u32 word, int which, int is_high) {
+        u32 within = pinned(word & 0x77777777) >> 16 * which;
+        u32 choice = pinned(word >> 1 & 0x44444444 | 0x32103210) >> 16 * which;
+        return raised(permute(permute(A, B, within), permute(C, D, within), choice), is_high, is_high + 2);
+    }
+
+    __device__ static Group group(float scale, Words<4> codes, int half) {
+        Group group{{}, scale, -0.0f};
+        for (int k = 0; k < 8; k++) group.pairs[k] = pair(codes[k / 2], k % 2, half);
+        return group;
+    }
+};
+using Iq4 = Levels<0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5>;
+using DoubledF4 = Levels<0x83828180, 0x8C888684, 0x7D7E7F80, 0x74787A7C>;
+
+struct iq4_nl : Format<18, 32, 128> {
+    DECODER {
+        return Iq4::group(x.f16(0), WORDS(4, 2)(0), half);
+    }
+};
+
+struct iq4_xs : Format<136, 256, 128> {
+    DECODER {
+        auto head = WORDS(2, 0)(0);
+        int scale = (head[1] >> 4 * span & 15 | (head[0] >> 16 + 2 * span & 3) << 4) - 32;
+        return Iq4::group(from_f16(head[0]) * scale, WORDS(4, 8)(span), half);
+    }
+};
+
+struct mxfp4 : Format<17, 32, 128> {
+    static constexpr bool CAN_UNDERFLOW = true;
+    DECODER {
+        u32 exponent = x.byte(0);
+        float scale = __uint_as_float(exponent < 2 ? exponent + 1 << 21 : exponent - 1 << 23);
+        return DoubledF4::group(scale, WORDS(4, 1)(0), half);
+    }
+};
+
+struct nvfp4 : Format<36, 64, 128> {
+    DECODER {
+        auto codes = WORDS(2, 4)(group);
+        u32 bits = x.byte(group);  // an f8 with no sign, which f16 holds under another bias
+        float scale = bits == 127 ? 0 : from_f16((bits & 127) << 7) * 128;
+        Group both{{}, scale, -0.0f};
+        for (int k = 0; k < 8; k++) both.pairs[k] = DoubledF4::pair(codes[k / 2 % 2], k % 2, k / 4);
+        return both;
+    }
+};
+
+// The IQ types' codebooks have entries of four or eight levels, a byte each.
+template <int MULTIPLE> __device__ u32 half_of_entry(Block<MULTIPLE> x, u32 entry, int half) {
+    uint2 levels = __ldg((const uint2*)x.codebook + entry);
+    return half ? levels.y : levels.x;
+}
+
+// Levels above 0, negated by the lowest four bits, and raised by 128.
+__device__ inline u32 with_signs(u32 levels, u32 signs) {
+    u32 negative = spread(signs);
+    return ((levels | 128 * ONES) ^ negative * 255) + negative;
+}
+
+// An eighth sign makes the number of negative ones even.
+__device__ inline u32 even_signs(u32 seven) { return seven & 127 | __popc(seven & 127) << 7; }
+
+__device__ inline float odd(u32 scale) { return 2 * scale + 1; }
+
+// A word has seven signs for each eight elements of the span, and then its scale.
+template <class Entries> __device__ Group scaled_by_word(float d, u32 word, int half, Entries levels) {
+    return group_of(d * odd(word >> 28), [&](int k) {
+        return with_signs(levels(k), even_signs(word >> 14 * half + k / 2 * 7) >> k % 2 * 4);
+    });
+}
+
+struct iq2_xxs : Format<66, 256, 128, 8> {
+    DECODER {
+        auto words = WORDS(2, 2)(span);
+        return scaled_by_word(x.f16(0), words[1], half,
+                              [&](int k) { return half_of_entry(x, words[0] >> 16 * half + k / 2 * 8 & 255, k % 2); });
+    }
+};
+
+struct iq3_xxs : Format<98, 256, 128, 4> {
+    DECODER {
+        u32 entries = WORD(2)(group);
+        return scaled_by_word(x.f16(0), WORD(66)(span), half,
+                              [&](int k) { return __ldg(x.codebook + (entries >> 8 * k & 255)); });
+    }
+};
+
+struct iq2_xs : Format<74, 256, 128, 8> {
+    DECODER {
+        return group_of(x.f16(0) * odd(x.byte(66 + span) >> 4 * half & 15), [&](int k) {
+            u32 code = x.pair(2 + 4 * group + k / 2 * 2);
+            return with_signs(half_of_entry(x, code & 511, k % 2), even_signs(code >> 9) >> k % 2 * 4);
+        });
+    }
+};
+
+struct iq2_s : Format<82, 256, 128, 8> {
+    DECODER {
+        u32 high = x.byte(66 + span) >> 4 * half;
+        return group_of(x.f16(0) * odd(x.byte(74 + span) >> 4 * half & 15), [&](int k) {
+            u32 entry = x.pair(2 + 2 * group) >> k / 2 * 8 & 255 | (high >> k / 2 * 2 & 3) << 8;
+            return with_signs(half_of_entry(x, entry, k % 2), x.pair(34 + 2 * group) >> 4 * k);
+        });
+    }
+};
+
+struct iq3_s : Format<110, 256, 128> {
+    DECODER {
+        u32 entries = WORD(2)(group);
+        u32 high = x.byte(66 + span) >> 4 * half;
+        return group_of(x.f16(0) * odd(x.byte(106 + span / 2) >> span % 2 * 4 & 15), [&](int k) {
+            u32 entry = entries >> 8 * k & 255 | (high >> k & 1) << 8;
+            return with_signs(__ldg(x.codebook + entry), x.pair(74 + 2 * group) >> 4 * k);
+        });
+    }
+};
+
+// Levels of -1, 0 and 1, moved up or down by an eighth: in eighths, raised by 9.
+__device__ inline u32 shifted(u32 levels, u32 is_lowered) {
+    return ((levels & 3 * ONES) + ONES & 3 * ONES) * 8 + (is_lowered ? 0 : 2 * ONES);
+}
+
+struct iq1_s : Format<50, 256, 9, 8> {
+    DECODER {
+        u32 high = x.pair(34 + 2 * span);
+        return group_of(x.f16(0) * odd(high >> 12 & 7), [&](int k) {
+            u32 entry = x.pair(2 + 2 * group) >> k / 2 * 8 & 255 | (high >> 6 * half + k / 2 * 3 & 7) << 8;
+            return shifted(half_of_entry(x, entry, k % 2), high >> 15);
+        });
+    }
+};
+
+// The top four bits of each of the last four pairs of bytes are a quarter of an f16 scale.
+struct iq1_m : Format<56, 256, 9, 8> {
+    DECODER {
+        auto scales = WORDS(2, 48)(0);
+        u32 quarters = scales[0] >> 12 & 0x000F000F | scales[1] >> 4 & 0x0F000F00;
+        float scale = odd(x.pair(48 + (span & 6)) >> span % 2 * 6 + 3 * half & 7);
+        return group_of(from_f16(quarters | quarters >> 12) * scale, [&](int k) {
+            u32 high = x.byte(32 + group) >> k / 2 * 4;
+            u32 entry = x.pair(2 * group) >> k / 2 * 8 & 255 | (high & 7) << 8;
+            return shifted(half_of_entry(x, entry, k % 2), high & 8);
+        });
+    }
+};
+
+// A half of a span of a row that starts `at` bytes into `memory`, a multiple of MULTIPLE.
+template <class Type, int MULTIPLE>
+__device__ Group group_in_row(const u8* memory, int at, const u32* codebook, u32 span, int half) {
+    Block<common_power_of_two(MULTIPLE, Type::BYTES)> block{memory, at + (int)(span / Type::SPANS) * Type::BYTES, codebook};
+    return Type::decode(block, span % Type::SPANS * 2 + half, span % Type::SPANS, half);
+}
+
+template <class Type> __device__ float element(const Group& group, int k) {
+    int code = group.pairs[k / 2] >> k % 2 * 16 & 255;
+    return fmaf(code - Type::ZERO, group.scale, group.offset) * Type::UNIT;
+}

@@ -1,0 +1,169 @@
+// The instructions that CUDA C has no word for without a toolkit's headers. Where a GPU lacks one, a slower
+// equivalent stands in. A u32 holds two f16, the first in its lower half.
+
+__device__ inline float from_f16(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
+}
+
+__device__ inline u16 to_f16(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+__device__ inline float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
+
+__device__ inline u16 to_bf16(float value) {
+    u32 bits = __float_as_uint(value);
+    return value == value ? bits + 0x7FFF + (bits >> 16 & 1) >> 16 : 0x7FC0;
+}
+
+__device__ inline u32 to_f16x2(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+#else
+    return to_f16(first) | (u32)to_f16(second) << 16;
+#endif
+}
+
+__device__ inline u32 sub_f16x2(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ inline u32 fma_f16x2(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// A value that the compiler must keep, and not work out again where it is used.
+__device__ inline u32 pinned(u32 value) {
+    asm("" : "+r"(value));
+    return value;
+}
+
+// Four of the eight bytes, each picked by a nibble below 8. `__byte_perm` would mask the nibbles first.
+__device__ inline u32 permute(u32 low, u32 high, u32 nibbles) {
+    u32 picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(nibbles));
+    return picked;
+}
+
+__device__ inline u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int step = 16; step; step /= 2) value = max(value, __shfl_xor_sync(~0u, value, step));
+    return value;
+#endif
+}
+
+__device__ inline u32 shared_address(const void* place) { return __cvta_generic_to_shared(place); }
+
+// Copies of 16 bytes to shared memory, which a thread commits in groups and awaits oldest first.
+__device__ inline void start_copy(u8* to, const u8* from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+#else
+    *(uint4*)to = *(const uint4*)from;
+#endif
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int PENDING> __device__ inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// All kernels share the L2 cache, so this is safe before `wait_for_turn`. Both numbers are multiples of 16.
+__device__ inline void prefetch(const u8* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
+// From Hopper on a kernel starts while the one before it runs, and must touch no memory until this.
+__device__ inline void wait_for_turn() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// sums[16 rows, 8 columns] += a[16 rows, 16 terms] * b[16 terms, 8 columns]. Lane 4g + t has four terms, the
+// same in both operands: of rows g and g + 8 in `a`, in turns, and of column g in `b`. It gets the sums of
+// those rows with columns 2t and 2t + 1.
+__device__ inline void mma(float* sums, const u32* a, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    for (int k = 0; k < 2; k++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+#endif
+}
+
+// Four matrices of 8 by 8 f16, as `mma` takes `b`. Each lane names one row of one matrix.
+__device__ inline uint4 load_matrices(const u8* row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+    return m;
+}
+
+// A barrier in shared memory, whose phase ends when all its arrivals, and the bytes that it expects, have come.
+// These came with Hopper.
+struct Barrier {
+    u64 state;
+
+    __device__ void init(int arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+    __device__ void arrive() {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    __device__ void arrive_and_expect(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+    __device__ void start_copy(u8* to, const u8* from, int bytes) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
+                     ::"r"(shared_address(this)), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+    }
+    __device__ void await(u32 phase) {
+        asm volatile("{.reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again;}"
+                     ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+    }
+};
+
+// The blocks of a cluster can read each other's shared memory. They came with Hopper.
+template <int SIZE> __device__ inline void sync_cluster() {
+    if constexpr (SIZE > 1)
+        asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
+    else
+        __syncthreads();
+}
+
+template <int SIZE> __device__ inline float sum_over_cluster(const float* place) {
+    if constexpr (SIZE == 1) return *place;
+    float total = 0;
+    if constexpr (SIZE > 1)
+        for (int block = 0; block < SIZE; block++) {
+            float part;
+            asm volatile("{.reg .u32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.f32 %0, [at];}"
+                         : "=f"(part) : "r"(shared_address(place)), "r"(block));
+            total += part;
+        }
+    return total;
+}

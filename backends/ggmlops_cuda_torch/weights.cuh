@@ -1,0 +1,141 @@
+// What mmvq and mmq share: how a warp brings 16 rows of blocks to the tensor cores.
+//
+// Rows go in chunks of 256 elements, which are copied to shared memory as ggml stores them. The order of a sum's
+// terms is free, so lane 4g + t decodes whole groups: elements 64t to 64t + 63 of rows g and g + 8.
+// The launcher defines Type; ALIGN, of the rows' starts; WHOLE_CHUNKS; IS_BATCHED and IS_ROUTED.
+
+// As `Product` in weights.py. The steps of `a` are in bytes, and those of `b` in floats.
+struct Product {
+    const u8* a;
+    const u8* twin;
+    const float* b;
+    const u32* codebook;
+    const int* routes;
+    const u8* packed;
+    const float* restoring;
+    const u8* ahead[4];  // weights of later products, and how many bytes of each a block fetches into the L2 cache
+    int ahead_bytes[4], ahead_share[4];
+    i64 a_steps[2], b_steps[3], route_step;
+    int k, m, n, row_bytes, heads, heads_per_a, images_per_a, first_matrix, matrices, packed_columns;
+};
+
+constexpr int CHUNK = 256;
+constexpr int CHUNK_BYTES = CHUNK / 32 / Type::SPANS * Type::BYTES;
+constexpr int CHUNK_ALIGN = common_power_of_two(ALIGN, CHUNK_BYTES);
+// Copies are of whole 16 bytes. An odd number of them puts neighbouring rows in different banks.
+constexpr int PIECES = (CHUNK_BYTES + 16 - CHUNK_ALIGN + 15) / 16 | 1;
+constexpr int TILE_BYTES = 16 * PIECES * 16;
+
+// One matrix of the result: where its operands start, and which of its columns exist.
+struct Matrix {
+    int head = 0, image = 0, first = 0, stop;
+    i64 a_offset = 0;
+    const float* b;
+
+    __device__ Matrix(const Product& p, int number) : stop(p.n), b(p.b) {
+        if (!IS_BATCHED) return;
+        head = number % p.heads;
+        image = number / p.heads;
+        a_offset = head / p.heads_per_a * p.a_steps[0] + image / p.images_per_a * p.a_steps[1];
+        b += head * p.b_steps[1] + image * p.b_steps[2];
+    }
+
+    __device__ void follow_route(const Product& p, int number) {
+        const int* route = p.routes + 3 * number;
+        u32 chosen = route[0] - p.first_matrix;
+        bool exists = chosen < p.matrices;
+        a_offset = exists ? chosen * p.route_step : 0;
+        first = route[1];
+        stop = exists ? route[2] : first;
+    }
+};
+
+// Where this lane's copies of a tile's first chunk start.
+struct Pieces {
+    static constexpr int COUNT = (PIECES + 1) / 2;
+    int at[COUNT];
+
+    __device__ explicit Pieces(const Product& p) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            u32 piece = 32 * i + threadIdx.x % 32;
+            at[i] = pinned((piece * (65536 / PIECES + 1) >> 16) * (p.row_bytes - 16 * PIECES) + 16 * piece);
+        }
+    }
+};
+
+// Sixteen rows. Copies never pass the last row that exists, and what stands in for the others is not used.
+struct Tile {
+    const u8* memory;
+    int skew, last_piece, row_bytes;
+
+    Tile() = default;
+    __device__ Tile(const Product& p, const u8* a, int row) : row_bytes(p.row_bytes) {
+        row = min(row, p.m - 1);
+        a += (i64)row * row_bytes;
+        skew = ALIGN < 16 ? (size_t)a & 15 : 0;
+        memory = a - skew;
+        asm("" : "+l"(memory));
+        last_piece = skew + min(p.m - 1 - row, 15) * row_bytes + (u32)p.k / 32 / Type::SPANS * Type::BYTES - 1 & ~15;
+    }
+
+    __device__ void start_chunk(u8* staged, const Pieces& pieces, int chunk) const {
+        u32 lane = threadIdx.x % 32;
+#pragma unroll
+        for (int i = 0; i < Pieces::COUNT; i++) {
+            u32 at = min(pieces.at[i] + (skew + chunk * CHUNK_BYTES), last_piece);
+            if (i + 1 < Pieces::COUNT || lane < 16)
+                start_copy(staged + 16 * lane + 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
+        }
+    }
+
+    // This lane's group `quarter` of both its rows, as the `a` of four `mma`.
+    __device__ void decode(u32 (&a)[16], const Product& p, const u8* staged, int chunk, int quarter) const {
+        u32 g = threadIdx.x % 32 / 4;
+        u32 span = threadIdx.x % 4 * 2 + quarter / 2;
+        bool exists = WHOLE_CHUNKS || chunk * CHUNK + 32 * span < p.k;
+#pragma unroll
+        for (int second = 0; second < 2; second++) {
+            int row = g + 8 * second;
+            int at = CHUNK_ALIGN < 16 ? skew + chunk * CHUNK_BYTES + row * row_bytes & 16 - CHUNK_ALIGN : 0;
+            Group group = group_in_row<Type, CHUNK_ALIGN>(staged + row * PIECES * 16, at, p.codebook, span, quarter % 2);
+            // The least scale is that of a block of zeros.
+            if (Type::CAN_UNDERFLOW && group.scale < 0x1p-24f && group.scale > 0x1p-128f) group.scale = 0x1p+16f;
+            u32 scale = exists ? to_f16x2(group.scale, group.scale) : 0;
+            u32 offset = exists ? to_f16x2(group.offset, group.offset) : 0;
+#pragma unroll
+            for (int k = 0; k < 8; k++)
+                a[2 * k + second] = fma_f16x2(sub_f16x2(group.pairs[k], (0x6400 + Type::ZERO) * 0x10001), scale, offset);
+        }
+    }
+};
+
+// Memory would be idle while the small kernels between two products run.
+__device__ inline void fetch_ahead(const Product& p) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        i64 start = (i64)blockIdx.x * p.ahead_share[i];
+        if (start < p.ahead_bytes[i]) prefetch(p.ahead[i] + start, min(p.ahead_share[i], p.ahead_bytes[i] - (int)start));
+    }
+}
+
+// A weight that f16 cannot hold leaves a sum that is not finite: `decode` makes one that is too small overflow
+// too. That sum alone is then taken again, in f32.
+__device__ __noinline__ float sum_in_f32(const u8* row, const float* column, const u32* codebook, int k) {
+    int skew = (size_t)row & 15;
+    float total = 0;
+#pragma unroll 1
+    for (int index = 0; index < k / 16; index++) {
+        Group group = group_in_row<Type, ALIGN>(row - skew, skew, codebook, index / 2, index % 2);
+        float part = 0;
+#pragma unroll
+        for (int i = 0; i < 16; i++) part = fmaf(element<Type>(group, i), column[16 * index + i], part);
+        total += part;
+    }
+    return total;
+}
+
+__device__ inline float checked(float sum, const Product& p, const Matrix& matrix, const u8* a, int row, int column) {
+    if (fabsf(sum) <= 3.4028235e38f) return sum;
+    return sum_in_f32(a + matrix.a_offset + (i64)row * p.row_bytes, matrix.b + column * p.b_steps[0], p.codebook, p.k);
+}

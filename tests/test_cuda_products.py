@@ -1,0 +1,144 @@
+"""cuda-torch's quantised products. A GPU runs mmvq and mmq; without one they are only compiled."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ggmlops as gg
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.checking.reference import evaluate, nmse
+from ggmlops.discovery import open_device
+from ggmlops.ops.sampling import windowed
+from ggmlops.quants.noise import random_blocks
+from ggmlops.types import QUANTISED, TYPES
+from support import INTERPRETER, need_device, need_module, run_on
+
+BLOCK_TYPES = [type for type in QUANTISED if TYPES[type].block > 1]
+F16_ERROR = 2e-6  # in NMSE: weights, their scales and the activations are each rounded to 11 bits
+
+
+@pytest.fixture
+def cuda():
+    return need_device("cuda-torch")
+
+
+@pytest.fixture
+def gpu(cuda):
+    if cuda == INTERPRETER:
+        pytest.skip("needs an NVIDIA GPU")
+    return cuda
+
+
+def weights(type, *ne, seed=0):
+    shape = (*ne[:0:-1], ne[0] // TYPES[type].block)
+    return gg.tensor_from_bytes(random_blocks(type, shape, np.random.default_rng(seed)).tobytes(), type, ne)
+
+
+def noise(*ne, seed=1):
+    return gg.tensor(np.random.default_rng(seed).normal(size=ne[::-1]))
+
+
+def assert_right(device, *nodes):
+    for got, want in zip(gg.compute(nodes, device=device, fallback="error"), evaluate(nodes), strict=True):
+        assert nmse(got, want) < F16_ERROR
+
+
+@pytest.mark.parametrize("type", BLOCK_TYPES)
+def test_every_type_with_few_columns_and_with_many(gpu, type):
+    a = weights(type, 4864 + 3 * TYPES[type].block, 37)
+    assert_right(gpu, *(gg.mul_mat(a, noise(a.ne[0], n)) for n in (1, 7, 150)))
+
+
+@pytest.mark.parametrize("type", ["q4_K", "q6_K", "mxfp4"])
+@pytest.mark.parametrize("columns", [2, 3, 9, 33, 300])
+def test_views_and_batches_on_real_values(gpu, type, columns):
+    for a, b in [
+        (windowed(type, [768, 131, 2]), windowed("f16", [768, columns, 4, 2])),
+        (gg.new_tensor(type, [4096, 260]), gg.new_tensor("f32", [4096, columns])),
+    ]:
+        outcome = check_case(Case.of(gg.mul_mat(a, b)), open_device(gpu))
+        assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 40, 700])
+def test_experts(gpu, tokens):
+    ids = np.random.default_rng(0).permuted(np.tile(np.arange(12, dtype=np.int32), (tokens, 1)), axis=1)
+    assert_right(
+        gpu, gg.mul_mat_id(weights("q4_K", 512, 70, 12), noise(512, 1, tokens), gg.tensor(ids[:, :3]))
+    )
+
+
+def gated(type, k, m, n):
+    x = noise(k, n)
+    return gg.swiglu_split(*(gg.mul_mat(weights(type, k, m, seed=seed), x) for seed in (2, 3))) + noise(m)
+
+
+@pytest.mark.parametrize(("columns", "launches"), [(1, 1), (3, 1), (20, 3)])
+def test_a_gate_and_its_value_share_a_launch_for_few_columns(cuda, columns, launches):
+    node = gated("q5_K", 512, 21, columns)
+    assert_right(cuda, node)
+    assert len(gg.plan(node, cuda)._schedule.steps) == launches
+
+
+def test_products_of_one_input_stand_together_and_pack_it_once(cuda):
+    x = noise(256, 20)
+    products = [gg.mul_mat(weights("q4_0", 256, 9, seed=seed), x) for seed in range(3)]
+    nodes = [gg.rms_norm(each, 1e-6) for each in products]
+    assert_right(cuda, *nodes)
+    steps = gg.plan(nodes, cuda)._schedule.steps
+    assert [step.nodes[-1] for step in steps] == [products[0], *products, *nodes]
+
+
+def test_an_input_that_changes_between_its_products_is_packed_again(cuda):
+    a, x = weights("q4_0", 256, 9), gg.cont(noise(256, 20))
+    assert_right(cuda, gg.mul_mat(a, x), gg.mul_mat(a, gg.reshape(gg.scale_inplace(x, 3), x)))
+
+
+@pytest.mark.parametrize("columns", [1, 20])
+def test_weights_beyond_f16(cuda, columns):
+    large = gg.tensor(np.full((3, 64), 127 * 2.0**12), "q8_0")
+    tiny = gg.tensor_from_bytes(bytes([60, *[0x22] * 16]) * 6, "mxfp4", [64, 3])  # each is 2**-67
+    for a, each in ((large, 127 * 2.0**12), (tiny, 2.0**-67)):
+        np.testing.assert_array_equal(
+            run_on(cuda, gg.mul_mat(a, gg.tensor(np.ones((columns, 64))))), 64 * each
+        )
+
+
+def test_weights_that_the_same_run_has_just_written(gpu):
+    given = gg.new_tensor("f32", [4096, 512], "given")
+    plan = gg.plan(gg.mul_mat(gg.cast(given, "q8_0"), gg.tensor(np.ones(4096))), gpu, fallback="error")
+    for value in (127, -254, 0):
+        np.testing.assert_array_equal(plan.run(given=np.full((512, 4096), value)), 4096 * value)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kibibytes", "types"),
+    [
+        (90, 227, BLOCK_TYPES),
+        *((sm, kib, ["q8_0"]) for sm, kib in ((75, 64), (80, 163), (89, 99), (120, 99))),
+    ],
+)
+def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
+    need_module("cuda.bindings.nvrtc")
+    from ggmlops_cuda_torch import backend, mmq, mmvq, nvrtc
+
+    target = nvrtc.Gpu(architecture, 100, 1024 * kibibytes)
+
+    def tasks(type, columns):
+        return backend.tasks(
+            gg.mul_mat(gg.new_tensor(type, [4096, 4096]), gg.new_tensor("f32", [4096, columns]))
+        )
+
+    (few,), (pack, many) = tasks("q8_0", 8), tasks("q8_0", 512)
+    programs = [
+        *(mmvq.program(*tasks(type, 1), target, 16) for type in types),
+        mmvq.program(replace(few, twin=few.a.operand), target, 2),
+        mmq.program(many, target, 2),
+        mmq.program(tasks("q4_K", 16)[1], target, 16),
+        mmq.pack_program(pack),
+    ]
+    for program in programs:
+        assert program.shared_bytes <= target.shared_bytes
+        assert nvrtc.machine_code(program.source, target).startswith(b"\x7fELF")
