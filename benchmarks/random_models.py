@@ -1,0 +1,77 @@
+"""GGUF files with the shapes of real Llama models, and random blocks for weights."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+from ggmlops.quants.noise import random_blocks
+from ggmlops.types import TYPES
+
+
+class Shape(NamedTuple):
+    width: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    tokens: int
+
+
+SHAPES = {
+    "8B": Shape(4096, 14336, 32, 32, 8, 128256),
+    "1B": Shape(2048, 8192, 16, 32, 8, 128256),
+    "135M": Shape(576, 1536, 30, 9, 3, 49152),
+}
+MIXED = "q4_K_M"  # q4_K, with q6_K for the output, and for attn_v and ffn_down of every other layer
+
+
+def _matrices(shape: Shape, type: str) -> Iterator[tuple[str, str, int, int]]:
+    """Each one's name, type, rows and columns."""
+    usual, finer = ("q4_K", "q6_K") if type == MIXED else (type, type)
+    kv_width = shape.width // shape.heads * shape.kv_heads
+    yield "token_embd", usual, shape.tokens, shape.width
+    yield "output", finer, shape.tokens, shape.width
+    for layer in range(shape.layers):
+        sometimes = usual if layer % 2 else finer
+        yield f"blk.{layer}.attn_q", usual, shape.width, shape.width
+        yield f"blk.{layer}.attn_k", usual, kv_width, shape.width
+        yield f"blk.{layer}.attn_v", sometimes, kv_width, shape.width
+        yield f"blk.{layer}.attn_output", usual, shape.width, shape.width
+        yield f"blk.{layer}.ffn_gate", usual, shape.hidden, shape.width
+        yield f"blk.{layer}.ffn_up", usual, shape.hidden, shape.width
+        yield f"blk.{layer}.ffn_down", sometimes, shape.width, shape.hidden
+
+
+def write(path: Path, shape: Shape, type: str) -> None:
+    """The file appears whole or not at all. It has no vocabulary."""
+    partial = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "llama")
+    writer.add_context_length(131072)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.hidden)
+    writer.add_block_count(shape.layers)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_dimension_count(shape.width // shape.heads)
+    writer.add_vocab_size(shape.tokens)
+    writer.add_tokenizer_model("none")
+
+    # The weights lie between -1 and 1, so it is the norms that keep the activations near 1.
+    gain = np.full(shape.width, (3 / shape.width) ** 0.5, np.float32)
+    norms = [f"blk.{layer}.{part}_norm" for layer in range(shape.layers) for part in ("attn", "ffn")]
+    for name in ["output_norm", *norms]:
+        writer.add_tensor(f"{name}.weight", gain)
+    random = np.random.default_rng(0)
+    for name, kind, rows, columns in _matrices(shape, type):
+        blocks = random_blocks(kind, (rows, columns // TYPES[kind].block), random)
+        number = gguf.GGMLQuantizationType(TYPES[kind].number)
+        writer.add_tensor(f"{name}.weight", blocks.view(np.uint8), raw_dtype=number)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.replace(path)
