@@ -194,6 +194,10 @@ class Registry(Mapping[str, Op]):
 
 registry = Registry()
 
+# For `terms`: the share that counts of a term that need only be rounded, and is no long sum. The usual
+# tolerance of this share is about ten steps of f32.
+ROUNDED_ONCE = 2**-8
+
 
 def require(condition: object, message: str) -> None:
     if not condition:

@@ -168,6 +168,11 @@ def test_a_planted_fault_fails_and_names_its_values(node, kernel, words):
     assert checked(node, right).status == "passed"
 
 
+def geglu_by_tanh(node, a):
+    x, value = np.split(a.astype(F32), 2, axis=3)
+    return x / 2 * (1 + np.tanh(0.7978846 * (x + 0.044715 * x**3))) * value
+
+
 def in_f32(node, *sources):
     return right(node, *(each.astype(F32) for each in sources))
 
@@ -180,6 +185,7 @@ def in_f32(node, *sources):
         (gg.sum_rows(gg.new_tensor("f32", [33, 4096])), in_f32),
         (gg.norm(gg.new_tensor("f32", [2, 4096]), 1e-6), in_f32),
         (gg.rms_norm_back(*(gg.new_tensor("f32", [2, 4096]) for _ in "ab"), 0.01), in_f32),
+        (gg.geglu(gg.new_tensor("f32", [2, 4096])), geglu_by_tanh),
         (gg.soft_max_ext(gg.new_tensor("f32", [3, 4096]), None, 0.3), in_f32),
     ],
 )

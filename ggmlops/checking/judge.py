@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count, islice
 from typing import Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from .rounding import Rounding, documented_rounding, shaken
 
 _TRIALS = 32  # one trial can leave a short row where it was by chance, but not so many
 _MARGIN = 4  # on squares. A trial that tips a near tie moves a row just as far as a right kernel does.
-_HOPELESS = (4, 1e6)  # after so many trials, a squared error of so many times the floor is final
+_FEW_TRIALS = 4  # where the answer is "passed" or else "differs", neither of which is a fault
 _NOTHING = 2.0**-90  # less than this may be what is left of a term that underflowed f32
 
 
@@ -100,23 +101,24 @@ class _Answer:
     def judge(self, got: Array, as_whole: bool, by_ggml: bool) -> Judgement:
         node = self.node
         want = decode(rounded(node, self.target, self.exact, got), self.target.type)
-        found = self._judge(got, want, documented_rounding(node), as_whole)
-        if not (found.is_fault and by_ggml):
+        ours = documented_rounding(node)
+        if not by_ggml:
+            return self._judge(got, want, ours, as_whole)
+        theirs, rounds = ggmls_rounding(node)
+        if not (found := self._judge(got, want, ours, as_whole, _FEW_TRIALS if theirs else _TRIALS)).is_fault:
             return found
         rest, words = excused(node, self.sources, got, want)
-        if words and not (found := self._judge(rest, want, documented_rounding(node), as_whole)).is_fault:
-            return Judgement("differs", words, nmse(got, want))
-        rounding, words = ggmls_rounding(node)
-        if rounding and not self._judge(rest, want, rounding, as_whole=False).is_fault:
-            return Judgement("differs", words, found.nmse)
-        return found
+        left = self._judge(rest, want, ours | theirs, as_whole and not theirs) if words or theirs else found
+        return left if left.is_fault else Judgement("differs", words or rounds, found.nmse)
 
-    def _judge(self, got: Array, want: Array, rounding: Mapping[int, Rounding], as_whole: bool) -> Judgement:
+    def _judge(
+        self, got: Array, want: Array, rounding: Mapping[int, Rounding], as_whole: bool, trials: int = _TRIALS
+    ) -> Judgement:
         whole = compare(got, want, self.limit)
         if not self.limit or got.dtype.kind == "i" or not got.size:
             return whole
         with np.errstate(all="ignore"):
-            row = self._wrong_row(_rows(got), _rows(want), rounding)
+            row = self._wrong_row(_rows(got), _rows(want), islice(self._trials(rounding), trials))
         if row is None:
             return whole if as_whole else Judgement("passed", nmse=whole.nmse)
         wrong = differences(got, want) & (np.arange(len(_rows(got))) == row).reshape(*got.shape[:3], 1)
@@ -126,7 +128,7 @@ class _Answer:
             size = f"NMSE {nmse(_rows(got)[row], _rows(want)[row]):.2g} of a row"
         return Judgement("failed", f"{size} is over {self.limit:g}; {_worst(got, want, wrong)}", whole.nmse)
 
-    def _wrong_row(self, got: Array, want: Array, rounding: Mapping[int, Rounding]) -> int | None:
+    def _wrong_row(self, got: Array, want: Array, trials: Iterator[Array]) -> int | None:
         """The row that is furthest over both its limit and its floor."""
         exact = _rows(self.exact) if self.target.type in FLOATS else want
         rows, errors = self._suspects(got, want, exact)
@@ -135,7 +137,7 @@ class _Answer:
         got, want, exact = got[rows], want[rows], exact[rows]
         unmatched = differences(got, want) & ~(np.isfinite(got) & np.isfinite(want))
         floors = self._least_floors(rows)
-        for count, trial in enumerate(self._trials(rounding), 1):
+        for trial in trials:
             moved = _rows(trial)[rows]
             # Where rounding decides whether a value overflows, either answer is right.
             is_finite = np.isfinite(
@@ -147,8 +149,6 @@ class _Answer:
             excess = np.where(unmatched.any(1), np.inf, np.where(errors > floors, errors / floors, 0))
             if not excess.any():
                 return None
-            if count >= _HOPELESS[0] and excess[~unmatched.any(1)].max(initial=0) > _HOPELESS[1]:
-                break
         return int(rows[excess.argmax()])
 
     def _suspects(self, got: Array, want: Array, exact: Array) -> tuple[Array, Array]:
@@ -174,7 +174,7 @@ class _Answer:
 
     def _trials(self, rounding: Mapping[int, Rounding]) -> Iterator[Array]:
         given, random = operands(self.node, self.sources), np.random.default_rng(0)
-        for trial in range(_TRIALS):
+        for trial in count():
             moved = shaken(self.node, given, rounding, random, by_value=trial % 2 == 1)
             yield exact_values(self.node, moved)[self.slot]
 

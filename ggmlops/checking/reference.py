@@ -97,7 +97,8 @@ def nmse(got: Array, want: Array) -> float:
     error = energy = 0.0
     got, want = got.reshape(-1), want.reshape(-1)
     for start in range(0, want.size, CHUNK):
-        mine, right = (array[start : start + CHUNK].astype(np.float64) for array in (got, want))
+        with np.errstate(invalid="ignore"):  # a faulty kernel can leave a signalling NaN
+            mine, right = (array[start : start + CHUNK].astype(np.float64) for array in (got, want))
         if not (finite := np.isfinite(mine) & np.isfinite(right)).all():
             if differences(mine[~finite], right[~finite]).any():
                 return float("inf")

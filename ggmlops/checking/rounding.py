@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import Tensor
-from ..types import FLOATS, Array
+from ..types import FLOATS, INTEGERS, Array
 
 _SPREAD = 4  # times the rounding of one value, for a kernel rounds more than once
 _LARGEST_MOVED = 1e38  # beyond it lie the values that masks use in place of an infinity
+_MOST_WEIGHTS = 2**20  # more are slow to move, and the activations that meet them move each term as far
 
 
 class Rounding(NamedTuple):
@@ -38,16 +39,14 @@ def shaken(
     random: np.random.Generator,
     by_value: bool,
 ) -> list[Array | None]:
-    """Floats that have no `rounding` are moved as by f32's. `by_value` moves equal values alike.
-
-    Quantised weights stay: they are large, and the activations that meet them move each term as far.
-    """
-    return [
-        _shaken(values, rounding.get(index, _F32), random, by_value)
-        if values is not None and values.size and (node.src[index].type in FLOATS or index in rounding)
-        else values
-        for index, values in enumerate(operands)
-    ]
+    """Floats that have no `rounding` are moved as by f32's. `by_value` moves equal values alike."""
+    moved = list(operands)
+    for index, (source, values) in enumerate(zip(node.src, operands, strict=True)):
+        if values is None or not values.size or source.type in INTEGERS:
+            continue
+        if source.type in FLOATS or index in rounding or values.size <= _MOST_WEIGHTS:
+            moved[index] = _shaken(values, rounding.get(index, _F32), random, by_value)
+    return moved
 
 
 def _shaken(values: Array, rounding: Rounding, random: np.random.Generator, by_value: bool) -> Array:

@@ -1,6 +1,7 @@
 """Gated linear units: an activation of one half, the gate, times the other half."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,6 +44,14 @@ def _beyond_ggml(node: Tensor) -> str | None:
     return None
 
 
+def _on_halves(function: Callable[..., Array], node: Tensor, a: Array, b: Array | None = None) -> Array:
+    """`function(node, gate, value)`."""
+    if b is not None:
+        return function(node, a, b)
+    first, second = a[..., : node.ne[0]], a[..., node.ne[0] : 2 * node.ne[0]]
+    return function(node, second, first) if node.params.swapped else function(node, first, second)
+
+
 def _op(
     name: str,
     number: int,
@@ -50,13 +59,8 @@ def _op(
     function: Callable[[Tensor, Array, Array], Array],
     params: tuple[Param, ...] = (),
     example: Mapping[str, Any] = {},
+    terms: Callable[[Tensor, Array, Array], Array] | None = None,
 ) -> Op:
-    def reference(node: Tensor, a: Array, b: Array | None = None) -> Array:
-        if b is not None:
-            return function(node, a, b)
-        first, second = a[..., : node.ne[0]], a[..., node.ne[0] : 2 * node.ne[0]]
-        return function(node, second, first) if node.params.swapped else function(node, first, second)
-
     def samples() -> Iterator[Tensor]:
         is_typical = name == "SWIGLU"  # it stands for the family: each layout is one more compile
         yield op(extremes(), extremes(), **example)
@@ -74,11 +78,12 @@ def _op(
         summary,
         ("a", "b?"),
         _infer,
-        reference,
+        partial(_on_halves, function),
         samples,
         params=(sub_op(name, number), Param("swapped", 1, "bool", default=False), *params),
         draw=lambda node, random: {index: spread(each, random) for index, each in enumerate(node.src)},
         unbounded=(0, 1),
+        terms=partial(_on_halves, terms) if terms else None,
         beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [op(new_tensor("f32", [14336, 512]), new_tensor("f32", [14336, 512]), **example)],
         group="GLU",
@@ -86,11 +91,18 @@ def _op(
     return registry.add(op)
 
 
+def _times_value(of_gate: Callable[..., Array]) -> Callable[[Tensor, Array, Array], Array]:
+    return lambda node, gate, value: of_gate(node, gate) * value
+
+
 def _unit(name: str, number: int, activation: str) -> tuple[Builder, Builder, SplitBuilder]:
     """Register the op, and give its three builders."""
     activate, formula = registry[activation].reference, f"{activation}(gate) * value"
     assert activate is not None
-    op = _op(name, number, f"{formula}.", lambda node, gate, value: activate(node, gate) * value)
+    terms = registry[activation].terms
+    op = _op(
+        name, number, f"{formula}.", _times_value(activate), terms=_times_value(terms) if terms else None
+    )
 
     def halves(a: Tensor) -> Tensor:
         return op(a)

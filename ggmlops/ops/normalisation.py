@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
+from ..descriptors import ROUNDED_ONCE, Draft, Op, Result, registry, require
 from ..graph import Tensor
 from ..leaves import new_tensor, tensor
 from ..params import Param
@@ -41,7 +41,7 @@ def _infer_norm(draft: Draft) -> Result:
 def _centring_terms(x: Array, mean: Array, axes: Any) -> Array:
     """A mean is a sum of terms as large as the deviation. Its own size costs only a few steps of f32."""
     deviation = np.sqrt(np.square(x - mean).mean(axes, keepdims=True))
-    return np.broadcast_to(deviation + np.abs(mean) / 256, x.shape)
+    return np.broadcast_to(deviation + np.abs(mean) * ROUNDED_ONCE, x.shape)
 
 
 def _norm(name: str, summary: str, centred: Callable[[Array], Array]) -> Op:

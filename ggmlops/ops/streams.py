@@ -49,6 +49,14 @@ def _reference_comb(node: Tensor, mixes: Array, scale: Array, base: Array) -> Ar
     return np.asarray(weights)
 
 
+def _draw_comb(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    """With an eps of 0 the logits must stay small, for a column whose weights all underflow is 0 / 0."""
+    drawn: dict[int, Array] = {1: random.uniform(1, 4, node.src[1].ne[::-1])}
+    for index in () if node.params.eps else (0, 2):
+        drawn[index] = random.random(node.src[index].ne[::-1], np.float32) * 2 - 1
+    return drawn
+
+
 def _comb(tokens: int, n_iter: int, eps: float = 1e-6, make: Maker = new_tensor, type: str = "f32") -> Tensor:
     return dsv4_hc_comb(make(type, [MIXES, tokens]), make(type, [3]), make(type, [MIXES]), eps, n_iter)
 
@@ -67,7 +75,7 @@ DSV4_HC_COMB = registry.add(
         _reference_comb,
         _comb_samples,
         params=(Param("eps", 0, "float", default=0), Param("n_iter", 1, default=1, minimum=1)),
-        draw=lambda node, random: {1: random.uniform(1, 4, node.src[1].ne[::-1])},
+        draw=_draw_comb,
         beyond_ggml=_beyond_ggml,
         benchmarks=lambda: [_comb(tokens, 20) for tokens in (1, 512)],
     )

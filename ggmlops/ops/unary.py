@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..descriptors import Op, registry, require
+from ..descriptors import ROUNDED_ONCE, Op, registry, require
 from ..errors import unknown
 from ..graph import Tensor
 from ..leaves import new_tensor
@@ -68,6 +68,7 @@ def _op(
     example: Mapping[str, Any] = {},
     exact: bool = False,
     positive: bool = False,
+    terms: Callable[..., Array] | None = None,
 ) -> Op:
     """`number` is the op's among ggml's UNARY, if it is one of them. `function` takes `params` by name."""
 
@@ -93,6 +94,7 @@ def _op(
         tolerance=0 if exact else 1e-7,
         draw=draw,
         unbounded=(0,),
+        terms=terms,
         beyond_ggml=(lambda node: None) if number is None or params else _rows_beyond_ggml,
         benchmarks=lambda: [op(new_tensor("f32", [3072, 4096]), **example)],
         has_inplace=name != "XIELU",
@@ -136,6 +138,11 @@ def _gelu_erf(x: Array) -> Array:
     return through(x, erfc.reshape(x.shape) / 2)
 
 
+def _gelu_terms(node: Tensor, x: Array) -> Array:
+    """Far below 0, the tanh or the erf cancels the 1 that it is added to."""
+    return np.asarray(np.abs(x) / 2 * ROUNDED_ONCE)
+
+
 def _gelu_quick(x: Array) -> Array:
     return through(x, logistic(1.702 * x))
 
@@ -166,7 +173,7 @@ relu, relu_inplace = _both(
     _op("RELU", 6, "max(x, 0). NaN stays NaN.", lambda x: np.maximum(x, 0), exact=True)
 )
 sigmoid, sigmoid_inplace = _both(_op("SIGMOID", 7, "1 / (1 + exp(-x)).", logistic))
-gelu, gelu_inplace = _both(_op("GELU", 8, "GELU in its tanh form.", _gelu))
+gelu, gelu_inplace = _both(_op("GELU", 8, "GELU in its tanh form.", _gelu, terms=_gelu_terms))
 gelu_quick, gelu_quick_inplace = _both(_op("GELU_QUICK", 9, "x * sigmoid(1.702 * x).", _gelu_quick))
 silu, silu_inplace = _both(_op("SILU", 10, "x * sigmoid(x).", lambda x: through(x, logistic(x))))
 hardswish = _builder(_op("HARDSWISH", 11, "x * hardsigmoid(x).", lambda x: through(x, _hardsigmoid(x))))
@@ -174,7 +181,9 @@ hardsigmoid = _builder(_op("HARDSIGMOID", 12, "(x + 3) / 6, limited to 0 and 1."
 exp, exp_inplace = _both(_op("EXP", 13, "e to the power x.", np.exp))
 expm1, expm1_inplace = _both(_op("EXPM1", 14, "exp(x) - 1, accurate near zero too.", np.expm1))
 softplus, softplus_inplace = _both(_op("SOFTPLUS", 15, "log(1 + exp(x)).", lambda x: np.logaddexp(0, x)))
-gelu_erf, gelu_erf_inplace = _both(_op("GELU_ERF", 16, "x * (1 + erf(x / sqrt(2))) / 2.", _gelu_erf))
+gelu_erf, gelu_erf_inplace = _both(
+    _op("GELU_ERF", 16, "x * (1 + erf(x / sqrt(2))) / 2.", _gelu_erf, terms=_gelu_terms)
+)
 floor, floor_inplace = _both(_op("FLOOR", 18, "Round down.", np.floor, exact=True))
 ceil, ceil_inplace = _both(_op("CEIL", 19, "Round up.", np.ceil, exact=True))
 round, round_inplace = _both(_op("ROUND", 20, "Round to nearest; halves away from zero.", _round, exact=True))
