@@ -111,12 +111,12 @@ class Op:
             draft = Draft(src, Params(self.params, params), type, wanted, tuple(nb))
             return self._build(draft, flag(in_place, "inplace"))
         except GraphError as error:
-            raise GraphError(f"{self.name}: {error}{self._sources_in_words(src)}") from None
+            raise GraphError(f"{self.name}: {error}", *self._sources_in_words(src)) from None
 
-    def _sources_in_words(self, src: Sequence[Any]) -> str:
+    def _sources_in_words(self, src: Sequence[Any]) -> list[str]:
         given = zip(self.sources, src, strict=False)
         words = [f"{name.rstrip('?')} = {each!r}" for name, each in given if isinstance(each, Tensor)]
-        return f" ({', '.join(words)})" if words else ""
+        return [f"({', '.join(words)})"] if words else []
 
     def _check_sources(self, src: Sequence[Any]) -> None:
         if len(src) > len(self.sources):

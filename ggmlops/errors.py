@@ -7,6 +7,9 @@ from difflib import get_close_matches
 class GraphError(ValueError):
     """An invalid node, array or name, raised where it is built or passed."""
 
+    def __str__(self) -> str:
+        return " ".join(map(str, self.args))  # the cause, and for a node its sources
+
 
 class GgufError(ValueError):
     """A file that is missing, damaged, or not GGUF."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,7 +80,7 @@ def plain_dtype(type: str) -> np.dtype[Any] | None:
     if type == "bf16":
         import ml_dtypes  # only when needed: it takes longer to load than all the rest
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
     return np.dtype(_NUMPY_NAMES[type]) if type in _NUMPY_NAMES else None
 
 

@@ -124,6 +124,15 @@ def test_an_error_gives_the_sources_names_and_shapes():
     )
 
 
+def test_cases_that_cannot_be_built_for_one_cause_share_its_words():
+    cases = [
+        {"op": "SQR", "type": "f32", "ne": [n], "src": [{"type": "q4_K", "ne": [n]}]} for n in (256, 512)
+    ]
+    assert [from_record(each).problem for each in cases] == [
+        "SQR: a must be of type f32, f16, bf16, got q4_K"
+    ] * 2
+
+
 def test_a_plan_knows_its_nodes_by_name():
     squares, twin = gg.set_name(gg.sqr(iota(3)), "squares"), gg.set_name(gg.neg(iota(3)), "twin")
     plan = gg.plan([squares, twin, gg.set_name(gg.neg(iota(3)), "twin")])

@@ -136,7 +136,8 @@ def from_record(record: Any, origin: str = "", knows_strides: bool = True) -> Ca
     try:
         node = build(record, knows_strides)
     except GraphError as error:
-        return Case(record["op"], name or origin, None, str(error))
+        # The cause without the sources, since reports count the cases that share one.
+        return Case(record["op"], name or origin, None, error.args[0])
     return replace(Case.of(node, name or ""), max_nmse=max_nmse)
 
 
