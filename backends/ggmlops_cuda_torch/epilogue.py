@@ -80,10 +80,11 @@ class _Printer(Printer):
     def columns(self, body: Callable[[], None]) -> None:
         body()
 
-    def over_row(self, *_: object) -> NoReturn:
+    def over_row(self, expr: Expr) -> NoReturn:
         raise AssertionError("fusion gives a product no loops")
 
-    spread = over_row
+    def spread(self, value: str, expr: Expr) -> NoReturn:
+        self.over_row(expr)
 
 
 @lru_cache(maxsize=4096)

@@ -42,7 +42,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
     """None unless it is one of NVIDIA's, from Turing on."""
     if device.type != "cuda" or torch.version.hip or not find_spec("cuda"):
         return None
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     gpu = Gpu(
         10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )
