@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from ggmlops.quants.noise import random_blocks
-from ggmlops.types import TYPES
+from ggmlops.types import QUANTISED, TYPES
 
 
 class Shape(NamedTuple):
@@ -26,6 +26,7 @@ SHAPES = {
     "135M": Shape(576, 1536, 30, 9, 3, 49152),
 }
 MIXED = "q4_K_M"  # q4_K, with q6_K for the output, and for attn_v and ffn_down of every other layer
+WEIGHT_TYPES = (MIXED, "f16", *QUANTISED)
 
 
 def _matrices(shape: Shape, type: str) -> Iterator[tuple[str, str, int, int]]:
@@ -67,7 +68,10 @@ def write(path: Path, shape: Shape, type: str) -> None:
         writer.add_tensor(f"{name}.weight", gain)
     random = np.random.default_rng(0)
     for name, kind, rows, columns in _matrices(shape, type):
-        blocks = random_blocks(kind, (rows, columns // TYPES[kind].block), random)
+        if kind == "f16":
+            blocks = (2 * random.random((rows, columns), np.float32) - 1).astype(np.float16)
+        else:
+            blocks = random_blocks(kind, (rows, columns // TYPES[kind].block), random)
         number = gguf.GGMLQuantizationType(TYPES[kind].number)
         writer.add_tensor(f"{name}.weight", blocks.view(np.uint8), raw_dtype=number)
     writer.write_header_to_file()

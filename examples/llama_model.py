@@ -15,7 +15,7 @@ from checkpoints import BadModel
 from ggmlops import Tensor
 from llama_file import require_known_settings, require_known_tensors
 
-SHORT, LONG = 32, 256  # the tokens that a prompt's plans take at once; a shorter piece is padded
+SHORT, LONG = 32, 256  # with 2 * LONG, the tokens that a prompt's plans take; a shorter piece is padded
 
 
 @dataclass(frozen=True)
@@ -171,13 +171,17 @@ class Conversation:
             self._plans[size] = gg.plan(logits, **self._plan_options)
         return self._plans[size]
 
-    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """The logits (positions, vocabulary) after the last token, or with `every_position` after each."""
+    def feed(self, tokens: Sequence[int], unpadded: bool = False) -> NDArray[np.float32]:
+        """The logits (positions, vocabulary) after the last token, or with `every_position` after each.
+
+        An `unpadded` piece gets a plan of its very length, which pays if that length comes often.
+        """
         if not 0 < len(tokens) <= (room := self.capacity - self.length):
             raise ValueError(f"the context has room for 1 to {room} more tokens, not {len(tokens)}")
         results = []
         while tokens:
-            start, size = self.length, self._chunk_for(len(tokens))
+            start = self.length
+            size = min(len(tokens), 2 * LONG) if unpadded else self._chunk_for(len(tokens))
             real, tokens = tokens[:size], tokens[size:]
             # Padding writes rows beyond the real tokens, which are masked until they are written again.
             padded = [*real, *[0] * (size - len(real))]
@@ -189,6 +193,8 @@ class Conversation:
 
     def _chunk_for(self, waiting: int) -> int:
         room = self._rows - self.length
+        if waiting >= 2 * LONG:
+            return 2 * LONG
         if waiting > LONG // 2 and room >= LONG:
             return LONG
         return SHORT if waiting > 1 and room >= SHORT else 1
