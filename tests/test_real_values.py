@@ -252,3 +252,10 @@ def test_rope_keeps_its_angles_in_a_long_context(device):
     node = gg.rope_ext(T(np.tile([1.0, 0], (2, 1, 32))), T(positions), T(factors), 64, freq_base=5e5)
     angles = np.outer(positions, 5e5 ** (np.arange(32) / -32) / factors)
     assert_allclose(run_on(device, node).view(np.complex64)[:, 0], np.exp(1j * angles), atol=2e-6)
+
+
+def test_a_large_first_value_leaves_a_groups_mean(device):
+    x = np.stack([normal(9000), 1e6 + normal(9000)])[:, None, None]
+    x[0, 0, 0, [0, 1]] = 1e5, -1e5
+    want = (x - x.mean(-1, float, keepdims=True)) / x.std(-1, float, keepdims=True)
+    assert_allclose(run_on(device, gg.group_norm(T(x), 1, 0)), want, rtol=1e-4, atol=2e-7)

@@ -1,7 +1,7 @@
 """The ops that scale each row by a reduction of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..arrays import aligned
 from ..graph import Tensor
@@ -24,11 +24,12 @@ from .expr import (
     top_number,
     where,
 )
-from .functions import LARGEST, exp, sqrt
+from .functions import LARGEST, exp, fabs, sqrt
 from .squares import moments, offsets, squares, squares_of
 from .tasks import Map, Strided, lowers, optional_view, views
 
 _PIECE = 4096  # elements that a device keeps at hand for a second pass
+_Origin = Callable[[Strided, Sequence[Value]], Expr]  # what a row's values count from
 
 
 def by_rows(tensors: Sequence[Strided]) -> list[Strided]:
@@ -39,16 +40,32 @@ def by_rows(tensors: Sequence[Strided]) -> list[Strided]:
 
 @lowers("NORM RMS_NORM")
 def norm(node: Tensor) -> list[Map]:
-    return [_norm_rows(views(node), node.params.eps, centred=node.op.name == "NORM")]
+    return [_norm_rows(views(node), node.params.eps, _first if node.op.name == "NORM" else None)]
 
 
-def _norm_rows(tensors: Sequence[Strided], eps: float, centred: bool) -> Map:
+def _first(src: Strided, row: Sequence[Value]) -> Expr:
+    return src.load([0, *row])
+
+
+def _typical(src: Strided, row: Sequence[Value]) -> Expr:
+    """A value that two of three samples lie close to, or 0. An outlier would round a group's mean away."""
+    length = src.sizes[0]
+    a, b, c = (src.load([at, *row]) for at in (0, arg(length // 2), arg(length - 1)))
+
+    def is_near(x: Expr, other: Expr) -> Expr:
+        return fabs(x - other) < fabs(x) * (1 / 64)
+
+    return where(is_near(a, b) | is_near(a, c), a, where(is_near(b, c), b, 0))
+
+
+def _norm_rows(tensors: Sequence[Strided], eps: float, origin: _Origin | None) -> Map:
+    """With an `origin`, the rows are centred."""
     dst, src = by_rows(tensors)
     x, count = src.load(INDEX), real(dst.sizes[0])
-    if centred:
-        first = src.load([0, *INDEX[1:]])
-        mean, found = moments(x, first, count, real(eps))
-        x = offsets(x, first, found.factor) - mean
+    if origin:
+        start = origin(src, INDEX[1:])
+        mean, found = moments(x, start, count, real(eps))
+        x = offsets(x, start, found.factor) - mean
     else:
         found = squares_of(x, real(eps))
         x = x * found.factor
@@ -76,7 +93,7 @@ def group_norm(node: Tensor, few_pieces: int = 0) -> list[Map]:
             for each, group in zip((src, dst), within, strict=True)
         )
         if len(src.sizes) == 3 and src.sizes[0] <= _PIECE:
-            tasks.append(_norm_rows([dst, src], node.params.eps, centred=True))
+            tasks.append(_norm_rows([dst, src], node.params.eps, _typical))
         else:
             tasks += _norm_in_pieces(dst, src, node.params.eps, few_pieces)
     return tasks
@@ -95,15 +112,15 @@ def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> 
     index = INDEX[: len(pieces.sizes)]
     count = minimum(stride(length) - ROW * stride(width), stride(width))
     exists = count > COLUMN
-    first = pieces.load([*[0] * (len(index) - 2), *index[-2:]])
-    mean, (total, factor) = moments(pieces.load(index, exists), first, to_float(count), real(eps), exists)
-    # The first is kept too, since the last pass may overwrite it.
-    found = to_float(count), mean * 0.5 / factor, sqrt(total / to_float(count)) / factor, first * 0.5
+    start = _typical(src, [*[0] * (len(src.sizes) - 3), *index[-2:]])
+    mean, (total, factor) = moments(pieces.load(index, exists), start, to_float(count), real(eps), exists)
+    # The origin is kept too, since the last pass may overwrite it.
+    found = to_float(count), mean * 0.5 / factor, sqrt(total / to_float(count)) / factor, start * 0.5
     measure = Map(pieces.sizes, *(by_piece.store([*index[1:], k], each) for k, each in enumerate(found)))
     by_group = Strided.scratch("f32", [math.prod(pieces.sizes[1:-2]), *groups, 4])
 
     def merge(group: Sequence[Expr], when: Expr | None = None) -> tuple[Expr, Expr, Expr]:
-        """Half of the first value and of the mean, so that their distances fit f32, and twice the scale."""
+        """Half of the origin and of the mean, so that their distances fit f32, and twice the scale."""
         counts, means, spreads = (by_group.load([COLUMN, *group, k], when) for k in range(3))
         shares = counts / real(math.prod(src.sizes[:-2]))
         mean = over_row("sum", shares * means)

@@ -42,13 +42,13 @@ def squares_of(x: Expr, floor: Value) -> Squares:
     return squares(lambda factor: (x * factor) * (x * factor), floor)
 
 
-def offsets(x: Expr, first: Expr, factor: Expr) -> Expr:
-    """Values count from one of them, or a mean far from zero would round the spread away."""
-    return fma(x, factor, -(first * factor))
+def offsets(x: Expr, origin: Expr, factor: Expr) -> Expr:
+    """Values count from one near them, or a mean far from zero would round the spread away."""
+    return fma(x, factor, -(origin * factor))
 
 
 def moments(
-    x: Expr, first: Expr, count: Expr, floor: Value, exists: Expr | None = None
+    x: Expr, origin: Expr, count: Expr, floor: Value, exists: Expr | None = None
 ) -> tuple[Expr, Squares]:
     """The mean of a row's `offsets`, and the squares of their distances from it."""
 
@@ -59,8 +59,8 @@ def moments(
         mean = summed(offset, when) / count
         return mean, summed((offset - mean) * (offset - mean), when)
 
-    plain = measured(x - first)
-    factor, is_scaled = _factor(plain[1], floor, fabs(first) < 1)  # a constant row is faint at any size
-    scaled = measured(offsets(x, first, factor), is_scaled)
+    plain = measured(x - origin)
+    factor, is_scaled = _factor(plain[1], floor, fabs(origin) < 1)  # a constant row is faint at any size
+    scaled = measured(offsets(x, origin, factor), is_scaled)
     mean, total = (where(is_scaled, *pair) for pair in zip(scaled, plain, strict=True))
     return mean, Squares(total, factor)
