@@ -19,6 +19,7 @@ _TRIALS = 32  # one trial can leave a short row where it was by chance, but not 
 _MARGIN = 4  # on squares. A trial that tips a near tie moves a row just as far as a right kernel does.
 _FEW_TRIALS = 4  # where the answer is "passed" or else "differs", neither of which is a fault
 _NOTHING = 2.0**-90  # less than this may be what is left of a term that underflowed f32
+_NARROW = {"f16": (11, 2.0**-14), "bf16": (8, 2.0**-126)}  # significant bits, and the least normal number
 
 
 @dataclass(frozen=True)
@@ -185,10 +186,8 @@ def _rows(array: Array) -> Array:
 
 def _half_step(values: Array, type: str) -> Array | float:
     """How far an exact result may be from a value of the type and still round to it."""
-    if type not in ("f16", "bf16"):
+    if type not in _NARROW:
         return _NOTHING
-    import ml_dtypes  # slow to load
-
-    info = ml_dtypes.finfo(np.float16 if type == "f16" else ml_dtypes.bfloat16)
-    _, exponents = np.frexp(np.maximum(np.abs(values), float(info.tiny)))
-    return np.asarray(np.ldexp(float(info.eps), exponents - 2) + _NOTHING)
+    bits, least_normal = _NARROW[type]
+    _, exponents = np.frexp(np.maximum(np.abs(values), least_normal))
+    return np.asarray(np.ldexp(1.0, exponents - bits - 1) + _NOTHING)

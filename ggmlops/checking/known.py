@@ -42,7 +42,8 @@ def _not_finite(node: Tensor, got: Array, want: Array, *sources: Array) -> Array
 def _within_table(node: Tensor, got: Array, want: Array, *sources: Array) -> Array:
     """The argument, the table's entry and a product are each rounded. No entry exceeds its argument."""
     halves = [np.abs(each.astype(np.float64)) for each in _halves(got, sources)]
-    gate, value = (*halves[:: -1 if node.params.get("swapped") and len(sources) == 1 else 1], 1)[:2]
+    gate, *rest = halves[::-1] if node.params.get("swapped") and len(sources) == 1 else halves
+    value = rest[0] if rest else np.ones_like(gate)
     allowed = (gate * 2**-9 + 2**-24) * value + 2**-24 * (node.type == "f16")
     overflows = (gate > _F16_MAX) & ~np.isfinite(got)
     return np.asarray((np.abs(got.astype(np.float64) - want) <= allowed) | overflows)

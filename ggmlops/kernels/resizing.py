@@ -30,7 +30,8 @@ def _centre(position: Expr, step: Fraction, align_corners: bool) -> tuple[Expr, 
 
 
 def _linear(read: Read, before: Expr, past: Expr) -> Expr:
-    return fma(read(before + 1), past, read(before) * (1 - past))
+    here = read(before)  # where the neighbour has no weight, its NaN or infinity must not count
+    return where(past > 0, fma(read(before + 1), past, here * (1 - past)), here)
 
 
 def _cubic(read: Callable[[_Position], Expr], before: _Position, past: Expr) -> Expr:
@@ -38,9 +39,10 @@ def _cubic(read: Callable[[_Position], Expr], before: _Position, past: Expr) -> 
     inner: list[Expr] = [fma(t * t, fma(t, 1.25, -2.25), 1.0) for t in (past, rest)]
     outer = past * rest * -0.75
     total = read(before - 1) * (outer * rest)
-    for offset, weight in enumerate((*inner, outer * past)):
-        total = fma(read(before + offset), weight, total)
-    return total
+    taps = [read(before + offset) for offset in range(3)]
+    for tap, weight in zip(taps, (*inner, outer * past), strict=True):
+        total = fma(tap, weight, total)
+    return where(past > 0, total, taps[0])
 
 
 def _averaged(read: Read, before: Expr, past: Expr, radius: Fraction, n: int) -> Expr:

@@ -105,7 +105,8 @@ def _unread(
     found = {3: (np.arange(mask.shape[2]) >= queries)[:, None]}
     for index, cache in ((1, k), (2, v)):
         batches, groups, keys, _ = cache.shape
-        shared = is_seen.reshape(batches, batch // batches, groups, heads // groups, mask.shape[3]).any(3)
+        grouped = is_seen.reshape(batches, batch // batches, groups, heads // groups, mask.shape[3])
+        shared = np.asarray(grouped.any(3))
         if rows is None:
             found[index] = ~shared.any(1)[..., None]
         else:

@@ -38,7 +38,8 @@ def _resized(a: Array, size: int, mode: str, align_corners: bool = False, antial
     step = Fraction(n - 1, size - 1) if align_corners and min(n, size) > 1 else Fraction(n, size)
     if mode == "nearest":
         return a[..., index * step.numerator // step.denominator]
-    centres = index * float(step) if align_corners else (index + 0.5) * float(step) - 0.5
+    start = 0 if align_corners else step.numerator - step.denominator
+    centres = (2 * index * step.numerator + start) / (2 * step.denominator)  # exact where they are whole
     radius = 2 if mode == "bicubic" else max(float(step), 1) if antialias else 1
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-int(radius), int(radius) + 2)
     distances = np.abs(taps - centres[:, None])

@@ -63,7 +63,7 @@ def under_all_taps(
     windows = np.lib.stride_tricks.sliding_window_view(padded, taps[::-1], tuple(range(-len(taps), 0)))
     starts = [slice(0, n * stride, stride) for n, stride in zip(positions[: len(taps)], steps, strict=False)]
     chosen = windows[last_axes([*starts[::-1], *[slice(None)] * len(taps)])]
-    return np.moveaxis(chosen.reshape(*chosen.shape[: images.ndim], math.prod(taps)), -1, 0)
+    return np.asarray(np.moveaxis(chosen.reshape(*chosen.shape[: images.ndim], math.prod(taps)), -1, 0))
 
 
 def summed_back(
