@@ -108,7 +108,7 @@ def _unread(
         grouped = is_seen.reshape(batches, batch // batches, groups, heads // groups, mask.shape[3])
         shared = np.asarray(grouped.any(3))
         if rows is None:
-            found[index] = ~shared.any(1)[..., None]
+            found[index] = ~np.asarray(shared.any(1))[..., None]
         else:
             listed = np.where(shared[0], rows[0, 0, :, None], -1).swapaxes(0, 1).reshape(groups, -1)
             found[index] = unlisted(keys, listed)[..., None]
