@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import random_models
-from ggmlops.threads import thread_count
+from ggmlops.runtime.threads import thread_count
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from llama import load

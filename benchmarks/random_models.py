@@ -7,8 +7,8 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
+from ggmlops.core.types import QUANTISED, TYPES
 from ggmlops.quants.noise import random_blocks
-from ggmlops.types import QUANTISED, TYPES
 
 
 class Shape(NamedTuple):

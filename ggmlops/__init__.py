@@ -2,34 +2,34 @@
 
 import typing as _typing
 
-from .backend import Verdict as Verdict
 from .checking.diff import diff as diff
 from .checking.diff_report import Diff as Diff
-from .descriptors import registry as registry
-from .discovery import devices as devices
-from .discovery import register_backend as register_backend
-from .discovery import supports_op as supports_op
-from .errors import DeviceError as DeviceError
-from .errors import FallbackWarning as FallbackWarning
-from .errors import GgufError as GgufError
-from .errors import GraphError as GraphError
-from .errors import UnsupportedOpError as UnsupportedOpError
-from .gguf_files import GgufFile as GgufFile
-from .gguf_files import load_gguf as load_gguf
-from .graph import Tensor as Tensor
-from .leaves import dup_tensor as dup_tensor
-from .leaves import new_tensor as new_tensor
-from .leaves import new_tensor_1d as new_tensor_1d
-from .leaves import new_tensor_2d as new_tensor_2d
-from .leaves import new_tensor_3d as new_tensor_3d
-from .leaves import new_tensor_4d as new_tensor_4d
-from .leaves import set_name as set_name
-from .leaves import tensor as tensor
-from .leaves import tensor_from_bytes as tensor_from_bytes
+from .core.descriptors import registry as registry
+from .core.errors import DeviceError as DeviceError
+from .core.errors import FallbackWarning as FallbackWarning
+from .core.errors import GgufError as GgufError
+from .core.errors import GraphError as GraphError
+from .core.errors import UnsupportedOpError as UnsupportedOpError
+from .core.tensor import Tensor as Tensor
+from .interop.gguf_files import GgufFile as GgufFile
+from .interop.gguf_files import load_gguf as load_gguf
 from .ops import *
+from .ops.leaves import dup_tensor as dup_tensor
+from .ops.leaves import new_tensor as new_tensor
+from .ops.leaves import new_tensor_1d as new_tensor_1d
+from .ops.leaves import new_tensor_2d as new_tensor_2d
+from .ops.leaves import new_tensor_3d as new_tensor_3d
+from .ops.leaves import new_tensor_4d as new_tensor_4d
+from .ops.leaves import set_name as set_name
+from .ops.leaves import tensor as tensor
+from .ops.leaves import tensor_from_bytes as tensor_from_bytes
 from .planning.plan import Plan as Plan
 from .planning.plan import compute as compute
 from .planning.plan import plan as plan
+from .runtime.backend import Verdict as Verdict
+from .runtime.discovery import devices as devices
+from .runtime.discovery import register_backend as register_backend
+from .runtime.discovery import supports_op as supports_op
 
 if not _typing.TYPE_CHECKING:  # a type checker reads the imports above
     __all__ = sorted(

@@ -1,30 +1,19 @@
 """All that an op, a formula kernel or a backend needs from outside the package. See docs/extending.md."""
 
-from .backend import Backend, Call, Capabilities, Copy, Coverage, Device, DeviceInfo, Region, Verdict
 from .checking.cases import to_record
-from .descriptors import Draft, Op, Result, require
-from .discovery import register_backend
-from .kernels.elementwise import elementwise
-from .kernels.expr import (
-    INDEX,
-    Expr,
-    arg,
-    fma,
-    fold,
-    over_row,
-    real,
-    to_float,
-    to_int,
-    where,
-)
-from .kernels.expr import largest as maximum
-from .kernels.expr import smallest as minimum
-from .kernels.functions import cos, exp, fabs, floor, log, sigmoid, sin, sqrt, tanh
-from .kernels.tasks import Map, Strided, views
-from .ops.sampling import sources as sample_sources
-from .own_ops import register_op
-from .params import Param
-from .types import FLOATS, INTEGERS
+from .codegen.elementwise import elementwise
+from .codegen.expr import INDEX, Expr, arg, fma, fold, over_row, real, to_float, to_int, where
+from .codegen.expr import largest as maximum
+from .codegen.expr import smallest as minimum
+from .codegen.functions import cos, exp, fabs, floor, log, sigmoid, sin, sqrt, tanh
+from .codegen.strided import Map, Strided, views
+from .core.descriptors import Draft, Op, Result, require
+from .core.params import Param
+from .core.types import FLOATS, INTEGERS
+from .interop.own_ops import register_op
+from .ops.common.samples import sources as sample_sources
+from .runtime.backend import Backend, Call, Capabilities, Copy, Coverage, Device, DeviceInfo, Region, Verdict
+from .runtime.discovery import register_backend
 
 __all__ = [
     "FLOATS",

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from ggmlops import discovery
 from ggmlops.cli import main
+from ggmlops.runtime import discovery
 
 pytest.register_assert_rewrite("support")
 

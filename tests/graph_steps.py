@@ -6,7 +6,7 @@ A step need not check its shapes: what a builder refuses is drawn again.
 import numpy as np
 
 import ggmlops as gg
-from ggmlops.types import WRITTEN
+from ggmlops.core.types import WRITTEN
 
 SMOOTH = ("abs", "neg", "relu", "tanh", "sigmoid", "silu", "elu", "softplus", "sqr", "sin", "cos")
 SMOOTH += ("gelu", "gelu_erf", "gelu_quick", "exp", "expm1")

@@ -10,8 +10,9 @@ import ggmlops as gg
 from ggmlops import ops
 from ggmlops.cli.capabilities import describe, reasons_table, support_table
 from ggmlops.cli.output import Table, escaped, markdown
-from ggmlops.descriptors import Op
-from ggmlops.types import in_words
+from ggmlops.core.descriptors import Op
+from ggmlops.core.types import in_words
+from ggmlops.ops.leaves import NONE
 
 TESTS = Path(__file__).parent
 EXAMPLES = {
@@ -51,7 +52,9 @@ def ops_behind(function):
     helpers = [
         each for each in named if inspect.isfunction(each) and each.__module__.startswith(ops.__name__)
     ]
-    return {each.name for each in named if isinstance(each, Op)}.union(*map(ops_behind, helpers))
+    return {each.name for each in named if isinstance(each, Op) and each is not NONE}.union(
+        *map(ops_behind, helpers)
+    )
 
 
 def example(op):

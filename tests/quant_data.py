@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggmlops.types import TYPES
+from ggmlops.core.types import TYPES
 
 
 def any_bytes(type, elements):

@@ -19,9 +19,9 @@ from contextlib import suppress
 import numpy as np
 
 import ggmlops as gg
-from ggmlops.arrays import to_bytes
-from ggmlops.graph import in_order
-from ggmlops.types import FLOATS, TYPES
+from ggmlops.core.arrays import to_bytes
+from ggmlops.core.tensor import in_order
+from ggmlops.core.types import FLOATS, TYPES
 from graph_steps import SMOOTH, STEPS, WEIGHTS
 from shadows import Shadows, UnsoundError
 

@@ -9,8 +9,8 @@ exact.
 import numpy as np
 
 from ggmlops.checking.reference import stored_results
+from ggmlops.core.types import FLOATS, QUANTISED
 from ggmlops.quants import decode, encode
-from ggmlops.types import FLOATS, QUANTISED
 
 SHADOWS = 5
 MARGIN = 3

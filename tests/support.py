@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.discovery import open_device
+from ggmlops.runtime.discovery import open_device
 from ggmlops_libggml import library
 from ggmlops_libggml.process import Worker
 

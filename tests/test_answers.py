@@ -6,8 +6,8 @@ from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
 import ggmlops as gg
-from ggmlops.backend import Call, Region
-from ggmlops.discovery import open_device
+from ggmlops.runtime.backend import Call, Region
+from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, iota, need_device, need_module, run_on
 
 

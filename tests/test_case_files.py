@@ -10,7 +10,7 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking.cases import from_record, read_cases, to_record
-from ggmlops.files import DataFileError
+from ggmlops.core.files import DataFileError
 from support import PAD_CASE, write_cases
 
 LINE = json.dumps(PAD_CASE | {"name": "größe"}, ensure_ascii=False)
@@ -95,7 +95,7 @@ def test_a_file_has_a_limit_packed_or_not(tmp_path, monkeypatch):
         file.truncate(2**31 + 1)
     with pytest.raises(DataFileError, match=r"holds more than 2\.0 GiB"):
         read_cases(tmp_path / "sparse.jsonl")
-    monkeypatch.setattr("ggmlops.files.MOST_BYTES", 2**20)
+    monkeypatch.setattr("ggmlops.core.files.MOST_BYTES", 2**20)
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(bytes(2**21)))
     with pytest.raises(DataFileError, match=r"holds more than 1\.0 MiB"):
         read_cases(tmp_path / "bomb.gz")

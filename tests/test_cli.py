@@ -9,7 +9,7 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking.cases import to_record
-from ggmlops.gates import KernelBackend, KernelTable
+from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from support import BACKENDS, INTERPRETER, PAD_CASE, need_device, python, write_cases
 
 CIRCULAR_CASE = PAD_CASE | {"op_params": [1, 1, 0, 0, 0, 0, 0, 0, 1], "name": "wraps"}

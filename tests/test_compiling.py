@@ -3,8 +3,8 @@
 import pytest
 from llvmlite.binding import get_host_cpu_features
 
-from ggmlops.cache import cached
-from ggmlops.discovery import open_device
+from ggmlops.runtime.cache import cached
+from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, python
 
 SUM = """
@@ -57,11 +57,11 @@ PORTABLE = """
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
-from ggmlops.ops.sampling import extremes, permuted
+from ggmlops.ops.common.samples import extremes, permuted
 from ggmlops_cpu_numba.compiler import CPU_NAME, has
 
 assert not has("avx512bw") and has("f16c") == (CPU_NAME == "haswell")
-device, wide = gg.discovery.open_device("cpu"), gg.new_tensor("f32", [4099, 2048])
+device, wide = open_device("cpu"), gg.new_tensor("f32", [4099, 2048])
 nodes = [gg.cast(extremes(), type) for type in ("f16", "bf16", "i32")]
 nodes += [gg.cast(extremes(type), "f32") for type in ("f16", "bf16")]
 nodes += [gg.cast(permuted("f32", [70, 67]), "f16"), gg.cont(permuted("f16", [70, 67]))]

@@ -6,6 +6,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import build, to_record
 from ggmlops.checking.reference import nmse
+from ggmlops.runtime.discovery import backends
 from support import need_module, run_on
 
 
@@ -73,7 +74,7 @@ def test_the_mode_and_the_flags_share_a_word():
 
 def test_patches_take_bounded_scratch():
     node = gg.conv_2d_direct(gg.new_tensor("f32", [3, 3, 128, 8]), gg.new_tensor("f32", [1024, 1024, 128]))
-    assert gg.discovery.backends()["cpu-numba"].scratch_bytes(node) <= 64 * 2**20
+    assert backends()["cpu-numba"].scratch_bytes(node) <= 64 * 2**20
 
 
 @pytest.mark.parametrize(

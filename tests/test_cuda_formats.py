@@ -8,10 +8,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from ggmlops.kernels.decoders import CODEBOOKS, codebook
+from ggmlops.codegen.decoders import CODEBOOKS, codebook
+from ggmlops.core.types import QUANTISED, TYPES
 from ggmlops.quants import decode
 from ggmlops.quants.noise import random_blocks
-from ggmlops.types import QUANTISED, TYPES
 from ggmlops_cuda_torch.nvrtc import source_of, text_of
 from support import missing
 

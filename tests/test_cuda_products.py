@@ -9,10 +9,10 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate, nmse
-from ggmlops.discovery import open_device
-from ggmlops.ops.sampling import windowed
+from ggmlops.core.types import QUANTISED, TYPES
+from ggmlops.ops.common.samples import windowed
 from ggmlops.quants.noise import random_blocks
-from ggmlops.types import QUANTISED, TYPES
+from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, need_device, need_module, run_on
 
 BLOCK_TYPES = [type for type in QUANTISED if TYPES[type].block > 1]

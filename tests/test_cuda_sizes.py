@@ -6,7 +6,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
-from ggmlops.discovery import open_device
+from ggmlops.runtime.discovery import open_device
 from ggmlops_cuda_torch import backend, patches
 from ggmlops_cuda_torch.tiling import Periodic
 from support import need_device

@@ -7,11 +7,14 @@ import pytest
 
 import ggmlops as gg
 import llama
-from ggmlops import portable
-from ggmlops.gates import KernelBackend, KernelTable
-from ggmlops.kernels.elementwise import elementwise
-from ggmlops.kernels.tasks import views
-from ggmlops.types import FLOATS
+from ggmlops.codegen.elementwise import elementwise
+from ggmlops.codegen.expr import maximum
+from ggmlops.codegen.strided import views
+from ggmlops.core.types import FLOATS
+from ggmlops.lowering import portable
+from ggmlops.runtime.backend import Capabilities, DeviceInfo
+from ggmlops.runtime.discovery import backends
+from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from llama_convert import convert
 from llama_text import Vocabulary
 from small_models import TEXT
@@ -39,14 +42,14 @@ class Faulty(KernelBackend):
     def __init__(self):
         def clamp(node):
             dst, src = views(node)
-            return [elementwise(dst, [src], lambda x: gg.kernels.expr.maximum(x, node.params.min))]
+            return [elementwise(dst, [src], lambda x: maximum(x, node.params.min))]
 
         kernels = KernelTable(portable.table)
         kernels.add("CLAMP", FLOATS, clamp)
         super().__init__("faulty", kernels, "ggmlops_cpu_numba.device", "")
 
     def discover(self):
-        yield gg.backend.DeviceInfo("faulty", "faulty", "0", "a test", "cpu", gg.backend.Capabilities())
+        yield DeviceInfo("faulty", "faulty", "0", "a test", "cpu", Capabilities())
 
 
 @pytest.fixture
@@ -233,7 +236,7 @@ def test_a_healthy_model_has_no_wrong_node_and_a_planted_fault_is_found(tmp_path
         found = gg.diff(logits, device=device, against=against)
         assert found.ok and found.compared == len(found.nodes), str(found)
 
-    tasks = gg.discovery.backends()["cpu-numba"].tasks
+    tasks = backends()["cpu-numba"].tasks
     planted = Faulty()  # its norms forget their eps, which only the small rows of the embedding show
     planted.kernels.add("RMS_NORM", FLOATS, lambda node: tasks(gg.rms_norm(node.src[0], 0)))
     gg.register_backend(planted)

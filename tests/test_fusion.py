@@ -5,8 +5,8 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking.reference import evaluate, nmse
-from ggmlops.discovery import targets
 from ggmlops.planning.plan import schedule
+from ggmlops.runtime.discovery import targets
 from support import backend_of, run_on
 
 

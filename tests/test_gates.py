@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops import portable
-from ggmlops.backend import Call
 from ggmlops.checking.reference import evaluate
-from ggmlops.discovery import backends, open_device
-from ggmlops.gates import KernelBackend, KernelTable
-from ggmlops.kernels.scanning import WIDEST_STATE
+from ggmlops.codegen.scan import WIDEST_STATE
+from ggmlops.lowering import portable
+from ggmlops.runtime.backend import Call
+from ggmlops.runtime.discovery import backends, open_device
+from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from support import BACKENDS, backend_of, iota
 
 FLOATS = ("f32", "f16", "bf16")
@@ -117,7 +117,9 @@ def covered(gap, stated):
 def test_a_new_mode_is_refused_until_the_lowering_lists_it(monkeypatch):
     (op,) = [param for param in gg.registry["POOL_1D"].params if param.name == "op"]
     monkeypatch.setitem(op.choices, "min", 2)
-    shared = runpy.run_path(portable.__file__, {"__package__": "ggmlops"}, "ggmlops.portable")["table"]
+    shared = runpy.run_path(portable.__file__, {"__package__": "ggmlops"}, "ggmlops.lowering.portable")[
+        "table"
+    ]
     assert shared.objection(gg.pool_1d(iota(4), "min", 2, 2)) == "has no kernel for op=min"
     assert shared.objection(gg.pool_1d(iota(4), "avg", 2, 2)) is None
 

@@ -10,8 +10,8 @@ from ggmlops.checking.check import Outcome, check_case
 from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.known import excused
 from ggmlops.checking.shrink import Shrinker
-from ggmlops.discovery import open_device
-from ggmlops.ops.sampling import extremes, permuted, windowed
+from ggmlops.ops.common.samples import extremes, permuted, windowed
+from ggmlops.runtime.discovery import open_device
 from support import iota
 
 # ggml 1.0.0's CPU backend says yes to each: the op, the verdict, and which of our samples show it.

@@ -16,9 +16,9 @@ import ggmlops as gg
 from ggmlops.checking.bench import bench_case
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import CheckRun, check_case
-from ggmlops.discovery import open_device, targets
+from ggmlops.interop.upstream import RELEASED, Numbering, numbering
 from ggmlops.planning.plan import schedule
-from ggmlops.upstream import RELEASED, Numbering, numbering
+from ggmlops.runtime.discovery import open_device, targets
 from ggmlops_libggml import library
 from support import builders_worker, iota, missing, python
 

@@ -8,8 +8,8 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking import ops_format
 from ggmlops.checking.cases import from_line, read_cases, samples, write_cases
-from ggmlops.files import DataFileError
-from ggmlops.upstream import RELEASED, Numbering
+from ggmlops.core.files import DataFileError
+from ggmlops.interop.upstream import RELEASED, Numbering
 
 PAD = "61 0 6 3 1 1 16 1 1 0 0 0 0 0 0 1 0 0 0 0 0 0 0 1 0 4 3 1 1 4 16 48 48"
 SLEEP = "99 0 4 1 1 1 1 5 1 0 4 1 1 1 4 16 16 16 -"

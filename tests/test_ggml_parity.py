@@ -13,8 +13,9 @@ from functools import cache, partial
 import pytest
 
 import ggmlops as gg
-from ggmlops.ops.sampling import layouts
-from ggmlops.types import TYPES
+from ggmlops.core.tensor import in_order
+from ggmlops.core.types import TYPES
+from ggmlops.ops.common.samples import layouts
 from ggmlops_libggml import library
 from ggmlops_libggml.nodes import Specs
 from support import builders_worker
@@ -119,7 +120,7 @@ def to_c(name, key, value, node, specs):
     if "Tensor" in annotation and value is not None:
         return "tensor", specs.add(value if isinstance(value, gg.Tensor) else gg.new_tensor(node.type, value))
     if isinstance(value, str):
-        enums = [param.choices for each in gg.graph.in_order([node]) for param in each.op.params]
+        enums = [param.choices for each in in_order([node]) for param in each.op.params]
         is_type = "type" in key and value in TYPES
         return TYPES[value].number if is_type else next(enum[value] for enum in enums if value in enum)
     if isinstance(value, list | tuple):
@@ -180,7 +181,7 @@ def as_built(node, numbering):
 def test_builders_make_ggmls_nodes(ggml, op):
     compared, faults, seen_beyond = 0, [], set()
     for name, arguments, node in calls_by_op().get(op, {}).values():
-        beyond = next(filter(None, (each.op.beyond_ggml(each) for each in gg.graph.in_order([node]))), None)
+        beyond = next(filter(None, (each.op.beyond_ggml(each) for each in in_order([node]))), None)
         if (name, beyond) in seen_beyond or not ggml.library.ask("exports", f"ggml_{name}"):
             continue
         if op == "GET_REL_POS" and node.type != "f16":

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ggmlops as gg
-from ggmlops.gguf_files import LazyArray
-from ggmlops.types import PLAIN, QUANTISED, TYPES
+from ggmlops.core.types import PLAIN, QUANTISED, TYPES
+from ggmlops.interop.gguf_files import LazyArray
 from quant_data import any_bytes
 from support import run_on
 

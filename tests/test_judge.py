@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.backend import YES, Capabilities, DeviceInfo
 from ggmlops.checking.cases import Case, from_record, samples
 from ggmlops.checking.check import check_case
 from ggmlops.checking.fixture import Fixture
@@ -14,10 +13,11 @@ from ggmlops.checking.judge import judge
 from ggmlops.checking.reference import expected
 from ggmlops.checking.shrink import Shrinker
 from ggmlops.checking.values import KINDS, MIXED, UNREAD, kinds_for
-from ggmlops.discovery import open_device
-from ggmlops.own_ops import NumpyBackend, NumpyDevice
+from ggmlops.core.types import QUANTISED
+from ggmlops.interop.own_ops import NumpyBackend, NumpyDevice
 from ggmlops.quants import decode
-from ggmlops.types import QUANTISED
+from ggmlops.runtime.backend import YES, Capabilities, DeviceInfo
+from ggmlops.runtime.discovery import open_device
 
 F32, F16 = np.float32, np.float16
 

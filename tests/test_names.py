@@ -7,8 +7,8 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking.cases import from_record, to_record
-from ggmlops.discovery import open_device
-from ggmlops.types import TYPES
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.discovery import open_device
 from support import PAD_CASE, iota, need_device
 from test_every_builder import BUILDERS, plausible
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops import extend, portable
+from ggmlops import extend
 from ggmlops.checking.cases import samples
 from ggmlops.checking.check import check_case
-from ggmlops.discovery import open_device
+from ggmlops.lowering import portable
+from ggmlops.runtime.discovery import backends, open_device
 from support import backend_of, python
 
 PLUGIN = """
@@ -60,7 +61,7 @@ def test_a_formula_runs_on_every_backend_in_every_mode(device):
     )
     node = op(gg.tensor([[1.0, 4.0], [3.0, 2.0]]), negated=True)
     assert gg.compute(node, device=device, fallback="error").tolist() == [[3, 0], [0, 1]]
-    assert "numpy" not in gg.discovery.backends()
+    assert "numpy" not in backends()
 
 
 def test_without_a_kernel_the_reference_runs_and_the_plan_says_so(device):
@@ -113,7 +114,7 @@ def test_a_bad_descriptor_changes_nothing(op, words):
     before = dict(gg.registry)
     with pytest.raises(gg.GraphError, match=words):
         extend.register_op(op)
-    assert dict(gg.registry) == before and "numpy" not in gg.discovery.backends()
+    assert dict(gg.registry) == before and "numpy" not in backends()
 
 
 def test_explain_sees_the_ops_of_a_graphs_file(cli, tmp_path):

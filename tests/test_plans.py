@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.discovery import open_device
+from ggmlops.runtime.discovery import open_device
 from support import backend_of, iota, need_device, need_module
 
 

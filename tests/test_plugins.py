@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.backend import Backend, Capabilities, Device, DeviceInfo, Verdict
+from ggmlops.runtime.backend import Backend, Capabilities, Device, DeviceInfo, Verdict
 from support import ROOT, python, write_cases
 
 CASE = {"op": "ADD", "type": "f32", "ne": [40], "src": [{"type": "f32", "ne": [40]}] * 2}

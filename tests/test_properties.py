@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 import ggmlops as gg
 from ggmlops.checking.cases import Case, from_record, to_record
 from ggmlops.checking.check import check_case
-from ggmlops.discovery import open_device, target
-from ggmlops.layout import Layout
-from ggmlops.ops.sampling import permuted, windowed
-from ggmlops.ops.views import strided
-from ggmlops.types import TYPES
+from ggmlops.core.layout import Layout
+from ggmlops.core.types import TYPES
+from ggmlops.ops.common.samples import permuted, windowed
+from ggmlops.ops.view import strided
+from ggmlops.runtime.discovery import open_device, target
 
 DRAWS = int(os.environ.get("GGMLOPS_TEST_DRAWS", 0))
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]

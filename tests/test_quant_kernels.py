@@ -7,10 +7,10 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate, nmse
-from ggmlops.discovery import open_device
-from ggmlops.kernels import products
-from ggmlops.kernels.tasks import scratch_end
-from ggmlops.types import QUANTISED, WRITTEN
+from ggmlops.codegen.strided import scratch_end
+from ggmlops.core.types import QUANTISED, WRITTEN
+from ggmlops.lowering import matmul
+from ggmlops.runtime.discovery import open_device
 from quant_data import any_bytes, assert_same_floats, hard_values
 from support import INTERPRETER, need_device, run_on
 
@@ -48,7 +48,7 @@ def test_each_type_is_read_at_any_index(type):
 def test_a_product_in_several_panels():
     a, b = gg.new_tensor("q8_0", [4096, 600, 2]), gg.new_tensor("f32", [4096, 5, 2])
     node = gg.mul_mat(a, b, prec_src="f32")
-    tasks = products.mul_mat(node)
+    tasks = matmul.mul_mat(node)
     assert len(tasks) == 6 and scratch_end(tasks) <= 8 * 2**20
     outcome = check_case(Case.of(node), open_device("cpu-numba"))
     assert outcome.status == "passed" and outcome.nmse < 1e-10

@@ -10,10 +10,10 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
-from ggmlops.discovery import open_device
+from ggmlops.core.types import QUANTISED, TYPES, WRITTEN, dtype_of
 from ggmlops.quants import decode, encode
 from ggmlops.quants.noise import random_blocks
-from ggmlops.types import QUANTISED, TYPES, WRITTEN, dtype_of
+from ggmlops.runtime.discovery import open_device
 from quant_data import any_bytes, assert_same_floats, hard_values
 
 IN_GGUF = [type for type in QUANTISED if type not in ("q1_0", "q2_0", "f8_e4m3")]

@@ -13,14 +13,14 @@ import pytest
 
 import ggmlops as gg
 import random_graphs
-from ggmlops import own_ops
-from ggmlops.backend import Backend, Device, Verdict
 from ggmlops.checking.reference import evaluate, stored_results
-from ggmlops.discovery import open_device
-from ggmlops.graph import in_order
-from ggmlops.own_ops import NumpyBackend
+from ggmlops.core.tensor import in_order
+from ggmlops.interop import own_ops
+from ggmlops.interop.own_ops import NumpyBackend
 from ggmlops.planning import executable
-from ggmlops.store import Store
+from ggmlops.runtime.backend import Backend, Device, Verdict
+from ggmlops.runtime.discovery import open_device
+from ggmlops.runtime.store import Store
 from support import INTERPRETER
 
 N = 4

@@ -5,11 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ggmlops as gg
-from ggmlops import extend, portable
+from ggmlops import extend
 from ggmlops import tensor as T
-from ggmlops.discovery import open_device
+from ggmlops.core.types import TYPES
+from ggmlops.lowering import portable
 from ggmlops.quants.noise import random_blocks
-from ggmlops.types import TYPES
+from ggmlops.runtime.discovery import open_device
 from ggmlops_clc import program
 from support import INTERPRETER, need_device, run_on
 

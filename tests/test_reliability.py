@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.discovery import open_device
-from ggmlops.graph import in_order
+from ggmlops.core.tensor import in_order
 from ggmlops.planning.arena import Block, lay_out
+from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, backend_of, need_module, python
 from test_plugins import Plugin, right
 

@@ -10,10 +10,10 @@ from numpy.testing import assert_array_equal
 import ggmlops as gg
 from ggmlops.checking.fixture import noise
 from ggmlops.checking.reference import evaluate
-from ggmlops.graph import in_order
-from ggmlops.ops.windows import WIN_PART
+from ggmlops.core.tensor import in_order
+from ggmlops.core.types import FLOATS, round_to
+from ggmlops.ops.window import WIN_PART
 from ggmlops.planning.rewrites import rewrite_of
-from ggmlops.types import FLOATS, round_to
 from support import iota, need_device, python
 
 REWRITTEN = ["GET_REL_POS", "PAD", "WIN_PART", "WIN_UNPART"]

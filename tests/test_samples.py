@@ -10,7 +10,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case, from_record, samples, to_record
 from ggmlops.checking.check import check_case
-from ggmlops.discovery import open_device
+from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, need_device
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]

@@ -10,8 +10,8 @@ from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.known import excused
-from ggmlops.discovery import backends, open_device
-from ggmlops.kernels.scanning import WIDEST_STATE
+from ggmlops.codegen.scan import WIDEST_STATE
+from ggmlops.runtime.discovery import backends, open_device
 from ggmlops_clc.program import GPU
 from support import BACKENDS, need_device, run_on
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.threads import in_turn
+from ggmlops.runtime.threads import in_turn
 from support import INTERPRETER, python
 from test_gguf_files import TOKENS, write
 
@@ -45,7 +45,7 @@ def interrupted(work, line):
 
 WITH_LINES = {
     (module.__file__, number)
-    for module in (gg.store, gg.planning.executable, gg.planning.faults)
+    for module in (gg.runtime.store, gg.planning.executable, gg.planning.bad_indices)
     for number, text in enumerate(inspect.getsourcelines(module)[0], 1)
     if text.lstrip().startswith("with ")
 }

@@ -5,7 +5,7 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking.reference import evaluate
-from ggmlops.discovery import open_device
+from ggmlops.runtime.discovery import open_device
 from support import BACKENDS, iota, need_device, run_on
 
 

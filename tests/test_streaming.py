@@ -5,8 +5,8 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
-from ggmlops.discovery import open_device
-from ggmlops.ops.sampling import windowed
+from ggmlops.ops.common.samples import windowed
+from ggmlops.runtime.discovery import open_device
 
 
 def scores(keys, *queries):

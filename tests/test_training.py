@@ -7,8 +7,8 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate
-from ggmlops.discovery import open_device
-from ggmlops.kernels.tasks import Map
+from ggmlops.codegen.strided import Map
+from ggmlops.runtime.discovery import open_device
 from support import backend_of, run_on
 
 SHAPE = (2, 3, 8)

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from ggmlops.graph import Tensor
-from ggmlops.kernels import products
-from ggmlops.kernels.tasks import Map, Strided, Task, views
-from ggmlops.types import TYPES
+from ggmlops.codegen.strided import Map, Strided, Task, views
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import TYPES
+from ggmlops.lowering import matmul
 
 from . import maps
 from .program import Program, Tuning, text_of
@@ -25,7 +25,7 @@ class BlockDots(Map):
 
 
 def mul_mat(node: Tensor) -> list[Task]:
-    tasks, (dst, a, b) = products.mul_mat(node), views(node)
+    tasks, (dst, a, b) = matmul.mul_mat(node), views(node)
     is_plain = a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32" and dst.sizes[2:] == (1, 1)
     is_aligned = a.is_aligned and b.is_aligned and b.moves[1] % 4 == 0
     has_kernel = a.operand.type in _APART and is_plain and is_aligned and 0 < a.sizes[0] < 2**30

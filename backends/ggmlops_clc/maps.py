@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, RUN, Expr
-from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, Printer
-from ggmlops.kernels.tasks import Map
+from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr
+from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.codegen.strided import Map
 
 from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggmlops.kernels.expr import RUN
-from ggmlops.kernels.products import Attention, MatMul
-from ggmlops.kernels.tasks import Strided
+from ggmlops.codegen.expr import RUN
+from ggmlops.codegen.strided import Strided
+from ggmlops.lowering.matmul import Attention, MatMul
 
 from .program import Program, Tuning, text_of
 

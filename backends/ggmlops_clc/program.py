@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ggmlops.kernels.tasks import Operand
+from ggmlops.codegen.strided import Operand
 
 ENTRY = "run"  # the kernel's name in every program
 

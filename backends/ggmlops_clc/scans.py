@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ggmlops.kernels.expr import COLUMN
-from ggmlops.kernels.scanning import Scan, ScanPrinter
+from ggmlops.codegen.expr import COLUMN
+from ggmlops.codegen.scan import Scan, ScanPrinter
 
 from . import maps
 from .program import Program, Tuning

@@ -1,9 +1,9 @@
 """The table that opencl and sycl-dpctl both start from. Each states its refusals in its own supports.py."""
 
-from ggmlops import portable
-from ggmlops.gates import KernelTable, Limit
-from ggmlops.graph import Tensor
-from ggmlops.types import INTEGERS
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import INTEGERS
+from ggmlops.lowering import portable
+from ggmlops.runtime.kernel_table import KernelTable, Limit
 
 from . import block_dots
 

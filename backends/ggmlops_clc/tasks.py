@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from ggmlops.kernels.products import Attention, MatMul
-from ggmlops.kernels.scanning import Scan
-from ggmlops.kernels.tasks import Map, Task
+from ggmlops.codegen.scan import Scan
+from ggmlops.codegen.strided import Map, Task
+from ggmlops.lowering.matmul import Attention, MatMul
 
 from . import block_dots, maps, products, scans
 from .program import Program, Tuning

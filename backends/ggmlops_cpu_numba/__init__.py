@@ -1,8 +1,8 @@
 """cpu-numba: compiled, threaded, vectorised kernels for every valid node."""
 
-from ggmlops.gates import KernelBackend
-from ggmlops.kernels.products import MatMul
-from ggmlops.kernels.tasks import Map
+from ggmlops.codegen.strided import Map
+from ggmlops.lowering.matmul import MatMul
+from ggmlops.runtime.kernel_table import KernelBackend
 
 from .supports import table
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ggmlops.backend import Call
-from ggmlops.kernels.products import Attention
-from ggmlops.kernels.tasks import Strided
+from ggmlops.codegen.strided import Strided
+from ggmlops.lowering.matmul import Attention
+from ggmlops.runtime.backend import Call
 
 from .compiler import Launch, has, inline, native
 from .matrices import (

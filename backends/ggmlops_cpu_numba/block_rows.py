@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from ggmlops.types import TYPES
+from ggmlops.core.types import TYPES
 
 from .blocks import FORMATS, GROUP, UNIT, by_word, has_signed_dots, k_factors
 from .compiler import inline

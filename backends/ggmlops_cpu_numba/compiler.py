@@ -16,9 +16,9 @@ import llvmlite.binding as llvm
 import numba
 from numba import types
 
-from ggmlops.backend import Region
-from ggmlops.cache import cached, fingerprint
-from ggmlops.errors import DeviceError
+from ggmlops.core.errors import DeviceError
+from ggmlops.runtime.backend import Region
+from ggmlops.runtime.cache import cached, fingerprint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -4,16 +4,16 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ggmlops.arrays import host_memory
-from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay, as_stored
-from ggmlops.errors import DeviceError, size_text
-from ggmlops.gates import KernelBackend
-from ggmlops.graph import Tensor
-from ggmlops.kernels.products import Attention, MatMul
-from ggmlops.kernels.scanning import OneStep
-from ggmlops.kernels.tasks import Map
-from ggmlops.threads import thread_count
-from ggmlops.types import Array
+from ggmlops.codegen.scan import OneStep
+from ggmlops.codegen.strided import Map
+from ggmlops.core.arrays import host_memory
+from ggmlops.core.errors import DeviceError, size_text
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import Array
+from ggmlops.lowering.matmul import Attention, MatMul
+from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay, as_stored
+from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.threads import thread_count
 
 from . import attention, maps, products, scans, sorting
 from .compiler import CPU_NAME, Launch, address_of

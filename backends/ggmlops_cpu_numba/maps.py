@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggmlops.backend import Call
-from ggmlops.kernels.blocks import Table
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, RUN, Expr
-from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, Printer
-from ggmlops.kernels.products import PRODUCT
-from ggmlops.kernels.tasks import Map
-from ggmlops.types import TYPES
+from ggmlops.codegen.blocks import Table
+from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr
+from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.codegen.strided import Map
+from ggmlops.core.types import TYPES
+from ggmlops.lowering.matmul import PRODUCT
+from ggmlops.runtime.backend import Call
 
 from . import maths, memory, simd
 from .compiler import Launch, address_of, inline, native

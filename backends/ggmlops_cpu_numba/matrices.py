@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.core import cgutils
 
-from ggmlops.backend import Call
-from ggmlops.kernels.tasks import Strided
-from ggmlops.types import TYPES
+from ggmlops.codegen.strided import Strided
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call
 
 from .compiler import address_of, inline, native
 from .memory import Address, load, pointer, prefetch, stack, store, transpose

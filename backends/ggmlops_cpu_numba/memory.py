@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
-from ggmlops.types import FLOATS, TYPES
+from ggmlops.core.types import FLOATS, TYPES
 
 from .compiler import has
 from .halves import narrow, widen

@@ -17,8 +17,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ggmlops.arrays import host_memory
-from ggmlops.backend import Replay
+from ggmlops.core.arrays import host_memory
+from ggmlops.runtime.backend import Replay
 
 from .compiler import Launch, has, inline, native
 from .simd import I32, I64, builtin, llvm_call

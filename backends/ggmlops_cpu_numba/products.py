@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ggmlops.backend import Call
-from ggmlops.kernels.products import MatMul
-from ggmlops.threads import thread_count
-from ggmlops.types import TYPES
+from ggmlops.core.types import TYPES
+from ggmlops.lowering.matmul import MatMul
+from ggmlops.runtime.backend import Call
+from ggmlops.runtime.threads import thread_count
 
 from . import block_rows, block_tiles, maps
 from .compiler import Launch, address_of, has, inline, native

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from ggmlops.types import TYPES
+from ggmlops.core.types import TYPES
 
 from .blocks import FORMATS, GROUP, UNIT
 from .compiler import inline

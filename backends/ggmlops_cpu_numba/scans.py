@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from ggmlops.backend import Call
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr
-from ggmlops.kernels.printer import Printer
-from ggmlops.kernels.scanning import STEP, Scan, ScanPrinter
+from ggmlops.codegen.expr import COLUMN, INDEX, ROW, Expr
+from ggmlops.codegen.printer import Printer
+from ggmlops.codegen.scan import STEP, Scan, ScanPrinter
+from ggmlops.runtime.backend import Call
 
 from .compiler import Launch, address_of, native
 from .maps import MapPrinter, function_of

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ggmlops.backend import Call
-from ggmlops.kernels.sorting import MAGNITUDES
+from ggmlops.lowering.sort import MAGNITUDES
+from ggmlops.runtime.backend import Call
 
 from .compiler import Launch, address_of, inline, native
 from .memory import Address, load, pointer, stack, store

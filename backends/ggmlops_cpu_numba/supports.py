@@ -1,8 +1,8 @@
 """What cpu-numba runs: every valid node. It refuses nothing, since every plan falls back to it."""
 
-from ggmlops import portable
-from ggmlops.gates import KernelTable
-from ggmlops.kernels.recurrent import SCAN_OPS
+from ggmlops.lowering import portable
+from ggmlops.lowering.ssm import SCAN_OPS
+from ggmlops.runtime.kernel_table import KernelTable
 
 from . import tasks
 

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from ggmlops.graph import Tensor
-from ggmlops.kernels import experts, products, sorting
-from ggmlops.kernels.scanning import Scan
-from ggmlops.kernels.tasks import LOWERINGS, SCRATCH, Operand, Strided, Task, scratch_end, views
-from ggmlops.types import FLOATS
+from ggmlops.codegen.scan import Scan
+from ggmlops.codegen.strided import LOWERINGS, SCRATCH, Operand, Strided, Task, scratch_end, views
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import FLOATS
+from ggmlops.lowering import matmul, moe
+from ggmlops.lowering import sort as shared_sort
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
@@ -23,12 +24,12 @@ def _multiplies_bytes(node: Tensor) -> bool:
 
 def mul_mat(node: Tensor) -> list[Task]:
     dst, a, b = views(node)
-    return [products.product(dst, a, b)] if _multiplies_bytes(node) else products.mul_mat(node)
+    return [matmul.product(dst, a, b)] if _multiplies_bytes(node) else matmul.mul_mat(node)
 
 
 def mul_mat_id(node: Tensor) -> list[Task]:
     takes_blocks = _multiplies_bytes(node)
-    return experts.mul_mat_id(node, takes_blocks=takes_blocks, for_many=takes_blocks)
+    return moe.mul_mat_id(node, takes_blocks=takes_blocks, for_many=takes_blocks)
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ class Sort:
 
 
 def sort(node: Tensor) -> list[Task]:
-    dst, src = sorting.sort_views(node)
+    dst, src = shared_sort.sort_views(node)
     if src.sizes[0] <= _SHORT_ROW:
-        return [*sorting.sort(node)]
+        return [*shared_sort.sort(node)]
     spare = Strided.scratch(
         "i64", [min(src.sizes[0], 3 * dst.sizes[0]) + 16, 2, min(math.prod(src.sizes[1:]), _SORTERS)]
     )
-    return [Sort(dst, src, sorting.descends(node), spare)]
+    return [Sort(dst, src, shared_sort.descends(node), spare)]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from ggmlops.backend import Call, Replay
+from ggmlops.runtime.backend import Call, Replay
 
 from . import careful_attention, maps, tiling
 from .access import converted, hidden, revealed, wait_for_turn

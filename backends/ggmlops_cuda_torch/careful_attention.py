@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ggmlops.backend import Call
+from ggmlops.runtime.backend import Call
 
 from . import maps, tiling
 from .access import converted, hidden, revealed, wait_for_turn

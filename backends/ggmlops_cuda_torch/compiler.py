@@ -13,10 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ggmlops.backend import Call, Replay
-from ggmlops.cache import fingerprint
-from ggmlops.kernels.tasks import Operand
-from ggmlops.types import TYPES
+from ggmlops.codegen.strided import Operand
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call, Replay
+from ggmlops.runtime.cache import fingerprint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

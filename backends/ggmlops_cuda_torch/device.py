@@ -13,14 +13,14 @@ import numpy as np
 import torch
 import triton
 
-from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
-from ggmlops.errors import DeviceError
-from ggmlops.gates import KernelBackend
-from ggmlops.graph import Tensor
-from ggmlops.kernels.products import MatMul
-from ggmlops.kernels.scanning import Scan
-from ggmlops.kernels.tasks import Map
-from ggmlops.types import QUANTISED, TYPES, Array
+from ggmlops.codegen.scan import Scan
+from ggmlops.codegen.strided import Map
+from ggmlops.core.errors import DeviceError
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import QUANTISED, TYPES, Array
+from ggmlops.lowering.matmul import MatMul
+from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
+from ggmlops.runtime.kernel_table import KernelBackend
 
 from . import attention, maps, matmul, mmq, mmvq, nvrtc, phases, running_sums, scans, split_attention, weights
 from .compiler import DTYPES, in_turn

@@ -6,11 +6,11 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ggmlops.kernels.expr import INDEX, Expr
-from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, Printer
-from ggmlops.kernels.products import PRODUCT, TWIN_PRODUCT
-from ggmlops.kernels.tasks import Map
+from ggmlops.codegen.expr import INDEX, Expr
+from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.codegen.strided import Map
+from ggmlops.lowering.matmul import PRODUCT, TWIN_PRODUCT
 
 _VALUES = {"float": "float", "int": "Index", "bool": "bool"}
 _STORED = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ggmlops.backend import Replay
+from ggmlops.runtime.backend import Replay
 
 from .cache import checked_cache
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ggmlops.backend import Call, Copy
-from ggmlops.kernels.tasks import Task
-from ggmlops.types import TYPES
+from ggmlops.codegen.strided import Task
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call, Copy
 
 from .tasks import BlockProduct
 from .waves import stored

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from typing import Any
 
-from ggmlops.backend import Call
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, RUN, Expr, arg
-from ggmlops.kernels.functions import PRIMITIVES
-from ggmlops.kernels.printer import OPERATORS, Printer
-from ggmlops.kernels.products import PRODUCT, TWIN_PRODUCT, MatMul
-from ggmlops.kernels.tasks import Map
+from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr, arg
+from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.codegen.strided import Map
+from ggmlops.lowering.matmul import PRODUCT, TWIN_PRODUCT, MatMul
+from ggmlops.runtime.backend import Call
 
 from . import access
 from .compiler import KernelLaunch, jit_source, typed

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ggmlops.backend import Call
-from ggmlops.kernels.expr import COLUMN, INDEX
-from ggmlops.kernels.products import MatMul
-from ggmlops.kernels.tasks import Map, Operand
+from ggmlops.codegen.expr import COLUMN, INDEX
+from ggmlops.codegen.strided import Map, Operand
+from ggmlops.lowering.matmul import MatMul
+from ggmlops.runtime.backend import Call
 
 from . import maps, tiling
 from .access import converted, hidden, prefetch_rows, revealed, wait_for_turn

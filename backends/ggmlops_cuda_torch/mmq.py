@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import triton
 
-from ggmlops.backend import Call, Replay
+from ggmlops.runtime.backend import Call, Replay
 
 from . import nvrtc, weights
 from .nvrtc import Gpu, Program, source_of, text_of

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ggmlops.cache import cached, fingerprint
+from ggmlops.runtime.cache import cached, fingerprint
 
 _OPTIONS = (b"--std=c++17", b"--fmad=false", b"--prec-div=false")  # formulas say `fma` and `quotient`
 _TYPES = """using u8 = unsigned char;

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from operator import add
 
-from ggmlops.kernels import convolution
-from ggmlops.kernels.expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, restated
-from ggmlops.kernels.sliding import Slide, Term, leaving_axes, overlap, overlap_by_cells
-from ggmlops.kernels.tasks import Map, Strided, Task
+from ggmlops.codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, restated
+from ggmlops.codegen.sliding import Slide, Term, leaving_axes, overlap, overlap_by_cells
+from ggmlops.codegen.strided import Map, Strided, Task
+from ggmlops.lowering import im2col
 
 from .tiling import CYCLE, PLACE, Paired, Periodic, Turned
 
@@ -30,7 +30,7 @@ def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Ta
     """The columns are the elements of a patch, and the rows are the positions. Both are packed."""
     counts = [slide.taps for slide in window]
     if 0 in image.sizes or counts[0] >= _LONG_RUN:
-        return convolution.unfold(patches, image, window)
+        return im2col.unfold(patches, image, window)
     positions, width = patches.sizes[len(window) + 1 :], math.prod(patches.sizes[: len(window) + 1])
     rows = patches.with_axes([(width, 1), (math.prod(positions), width)])
     if image.operand.type == rows.operand.type:
@@ -70,7 +70,7 @@ def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list
     """
     rank = len(window)
     if 0 in patches.sizes or window[0].taps >= _LONG_RUN:
-        return convolution.fold_back(image, patches, window)
+        return im2col.fold_back(image, patches, window)
     total = overlap(
         image,
         window,

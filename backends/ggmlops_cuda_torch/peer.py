@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ggmlops.graph import Tensor
-from ggmlops.ops.windows import rel_pos_rows
-from ggmlops.types import FLOATS, TYPES
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import FLOATS, TYPES
+from ggmlops.ops.window import rel_pos_rows
 
 from .compiler import DTYPES
 from .graphs import capture, time_on_gpu

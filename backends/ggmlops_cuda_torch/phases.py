@@ -7,7 +7,7 @@ works out from the place then costs nothing at run time.
 import math
 from collections.abc import Callable
 
-from ggmlops.backend import Call
+from ggmlops.runtime.backend import Call
 
 from . import maps
 from .compiler import KernelLaunch

@@ -4,8 +4,8 @@ from typing import Any
 
 import triton.language as tl
 
-from ggmlops.backend import Call
-from ggmlops.kernels.products import MatMul
+from ggmlops.lowering.matmul import MatMul
+from ggmlops.runtime.backend import Call
 
 from .compiler import jit, typed
 

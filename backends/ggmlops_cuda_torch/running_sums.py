@@ -8,7 +8,7 @@ import math
 import torch
 import triton.language as tl
 
-from ggmlops.backend import Call
+from ggmlops.runtime.backend import Call
 
 from .access import converted, hidden, revealed, wait_when_ready
 from .compiler import KernelLaunch, index_type, jit, typed

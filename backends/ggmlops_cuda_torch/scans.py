@@ -2,8 +2,8 @@
 
 from contextlib import AbstractContextManager
 
-from ggmlops.backend import Call
-from ggmlops.kernels.scanning import Scan, ScanPrinter
+from ggmlops.codegen.scan import Scan, ScanPrinter
+from ggmlops.runtime.backend import Call
 
 from . import maps
 from .compiler import KernelLaunch

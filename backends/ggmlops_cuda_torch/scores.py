@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from ggmlops.kernels.products import Attention
+from ggmlops.lowering.matmul import Attention
 
 from .access import converted, hidden
 from .compiler import jit

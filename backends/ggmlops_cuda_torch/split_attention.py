@@ -7,7 +7,7 @@ A part is a row of f32: the weighted sum of its values, the score that its weigh
 import triton
 import triton.language as tl
 
-from ggmlops.backend import Call, Replay
+from ggmlops.runtime.backend import Call, Replay
 
 from . import careful_attention
 from .access import converted, hidden, revealed, wait_for_turn

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from ggmlops import portable
-from ggmlops.gates import KernelTable, Limit
-from ggmlops.graph import Tensor
-from ggmlops.kernels import convolution, normalisation, pooling, sliding
-from ggmlops.kernels.products import out_prod
-from ggmlops.kernels.recurrent import SCAN_OPS
-from ggmlops.portable import wide_state
+from ggmlops.codegen import sliding
+from ggmlops.core.tensor import Tensor
+from ggmlops.lowering import im2col, norm, pool, portable
+from ggmlops.lowering.matmul import out_prod
+from ggmlops.lowering.portable import wide_state
+from ggmlops.lowering.ssm import SCAN_OPS
+from ggmlops.runtime.kernel_table import KernelTable, Limit
 
 from . import patches, tasks
 
@@ -37,17 +37,13 @@ table.relower("MUL_MAT_ID", tasks.mul_mat_id, **_PRECISIONS)
 table.relower("OUT_PROD", partial(out_prod, how=tasks.DECODING))
 table.relower("LIGHTNING_INDEXER", tasks.lightning_indexer)
 table.relower("FLASH_ATTN_EXT", tasks.flash_attn_ext, prec_acc=_ACCUMULATORS)
-table.relower("IM2COL", partial(convolution.im2col, unfold=patches.unfold), is_2D=(False, True))
-table.relower("IM2COL_3D", partial(convolution.im2col_3d, unfold=patches.unfold))
-table.relower(
-    "IM2COL_BACK", partial(convolution.im2col_back, fold_back=patches.fold_back), is_2D=(False, True)
-)
-table.relower("POOL_2D", partial(pooling.pool, clamps=True), op=("max", "avg"))
-table.relower(
-    "POOL_2D_BACK", partial(pooling.pool_2d_back, overlap=patches.overlap_in_pairs), op=("max", "avg")
-)
+table.relower("IM2COL", partial(im2col.im2col, unfold=patches.unfold), is_2D=(False, True))
+table.relower("IM2COL_3D", partial(im2col.im2col_3d, unfold=patches.unfold))
+table.relower("IM2COL_BACK", partial(im2col.im2col_back, fold_back=patches.fold_back), is_2D=(False, True))
+table.relower("POOL_2D", partial(pool.pool, clamps=True), op=("max", "avg"))
+table.relower("POOL_2D_BACK", partial(pool.pool_2d_back, overlap=patches.overlap_in_pairs), op=("max", "avg"))
 table.relower("CUMSUM", tasks.cumsum)
-table.relower("GROUP_NORM", partial(normalisation.group_norm, few_pieces=64))
+table.relower("GROUP_NORM", partial(norm.group_norm, few_pieces=64))
 table.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", tasks.sums)
 table.relower("REPEAT_BACK", tasks.repeat_back)
 table.relower("ARGMAX", tasks.argmax)

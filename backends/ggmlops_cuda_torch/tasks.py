@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ggmlops.graph import Tensor
-from ggmlops.kernels import cumulative, experts, products, reduction, resizing, rotary, scoring, sorting
-from ggmlops.kernels.expr import (
+from ggmlops.codegen.expr import (
     COLUMN,
     INDEX,
     ROW,
@@ -19,10 +17,15 @@ from ggmlops.kernels.expr import (
     stride,
     to_bits,
 )
-from ggmlops.kernels.products import PRODUCT, Attention, Decoding, MatMul
-from ggmlops.kernels.scratch import Steps
-from ggmlops.kernels.tasks import Map, Operand, Strided, Task, optional_view, scratch_end, views
-from ggmlops.types import QUANTISED, TYPES
+from ggmlops.codegen.scratch import Steps
+from ggmlops.codegen.strided import Map, Operand, Strided, Task, optional_view, scratch_end, views
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import QUANTISED, TYPES
+from ggmlops.lowering import cumsum as shared_cumsum
+from ggmlops.lowering import indexer, matmul, moe, reduce, sort
+from ggmlops.lowering import rope as shared_rope
+from ggmlops.lowering import upscale as shared_upscale
+from ggmlops.lowering.matmul import PRODUCT, Attention, Decoding, MatMul
 
 from .tiling import Ored, power_of_two
 
@@ -69,19 +72,19 @@ class BlockProduct(MatMul):
 def mul_mat(node: Tensor) -> list[Task]:
     dst, a, b = views(node)
     if _is_read_in_place(a) and node.params.prec_src != "f32":
-        return _for_tensor_cores([products.product(dst, a, b, "f16")])
+        return _for_tensor_cores([matmul.product(dst, a, b, "f16")])
     how = DECODING._replace(type="f16") if a.operand.type == "f8_e4m3" else DECODING  # f16 holds every f8
-    return _for_tensor_cores(products.mul_mat(node, how))
+    return _for_tensor_cores(matmul.mul_mat(node, how))
 
 
 def mul_mat_id(node: Tensor) -> list[Task]:
     takes_blocks = _is_read_in_place(views(node)[1]) and node.params.prec_src != "f32"
     how = DECODING._replace(few_columns=1) if takes_blocks else DECODING
-    return _for_tensor_cores(experts.mul_mat_id(node, how, takes_blocks, takes_blocks))
+    return _for_tensor_cores(moe.mul_mat_id(node, how, takes_blocks, takes_blocks))
 
 
 def lightning_indexer(node: Tensor) -> list[Task]:
-    return _for_tensor_cores(scoring.lightning_indexer(node, DECODING, _is_read_in_place(views(node)[2])))
+    return _for_tensor_cores(indexer.lightning_indexer(node, DECODING, _is_read_in_place(views(node)[2])))
 
 
 def _is_read_in_place(a: Strided) -> bool:
@@ -156,35 +159,35 @@ def _scaled_into_f16(tasks: Steps, columns: Strided) -> tuple[Strided, Strided]:
 
 def repeat_back(node: Tensor) -> list[Map]:
     """Long first sums leave little to write; short later ones keep many threads at work."""
-    return reduction.repeat_back(node, down_column=(128, 16))
+    return reduce.repeat_back(node, down_column=(128, 16))
 
 
 def sums(node: Tensor) -> list[Map]:
     """A small sum that needs two launches anyway is spread over the whole GPU, a warp to a part."""
-    is_spread = node.layout.count == 1 and reduction.ALONG_ROW < node.src[0].layout.count <= _SMALL_REDUCTION
-    return reduction.sums(node, along_row=512) if is_spread else reduction.sums(node)
+    is_spread = node.layout.count == 1 and reduce.ALONG_ROW < node.src[0].layout.count <= _SMALL_REDUCTION
+    return reduce.sums(node, along_row=512) if is_spread else reduce.sums(node)
 
 
 def argmax(node: Tensor) -> list[Map]:
-    is_spread = node.src[0].layout.count <= _SMALL_REDUCTION and node.src[0].ne[0] > sorting.ARGMAX_PART
-    return sorting.sort(node, argmax_part=2048) if is_spread else sorting.sort(node)
+    is_spread = node.src[0].layout.count <= _SMALL_REDUCTION and node.src[0].ne[0] > sort.ARGMAX_PART
+    return sort.sort(node, argmax_part=2048) if is_spread else sort.sort(node)
 
 
 def rope(node: Tensor) -> list[Map]:
     """On a small tensor a second launch costs more than each head working out its own angles."""
-    return rotary.rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
+    return shared_rope.rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
 
 
 def upscale(node: Tensor) -> list[Map]:
-    task = resizing.enlarge_in_bands(node)
-    return [task] if task else resizing.upscale(node, in_one_pass=("nearest", "bilinear"))
+    task = shared_upscale.enlarge_in_bands(node)
+    return [task] if task else shared_upscale.upscale(node, in_one_pass=("nearest", "bilinear"))
 
 
 def top_k_mask(node: Tensor) -> list[Map]:
     """Once most cache lines of a row hold a kept cell, it is cheaper to read the mask in order."""
     blocks = (*node.src, None, None)[3]
     cells = node.src[1].ne[0] * (blocks.ne[0] if blocks else 1)
-    return sorting.top_k_mask(node, Ored if cells * 64 >= node.ne[0] and node.ne[0] % 32 == 0 else None)
+    return sort.top_k_mask(node, Ored if cells * 64 >= node.ne[0] and node.ne[0] % 32 == 0 else None)
 
 
 @dataclass(frozen=True)
@@ -205,7 +208,7 @@ def cumsum(node: Tensor) -> Sequence[Task]:
     if node.ne[0] <= _WIDEST_PIECE:
         return [Map(dst.sizes, dst.store(INDEX, running_sum(src.load(INDEX))))]
     if node.ne[0] > _WIDEST_PIECE * _MOST_PIECES:
-        return cumulative.cumsum(node)
+        return shared_cumsum.cumsum(node)
     return [RunningSums(dst, src, 2048 if node.ne[0] <= 2**19 else _WIDEST_PIECE)]
 
 
@@ -337,7 +340,7 @@ def _split(node: Tensor, task: Attention, offset: int) -> SplitAttention:
 
 def flash_attn_ext(node: Tensor) -> list[Task]:
     is_tiny = any(source.type == "mxfp4" for source in node.src[1:3])  # its scales go far below f16's
-    *staging, task = products.flash_attn_ext(node, DECODING._replace(type="bf16" if is_tiny else "f16"))
+    *staging, task = matmul.flash_attn_ext(node, DECODING._replace(type="bf16" if is_tiny else "f16"))
     if not isinstance(task, Attention):
         return [task]
     if task.q.sizes[1] <= _FEW_QUERIES:

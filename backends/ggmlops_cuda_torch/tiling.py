@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ggmlops.kernels.blocks import LANES
-from ggmlops.kernels.expr import COLUMN, ROW, Expr, variable
-from ggmlops.kernels.tasks import Map
-from ggmlops.types import TYPES
+from ggmlops.codegen.blocks import LANES
+from ggmlops.codegen.expr import COLUMN, ROW, Expr, variable
+from ggmlops.codegen.strided import Map
+from ggmlops.core.types import TYPES
 
 _FEW_ELEMENTS = 2**15
 _BRIEF_REDUCTION = 2**21

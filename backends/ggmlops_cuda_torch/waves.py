@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ggmlops.backend import Call, Copy, Region, Replay
-from ggmlops.kernels.fusion import formulas
-from ggmlops.kernels.tasks import Operand, Task
-from ggmlops.types import TYPES
+from ggmlops.codegen.fusion import formulas
+from ggmlops.codegen.strided import Operand, Task
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call, Copy, Region, Replay
 
 _LOOK_BACK = 4  # waves that a launch may move ahead of
 WIDEST_WAVE = 4

@@ -4,10 +4,10 @@ import ctypes
 import math
 from collections.abc import Mapping
 
-from ggmlops.backend import Call
-from ggmlops.kernels.decoders import CODEBOOKS, codebook
-from ggmlops.kernels.tasks import Operand
-from ggmlops.types import TYPES
+from ggmlops.codegen.decoders import CODEBOOKS, codebook
+from ggmlops.codegen.strided import Operand
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call
 
 from . import nvrtc
 from .epilogue import epilogue

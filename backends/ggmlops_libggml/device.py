@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ggmlops.backend import Backend, Call, Copy, Device, DeviceInfo, Replay
-from ggmlops.types import Array
+from ggmlops.core.types import Array
+from ggmlops.runtime.backend import Backend, Call, Copy, Device, DeviceInfo, Replay
 
 from .library import Library
 from .nodes import node_spec

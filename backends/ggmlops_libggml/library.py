@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ggmlops.errors import DeviceError, UnreachableError
-from ggmlops.threads import thread_count
-from ggmlops.types import TYPES
-from ggmlops.upstream import FOLDER_VARIABLE, Numbering
+from ggmlops.core.errors import DeviceError, UnreachableError
+from ggmlops.core.types import TYPES
+from ggmlops.interop.upstream import FOLDER_VARIABLE, Numbering
+from ggmlops.runtime.threads import thread_count
 
 from .process import Worker
 from .worker.bindings import SUFFIX

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ggmlops.backend import Call, Region
-from ggmlops.graph import Tensor
-from ggmlops.types import TYPES
-from ggmlops.upstream import Numbering
+from ggmlops.core.tensor import Tensor
+from ggmlops.core.types import TYPES
+from ggmlops.interop.upstream import Numbering
+from ggmlops.runtime.backend import Call, Region
 
 if TYPE_CHECKING:
     from .worker.graphs import NodeSpec, TensorSpec

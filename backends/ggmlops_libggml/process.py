@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ggmlops.errors import DeviceError
+from ggmlops.core.errors import DeviceError
 
 _PROGRAM = """
 import sys

@@ -3,8 +3,8 @@
 `check` holds ggml to that gate. A plan also avoids the nodes of `cpu_fault`, which it wrongly accepts.
 """
 
-from ggmlops.backend import YES, Verdict
-from ggmlops.graph import Tensor
+from ggmlops.core.tensor import Tensor
+from ggmlops.runtime.backend import YES, Verdict
 
 from .library import Library, endpoint
 from .nodes import node_spec

@@ -1,6 +1,6 @@
 """Where versions of ggml lay an op out differently. A library shows its side by the functions it exports."""
 
-from ggmlops.graph import Tensor
+from ggmlops.core.tensor import Tensor
 
 from .library import Library
 

@@ -1,7 +1,7 @@
 """opencl: OpenCL C through pyopencl."""
 
-from ggmlops.gates import KernelBackend
-from ggmlops.kernels.tasks import Map
+from ggmlops.codegen.strided import Map
+from ggmlops.runtime.kernel_table import KernelBackend
 
 from .supports import table
 

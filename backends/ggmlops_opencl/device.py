@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
-from ggmlops.errors import DeviceError
-from ggmlops.gates import KernelBackend
-from ggmlops.types import Array
+from ggmlops.core.errors import DeviceError
+from ggmlops.core.types import Array
+from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
+from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops_clc.program import ENTRY, Program, tuning_for
 from ggmlops_clc.tasks import program_for
 

@@ -16,11 +16,11 @@ import dpctl
 import dpctl.memory
 import dpctl.program
 
-from ggmlops.arrays import ALIGNMENT
-from ggmlops.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
-from ggmlops.errors import DeviceError
-from ggmlops.gates import KernelBackend
-from ggmlops.types import Array
+from ggmlops.core.arrays import ALIGNMENT
+from ggmlops.core.errors import DeviceError
+from ggmlops.core.types import Array
+from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
+from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops_clc.program import Program, tuning_for
 from ggmlops_clc.tasks import program_for
 

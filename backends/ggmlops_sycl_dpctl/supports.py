@@ -1,8 +1,8 @@
 """What sycl-dpctl refuses, and why. It runs every other valid node."""
 
-from ggmlops.gates import KernelTable
-from ggmlops.kernels.recurrent import SCAN_OPS
-from ggmlops.portable import wide_state
+from ggmlops.lowering.portable import wide_state
+from ggmlops.lowering.ssm import SCAN_OPS
+from ggmlops.runtime.kernel_table import KernelTable
 from ggmlops_clc.supports import between_i32_and_float, opencl_c
 
 table = KernelTable(opencl_c)

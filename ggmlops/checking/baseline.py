@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache import fingerprint
-from ..files import DataFileError, read_text, write_text
+from ..core.files import DataFileError, read_text, write_text
+from ..runtime.cache import fingerprint
 from .matrix import RANKED, WORKING, Column, Trial, columns_of, worst
 from .results import FAULTS, SCHEMA, parsed, runs_in
 

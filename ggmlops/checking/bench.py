@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Call, Copy, Device
-from ..errors import DeviceError
-from ..graph import Tensor
-from ..leaves import new_tensor
+from ..core.errors import DeviceError
+from ..core.tensor import Tensor
+from ..ops.leaves import new_tensor
 from ..planning.plan import plan
 from ..planning.profile import plain_copy, traffic
+from ..runtime.backend import Call, Copy, Device
 from .cases import Case
 from .check import obstacle
 from .fixture import Fixture

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Op, registry, require
-from ..errors import GraphError
-from ..files import DataFileError, read_text, write_text
-from ..graph import Tensor
-from ..layout import Layout
-from ..leaves import new_tensor
-from ..ops.views import VIEW, strided
-from ..params import decode
-from ..store import Store
-from ..types import TYPES
-from ..upstream import RELEASED, Numbering, numbering
+from ..core.descriptors import Op, registry, require
+from ..core.errors import GraphError
+from ..core.files import DataFileError, read_text, write_text
+from ..core.layout import Layout
+from ..core.params import decode
+from ..core.tensor import Tensor
+from ..core.types import TYPES
+from ..interop.upstream import RELEASED, Numbering, numbering
+from ..ops.leaves import new_tensor
+from ..ops.view import VIEW, strided
+from ..runtime.store import Store
 from . import ops_format
 
 Record = dict[str, Any]  # one line of a file

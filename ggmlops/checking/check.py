@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ..backend import Device
-from ..errors import DeviceError, UnreachableError, size_text
-from ..graph import Tensor
-from ..types import Array
-from ..upstream import numbering
+from ..core.errors import DeviceError, UnreachableError, size_text
+from ..core.tensor import Tensor
+from ..core.types import Array
+from ..interop.upstream import numbering
+from ..runtime.backend import Device
 from . import ops_format
 from .cases import Case
 from .fixture import Fixture

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import DeviceInfo
-from ..descriptors import require
-from ..discovery import DEFAULT_DEVICE, open_device, targets
-from ..errors import DeviceError, GraphError, spelt
-from ..graph import Tensor, in_order
+from ..core.descriptors import require
+from ..core.errors import DeviceError, GraphError, spelt
+from ..core.tensor import Tensor, in_order
+from ..core.types import FLOATS, Array
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan, as_tensors
-from ..types import FLOATS, Array
+from ..runtime.backend import DeviceInfo
+from ..runtime.discovery import DEFAULT_DEVICE, open_device, targets
 from .check import most_elements
 from .diff_report import Diff, NodeDiff, OutputDiff, Status
 from .isolation import Bytes, alone, drawn_inputs, given_inputs, graph_on, values, whole_root

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..errors import GraphError
-from ..graph import Tensor
+from ..core.errors import GraphError
+from ..core.tensor import Tensor
 from ..planning.report import aligned_text
 from .cases import Case, write_cases
 

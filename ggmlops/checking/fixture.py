@@ -4,12 +4,12 @@ import zlib
 
 import numpy as np
 
-from ..arrays import ALIGNMENT
-from ..backend import FAULT_BYTES, Call, Device, Region, Replay
-from ..graph import Tensor
+from ..core.arrays import ALIGNMENT
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, QUANTISED, Array, dtype_of
 from ..quants import decode, encode
 from ..quants.noise import random_blocks
-from ..types import FLOATS, QUANTISED, Array, dtype_of
+from ..runtime.backend import FAULT_BYTES, Call, Device, Region, Replay
 from .values import POISON, UNIFORM, Kind, change
 
 GUARD = 4 * ALIGNMENT  # bytes on each side of every buffer

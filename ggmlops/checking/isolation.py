@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import checked_bytes
-from ..descriptors import require
-from ..errors import unknown
-from ..graph import Tensor
-from ..layout import Layout
-from ..leaves import new_tensor
-from ..ops.views import VIEW
-from ..params import Params
+from ..core.arrays import checked_bytes
+from ..core.descriptors import require
+from ..core.errors import unknown
+from ..core.layout import Layout
+from ..core.params import Params
+from ..core.tensor import Tensor
+from ..core.types import INTEGERS, Array
+from ..ops.leaves import new_tensor
+from ..ops.view import VIEW
 from ..quants import decode, encode
-from ..store import Store
-from ..types import INTEGERS, Array
+from ..runtime.store import Store
 from .fixture import noise
 
 Bytes = Mapping[Tensor, Array]  # the memory of each root

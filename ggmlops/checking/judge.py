@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from ..graph import Tensor
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, Array, round_to
 from ..quants import decode
-from ..types import FLOATS, Array, round_to
 from .known import excused, ggmls_rounding
 from .reference import CHUNK, differences, exact_values, nmse, operands, rounded
 from .rounding import Rounding, documented_rounding, shaken

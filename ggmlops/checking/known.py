@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Tensor
+from ..core.tensor import Tensor
+from ..core.types import QUANTISED, TYPES, Array, round_to
 from ..quants import decode
-from ..types import QUANTISED, TYPES, Array, round_to
 from .reference import differences
 from .rounding import Rounding
 

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..graph import Tensor
-from ..layout import Layout
-from ..params import WORDS
-from ..types import TYPE_NAMES, TYPES
-from ..upstream import Numbering
+from ..core.layout import Layout
+from ..core.params import WORDS
+from ..core.tensor import Tensor
+from ..core.types import TYPE_NAMES, TYPES
+from ..interop.upstream import Numbering
 
 _MOST_SOURCES = 10
 _MOST_DRIFT = 8  # how far an op's number is taken to move between versions

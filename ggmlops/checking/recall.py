@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from ..graph import Tensor
+from ..core.tensor import Tensor
 from .cases import Record, to_record
 from .matrix import RANKED, Column, Trial
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import checked_bytes
-from ..errors import GraphError
-from ..graph import Tensor, in_order
+from ..core.arrays import checked_bytes
+from ..core.errors import GraphError
+from ..core.tensor import Tensor, in_order
+from ..core.types import INTEGERS, Array, dtype_of
 from ..quants import decode, encode
-from ..types import INTEGERS, Array, dtype_of
 
 _NEAR_TIE = 2**-21
 CHUNK = 2**22  # elements compared at a time, to bound the f64 copies

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from ..cache import fingerprint
-from ..files import DataFileError, read_text
+from ..core.files import DataFileError, read_text
+from ..runtime.cache import fingerprint
 from .cases import Case, check_form, to_record
 from .check import Status
 

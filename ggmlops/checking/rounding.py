@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Tensor
-from ..types import FLOATS, INTEGERS, Array
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, INTEGERS, Array
 
 _SPREAD = 4  # times the rounding of one value, for a kernel rounds more than once
 _LARGEST_MOVED = 1e38  # beyond it lie the values that masks use in place of an infinity

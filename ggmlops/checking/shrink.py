@@ -9,11 +9,11 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from ..errors import GraphError
-from ..graph import Tensor
-from ..layout import Layout
-from ..ops.views import strided
-from ..types import TYPES
+from ..core.errors import GraphError
+from ..core.layout import Layout
+from ..core.tensor import Tensor
+from ..core.types import TYPES
+from ..ops.view import strided
 from .cases import Case, from_record, to_record
 from .check import Outcome
 

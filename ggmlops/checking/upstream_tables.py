@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..files import DataFileError
+from ..core.files import DataFileError
 from .matrix import Column, Trial
 
 _NEEDED = ("backend_name", "op_name", "op_params", "test_mode", "supported", "error_message")

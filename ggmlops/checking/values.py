@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Tensor
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, INTEGERS, QUANTISED, WRITTEN, Array
 from ..quants import decode, encode
 from ..quants.formats import FORMATS
-from ..types import FLOATS, INTEGERS, QUANTISED, WRITTEN, Array
 
 POISON = 0xFF  # NaN in every float type and in the scale of a block, so reading it spoils the result
 _F16_MAX = 65504.0

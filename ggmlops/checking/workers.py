@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from ..discovery import open_device, target
-from ..errors import DeviceError
-from ..own_ops import load_installed_ops
-from ..threads import thread_count
+from ..core.errors import DeviceError
+from ..interop.own_ops import load_installed_ops
+from ..runtime.discovery import open_device, target
+from ..runtime.threads import thread_count
 from .cases import Case, from_record
 from .check import Outcome, check_case
 from .process import WatchedProcess

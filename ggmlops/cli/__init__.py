@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from ..errors import DeviceError, GraphError
-from ..files import DataFileError
-from ..own_ops import load_installed_ops
+from ..core.errors import DeviceError, GraphError
+from ..core.files import DataFileError
+from ..interop.own_ops import load_installed_ops
 from .options import with_libggml
 
 # Each command with its module, which is loaded only if the command is needed.

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..backend import Device
 from ..checking.bench import Timing, bench_case, replay_overhead
 from ..checking.cases import benchmarks
-from ..discovery import DEFAULT_DEVICE, open_device
-from ..errors import DeviceError
-from ..files import read_text
+from ..core.errors import DeviceError
+from ..core.files import read_text
+from ..runtime.backend import Device
+from ..runtime.discovery import DEFAULT_DEVICE, open_device
 from .options import Against, CasesFile, FormatOption, Ops, select_cases
 from .output import Format, Table, progress, show
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import discovery
-from ..backend import Coverage, Target
 from ..checking.cases import signature, to_record
-from ..descriptors import Op, registry
-from ..errors import size_text
+from ..core.descriptors import Op, registry
+from ..core.errors import size_text
+from ..runtime import discovery
+from ..runtime.backend import Coverage, Target
 from .nodes import node_from_options
 from .options import Devices, FormatOption
 from .output import Format, Table, show

@@ -14,10 +14,10 @@ from ..checking.cases import samples, to_record
 from ..checking.check import CheckRun, Outcome
 from ..checking.ops_format import omissions
 from ..checking.results import selection_of
-from ..descriptors import require
-from ..discovery import DEFAULT_DEVICE, open_device
-from ..files import read_text, write_text
-from ..upstream import numbering
+from ..core.descriptors import require
+from ..core.files import read_text, write_text
+from ..interop.upstream import numbering
+from ..runtime.discovery import DEFAULT_DEVICE, open_device
 from .options import (
     Against,
     CasesFile,

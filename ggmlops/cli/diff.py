@@ -11,10 +11,10 @@ import typer
 from ..checking import diff as finder
 from ..checking.check import LARGE_BYTES, largest_bytes
 from ..checking.diff_report import COLUMNS, NodeDiff
-from ..descriptors import require
-from ..discovery import DEFAULT_DEVICE
-from ..errors import GraphError
-from ..types import Array
+from ..core.descriptors import require
+from ..core.errors import GraphError
+from ..core.types import Array
+from ..runtime.discovery import DEFAULT_DEVICE
 from .nodes import graph_from_python, is_python_graph
 from .options import FormatOption, RewriteOption
 from .output import Format, Table, progress, show

@@ -11,12 +11,12 @@ from ..checking.cases import Case, from_record, read_cases, to_record
 from ..checking.matrix import WORKING, columns_of, labels_of
 from ..checking.recall import UNSEEN, Recall, identity
 from ..checking.results import read_runs
-from ..descriptors import require
-from ..discovery import DEFAULT_DEVICE, DeviceChoice, targets
-from ..graph import Tensor, in_order
+from ..core.descriptors import require
+from ..core.tensor import Tensor, in_order
 from ..planning.placement import place
 from ..planning.plan import schedule
 from ..planning.report import COLUMNS, rows, summary, totals
+from ..runtime.discovery import DEFAULT_DEVICE, DeviceChoice, targets
 from .graph_page import cases_page, graph_page, table_page
 from .nodes import graph_from_python, is_python_graph
 from .options import RewriteOption, require_own_files, write_chosen

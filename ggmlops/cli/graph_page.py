@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from ..errors import size_text
-from ..graph import Tensor
+from ..core.errors import size_text
+from ..core.tensor import Tensor
 from ..planning.report import summary, totals
 from ..planning.schedule import Schedule
 from ..planning.steps import Move, Run

@@ -10,7 +10,7 @@ from ..checking.baseline import Loss, baseline_of, losses, read_baseline, write_
 from ..checking.matrix import Column, columns_of, labels_of, ops_of
 from ..checking.results import FAULTS, parsed, runs_in
 from ..checking.upstream_tables import read_table
-from ..files import read_text
+from ..core.files import read_text
 from .matrix_page import matrix_page
 from .options import require_own_files
 from .output import Format, PageFormat, Table, show

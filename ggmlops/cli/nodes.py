@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..descriptors import Op, require
-from ..errors import GraphError, spelt, unknown
-from ..graph import Tensor
-from ..layout import Layout
-from ..leaves import new_tensor
+from ..core.descriptors import Op, require
+from ..core.errors import GraphError, spelt, unknown
+from ..core.layout import Layout
+from ..core.tensor import Tensor
+from ..ops.leaves import new_tensor
 from ..planning.plan import as_tensors
 
 _OF_THE_RESULT = ("type", "ne", "nb", "in_place")

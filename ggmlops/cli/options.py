@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from ..checking.cases import Case, parse_cases, write_cases
-from ..descriptors import Op, registry
-from ..files import DataFileError
-from ..upstream import FOLDER_VARIABLE, numbering
+from ..core.descriptors import Op, registry
+from ..core.files import DataFileError
+from ..interop.upstream import FOLDER_VARIABLE, numbering
 from .output import Format
 
 FormatOption = Annotated[

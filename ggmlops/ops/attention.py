@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require, require_type
-from ..graph import Tensor
-from ..leaves import new_tensor, tensor
-from ..params import Param
-from ..types import FLOATS, QUANTISED, Array
-from .normalisation import soft_max_of
-from .products import ACCUMULATORS, divides, shared_by_groups
-from .sampling import layouts, permuted, unlisted, windowed
-from .tiling import tiled
+from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from ..core.params import Param
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, QUANTISED, Array
+from .common.samples import layouts, permuted, unlisted, windowed
+from .leaves import new_tensor, tensor
+from .matmul import ACCUMULATORS, divides, shared_by_groups
+from .norm import soft_max_of
+from .repeat import tiled
 
 __all__ = ["flash_attn_ext", "flash_attn_ext_rows"]
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require
-from ..graph import Tensor
-from ..leaves import new_tensor, tensor
-from ..types import Array
-from .gradients import infer_gradient, pairs, require_same_shape
+from ..core.descriptors import Draft, Op, Result, registry, require
+from ..core.tensor import Tensor
+from ..core.types import Array
+from .common.backward import infer_gradient, pairs, require_same_shape
+from .leaves import new_tensor, tensor
 
 __all__ = ["cross_entropy_loss", "cross_entropy_loss_back"]
 

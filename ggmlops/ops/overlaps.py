@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import Draft, Op, Result, registry, require, unless_packed
-from ..graph import Tensor
-from ..leaves import new_tensor
-from ..params import Param
-from ..types import Array
-from .patches import IM2COL
-from .products import rounded_to_weights
-from .sampling import permuted, windowed
-from .sliding import last_axes, summed_back
+from ..core.descriptors import Draft, Op, Result, registry, require, unless_packed
+from ..core.params import Param
+from ..core.tensor import Tensor
+from ..core.types import Array
+from .common.samples import permuted, windowed
+from .common.sliding import last_axes, summed_back
+from .im2col import IM2COL
+from .leaves import new_tensor
+from .matmul import rounded_to_weights
 
 __all__ = ["col2im_1d", "conv_transpose_1d", "im2col_back"]
 

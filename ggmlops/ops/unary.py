@@ -6,14 +6,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..descriptors import ROUNDED_ONCE, Op, registry, require
-from ..errors import unknown
-from ..graph import Tensor
-from ..leaves import new_tensor
-from ..params import Param
-from ..types import FLOATS, Array
-from .arithmetic import infer_unary
-from .sampling import ORDINARY, extremes, few_sources, layouts, sources
+from ..core.descriptors import ROUNDED_ONCE, Op, registry, require
+from ..core.errors import unknown
+from ..core.params import Param
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, Array
+from .binary import infer_unary
+from .common.samples import ORDINARY, extremes, few_sources, layouts, sources
+from .leaves import new_tensor
 
 # fmt: off
 __all__ = [

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..descriptors import Draft, Op, Result, registry, require, require_type
-from ..graph import Tensor
-from ..leaves import new_tensor
-from ..params import Param
-from ..types import FLOATS, Array
-from .patches import patch_type, require_tensors, times_filters, unfolded
-from .products import rounded_to_weights
-from .sampling import permuted, windowed
-from .sliding import correlated, output_size
-from .views import reshape
+from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from ..core.params import Param
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, Array
+from .common.samples import permuted, windowed
+from .common.sliding import correlated, output_size
+from .im2col import patch_type, require_tensors, times_filters, unfolded
+from .leaves import new_tensor
+from .matmul import rounded_to_weights
+from .view import reshape
 
 __all__ = ["conv_3d", "conv_3d_direct", "im2col_3d"]
 

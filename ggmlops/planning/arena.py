@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..arrays import aligned
-from ..backend import Target
-from ..graph import Tensor
+from ..core.arrays import aligned
+from ..core.tensor import Tensor
+from ..runtime.backend import Target
 
 _MOST_HOPS = 64  # in the search for one gap. Only a great many sizes that are alive together need more.
 

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from ..backend import Call, Copy, Device, Region, Replay, Target
-from ..errors import DeviceError, GraphError, size_text
-from ..graph import Tensor
-from ..kernels.tasks import DST, SCRATCH
-from ..mapped_files import MappedFile
-from ..store import Store
-from ..threads import in_turn
+from ..codegen.strided import DST, SCRATCH
+from ..core.errors import DeviceError, GraphError, size_text
+from ..core.tensor import Tensor
+from ..runtime.backend import Call, Copy, Device, Region, Replay, Target
+from ..runtime.mapped_files import MappedFile
+from ..runtime.store import Store
+from ..runtime.threads import in_turn
 from .arena import Block
-from .faults import Faults, raise_faults_behind
+from .bad_indices import Faults, raise_faults_behind
 from .schedule import Schedule
 from .steps import Move, Place, Run, Step
 

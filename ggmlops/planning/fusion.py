@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ..gates import KernelBackend
-from ..kernels.fusion import formulas, fuse, pair
-from ..kernels.products import MatMul
-from ..kernels.tasks import SCRATCH
+from ..codegen.fusion import formulas, fuse, pair
+from ..codegen.strided import SCRATCH
+from ..lowering.matmul import MatMul
+from ..runtime.kernel_table import KernelBackend
 from .arena import Block
 from .steps import Move, Run, Step
 

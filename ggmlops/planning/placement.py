@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backend import Target, Verdict
-from ..errors import DeviceError
-from ..graph import Tensor
+from ..core.errors import DeviceError
+from ..core.tensor import Tensor
+from ..runtime.backend import Target, Verdict
 from .rewrites import Rewrite, rewrite_of
 
 

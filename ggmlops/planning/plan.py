@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..arrays import checked_bytes, ready_bytes
-from ..backend import Target
-from ..descriptors import require
-from ..discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
-from ..errors import FallbackWarning, GraphError, UnsupportedOpError, one_of, unknown
-from ..graph import Tensor, in_order
-from ..threads import Lock
-from ..types import Array, dtype_of, plain_dtype
+from ..core.arrays import checked_bytes, ready_bytes
+from ..core.descriptors import require
+from ..core.errors import FallbackWarning, GraphError, UnsupportedOpError, one_of, unknown
+from ..core.tensor import Tensor, in_order
+from ..core.types import Array, dtype_of, plain_dtype
+from ..runtime.backend import Target
+from ..runtime.discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets
+from ..runtime.threads import Lock
 from .executable import Executable
 from .placement import Fallback, place
 from .profile import Profile, profile

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backend import Copy, Device, Region
-from ..errors import size_text
-from ..files import write_text
-from ..graph import Tensor
-from ..kernels.fusion import formulas
-from ..kernels.tasks import Map
-from ..types import TYPES
+from ..codegen.fusion import formulas
+from ..codegen.strided import Map
+from ..core.errors import size_text
+from ..core.files import write_text
+from ..core.tensor import Tensor
+from ..core.types import TYPES
+from ..runtime.backend import Copy, Device, Region
 from .executable import Executable
 from .report import aligned_text
 from .steps import Move, Step

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import size_text
-from ..layout import Layout
+from ..core.errors import size_text
+from ..core.layout import Layout
 from .schedule import Schedule
 from .steps import Run
 

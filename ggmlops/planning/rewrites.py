@@ -6,10 +6,10 @@ so that views of the node and writes into it need no change.
 
 from dataclasses import dataclass
 
-from ..backend import Target
-from ..descriptors import require
-from ..graph import Tensor, in_order
-from ..ops.copies import cont
+from ..core.descriptors import require
+from ..core.tensor import Tensor, in_order
+from ..ops.copy import cont
+from ..runtime.backend import Target
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..gates import KernelBackend
-from ..kernels.products import MatMul
-from ..kernels.tasks import SCRATCH
+from ..codegen.strided import SCRATCH
+from ..lowering.matmul import MatMul
+from ..runtime.kernel_table import KernelBackend
 from .arena import Block
 from .steps import Place, Run, Step
 

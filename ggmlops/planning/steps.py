@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ..backend import Target
-from ..graph import Tensor
-from ..kernels.tasks import Task
+from ..codegen.strided import Task
+from ..core.tensor import Tensor
+from ..runtime.backend import Target
 from .arena import Block
 
 

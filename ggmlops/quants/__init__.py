@@ -5,8 +5,8 @@ In memory a tensor of such a type is an array of opaque blocks, with one item fo
 
 import numpy as np
 
-from ..errors import GraphError
-from ..types import QUANTISED, TYPES, Array, dtype_of, require_written, round_to
+from ..core.errors import GraphError
+from ..core.types import QUANTISED, TYPES, Array, dtype_of, require_written, round_to
 from .decoding import DECODERS
 from .encoding import ENCODERS
 from .formats import FORMATS

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ..types import Array
+from ..core.types import Array
 from .formats import IQ4_LEVELS
 
 _DOUBLED_F4: Array = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)

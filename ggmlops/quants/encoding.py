@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..types import Array
+from ..core.types import Array
 from .formats import IQ4_LEVELS
 
 Fields = dict[str, Array]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..types import TYPES, Array
+from ..core.types import TYPES, Array
 
 
 def _block(**fields: str | int) -> np.dtype[Any]:

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from ..types import TYPES, WRITTEN, Array, dtype_of
+from ..core.types import TYPES, WRITTEN, Array, dtype_of
 from . import decode, encode
 from .formats import FORMATS
 

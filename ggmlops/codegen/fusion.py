@@ -1,0 +1,213 @@
+"""Two tasks as one, so that what the first makes for the second never goes through memory.
+
+One of them, the host, keeps its loops and its slots. The other's formula is restated in the host's indices.
+Nothing here knows an op: whatever lowers to formulas can be fused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from ..core.types import TYPES
+from ..lowering.matmul import PRODUCT, TWIN_PRODUCT, MatMul
+from .affine import Affine, position
+from .expr import Expr, as_f16, from_bits, restated, to_bits
+from .strided import FAULT, Access, Map, Operand, Strided, Task
+
+_MOST_OPERANDS = 12  # each is a stream through memory and an argument
+_MOST_WEIGHT = 600  # keeps compiling quick, and values in registers
+
+
+class Fused(NamedTuple):
+    """The guest's slots are raised by `shift`, except for the record of faults."""
+
+    task: Task
+    producer_is_host: bool
+    shift: int
+
+
+@runtime_checkable
+class Reader(Task, Protocol):
+    """A hand-written task that can work one of its sources out by a formula."""
+
+    @property
+    def reading(self) -> Map | None:
+        """The load of that source, in place of a store."""
+
+    def reading_by(self, formula: Map) -> Task: ...
+
+
+def formulas(task: Task) -> Map | None:
+    """The part of a task that is written as formulas, and does all its stores."""
+    return task if type(task) is Map else task.finishing if isinstance(task, MatMul) else None
+
+
+@lru_cache(maxsize=4096)
+def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, int], ...]) -> Fused | None:
+    """The producer fills its slot `written`. `read` has the consumer's slots in that memory, with offsets."""
+    made, skipped = formulas(producer), dict(read)
+    wanted = consumer if type(consumer) is Map else consumer.reading if isinstance(consumer, Reader) else None
+    if made is None or wanted is None or any(x.detail.operand.slot == written for x in made.loads):
+        return None
+    if made.only_if is not None or wanted.only_if is not None:
+        return None
+    stores = [store for store in made.stores if store.detail.operand.slot == written]
+    loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
+    link = _Link(made, stores, wanted, loads, skipped)
+    if isinstance(consumer, Reader):
+        return _into_reader(link, consumer) if producer is made else None
+    if not link.is_in("f32", "i32"):
+        return None
+
+    if fused := link.into_producer(shift := _first_free_slot(producer) - FAULT):
+        result = Fused(
+            replace(producer, finish=fused) if isinstance(producer, MatMul) else fused, True, shift
+        )
+    elif producer is made and (fused := link.into_consumer(shift := _first_free_slot(consumer) - FAULT)):
+        result = Fused(fused, False, shift)
+    else:
+        return None
+    return result if _is_light(fused) else None
+
+
+@lru_cache(maxsize=4096)
+def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int, int], ...]) -> Fused | None:
+    """As `fuse`, for two products of the same `b`, where the second's finish reads the first's result."""
+    forms = [(x.dst.sizes, x.precision, *map(_without_slot, (x.a, x.b))) for x in (producer, consumer)]
+    if not (producer.takes_twin and consumer.takes_twin) or forms[0] != forms[1]:
+        return None
+    made, wanted, skipped = producer.finishing, consumer.finishing, dict(read)
+    loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
+    link, shift = _Link(made, made.stores, wanted, loads, skipped), _first_free_slot(consumer) - FAULT
+    if len(made.stores) != 1 or not link.is_in("f32") or not link.is_in_step:
+        return None
+    if any(x.detail.operand.slot == written for x in made.loads) or consumer.a.operand.slot in skipped:
+        return None
+    (value,) = restated(made.stores[0].args[1:], {PRODUCT: TWIN_PRODUCT}, _as_guest(shift))
+    finish = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
+    both = replace(consumer, finish=finish, takes_twin=False, twin=_shifted(producer.a.operand, shift))
+    return Fused(both, False, shift) if _is_light(finish) else None
+
+
+def _without_slot(tensor: Strided) -> Strided:
+    return replace(tensor, operand=replace(tensor.operand, slot=0))
+
+
+def _into_reader(link: _Link, reader: Reader) -> Fused | None:
+    if not link.loads or not (link.is_in("f32") or link.is_in("f16")):
+        return None
+    formula = link.into_consumer(shift := _first_free_slot(reader) - FAULT)
+    if formula is None or not _is_light(formula):
+        return None
+    task = reader.reading_by(formula)
+    is_still_read = any(operand.slot in link.skipped for operand in task.operands)
+    return None if is_still_read else Fused(task, False, shift)
+
+
+def _is_light(task: Map) -> bool:
+    return len(task.operands) <= _MOST_OPERANDS and task.weight <= _MOST_WEIGHT
+
+
+def _first_free_slot(task: Task) -> int:
+    return max(0, *(operand.slot + 1 for operand in task.operands))
+
+
+class _Link(NamedTuple):
+    producer: Map
+    stores: Sequence[Expr]
+    consumer: Map
+    loads: Sequence[Expr]
+    skipped: Mapping[int, int]  # bytes, by slot
+
+    def is_in(self, *types: str) -> bool:
+        """Whether the value goes through memory only as these types, and plainly."""
+        accesses = (*self.stores, *self.loads)
+        return all(each.detail.operand.type in types and _is_plain(each) for each in accesses)
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether each load is of the element that the producer stores at the same position."""
+        stored = self._address(self.stores[0], self.producer)
+        return stored is not None and all(self._address(load, self.consumer) == stored for load in self.loads)
+
+    def into_producer(self, shift: int) -> Map | None:
+        """Each store goes on to do the consumer's work for its element."""
+        if self.consumer.has_loops or self.consumer.transposed:
+            return None
+        numbering, *others = (self._address(load, self.consumer) for load in self.loads)
+        if numbering is None or not numbering.fills(self._count) or any(each != numbering for each in others):
+            return None
+        kept = [store for store in self.producer.stores if store not in self.stores]
+        for store in self.stores:
+            address = self._address(store, self.producer)
+            indices = address and position(address, numbering)
+            values = {load: _as_loaded(store.args[1], load) for load in self.loads}
+            if indices is None:
+                return None
+            kept += restated(self.consumer.stores, indices | values, _as_guest(shift))
+        return Map(self.producer.sizes, *kept, interior=self.producer.interior)
+
+    def into_consumer(self, shift: int) -> Map | None:
+        """Each load works its element out instead, unless the consumer would repeat that work."""
+        producer, consumer = self.producer, self.consumer
+        if producer.has_loops or producer.transposed or len(producer.stores) != 1:
+            return None
+        (store,), values = self.stores, {}
+        numbering = self._address(store, producer)
+        if numbering is None or not numbering.fills(self._count) or consumer.elements > self._count:
+            return None
+        for load in self.loads:
+            address = self._address(load, consumer)
+            if (indices := address and position(address, numbering)) is None:
+                return None
+            (made,) = restated(store.args[1:], indices, _as_guest(shift))
+            values[load] = _as_loaded(made, load)
+        return Map(consumer.sizes, *restated(consumer.stores, values), interior=consumer.interior)
+
+    @property
+    def _count(self) -> int:
+        operands: list[Operand] = [store.detail.operand for store in self.stores]
+        return max(operand.offset // TYPES[operand.type].size + operand.size for operand in operands)
+
+    def _address(self, access: Expr, task: Map) -> Affine | None:
+        """In elements from the start of the memory between the two tasks."""
+        operand = access.detail.operand
+        start = operand.offset + (self.skipped[operand.slot] if access.op == "load" else 0)
+        found = Affine.of(access.args[0], task.sizes)
+        return found and found._replace(offset=found.offset + start // TYPES[operand.type].size)
+
+
+def _is_plain(access: Expr) -> bool:
+    """Whether a load or a store always happens, and no integer wraps in it."""
+    type, is_store = access.detail.operand.type, access.op == "store"
+    if len(access.args) > 1 + is_store:  # a condition could hide an address that is out of range
+        return False
+    if is_store and type == "i32":
+        value = access.args[1]
+        return value.op == "to_bits" or (value.op == "load" and value.detail.operand.type == "i32")
+    return True
+
+
+def _as_loaded(value: Expr, load: Expr) -> Expr:
+    """Moves take floats as their bits."""
+    if load.detail.operand.type == "f16":
+        return as_f16(value)
+    return value if value.kind == load.kind else from_bits(value) if load.kind == "float" else to_bits(value)
+
+
+def _as_guest(shift: int) -> Callable[[Expr], Expr]:
+    def moved(expr: Expr) -> Expr:
+        if expr.op == "near_edges":  # the host's interior is another
+            return expr.args[0]
+        if isinstance(expr.detail, Access) and (operand := expr.detail.operand).slot != FAULT:
+            return Expr(expr.op, expr.kind, *expr.args, detail=Access(_shifted(operand, shift)))
+        return expr
+
+    return moved
+
+
+def _shifted(operand: Operand, shift: int) -> Operand:
+    return replace(operand, slot=operand.slot + shift)

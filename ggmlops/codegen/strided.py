@@ -1,0 +1,286 @@
+"""What a node is lowered to: tasks, and the memory that they work on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import and_
+from typing import NamedTuple, Protocol, TypeVar
+
+from ..core.arrays import aligned
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, QUANTISED, TYPES
+from ..runtime.backend import Call, Region
+from .expr import (
+    COLUMN,
+    INDEX,
+    ROW,
+    Expr,
+    Kind,
+    Value,
+    arg,
+    lift,
+    maximum,
+    minimum,
+    near_edges,
+    stride,
+    to_float,
+    to_int,
+    where,
+)
+
+DST, SCRATCH, FAULT = -1, -2, -3  # slots; a source's slot is its position
+CONSTANT = -(2**20)  # of an operand that brings its own memory; far off, since fusion shifts slots
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`size` elements of a type, `offset` bytes into a slot. A kernel gets a pointer for each."""
+
+    slot: int
+    type: str
+    size: int
+    offset: int = 0
+
+    def region(self, call: Call) -> Region:
+        base = (*call.src, call.fault, call.scratch, call.dst)[self.slot]
+        assert base is not None
+        return base.moved(self.offset)
+
+
+class Task(Protocol):
+    """One launch. A backend's hand-written kernels define their own kinds."""
+
+    @property
+    def operands(self) -> Sequence[Operand]: ...
+
+    def __hash__(self) -> int: ...
+
+
+Lowering = Callable[[Tensor], Sequence[Task]]
+LOWERINGS: dict[str, Lowering] = {}
+_AnyLowering = TypeVar("_AnyLowering", bound=Lowering)
+
+
+def lowers(ops: str) -> Callable[[_AnyLowering], _AnyLowering]:
+    """Register the shared lowering of some ops, separated by spaces."""
+
+    def register(lowering: _AnyLowering) -> _AnyLowering:
+        LOWERINGS.update(dict.fromkeys(ops.split(), lowering))
+        return lowering
+
+    return register
+
+
+class Access(NamedTuple):
+    """The detail of a load or a store, whose arguments end with an optional condition."""
+
+    operand: Operand
+    # Set if the load is transposed: packed from row to row, and this far apart from column to column.
+    pitch: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An operand with axes. Strides count elements, or the blocks of a quantised type."""
+
+    operand: Operand
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_aligned: bool = True  # whether it starts on a multiple of 16 bytes
+
+    @classmethod
+    def of(cls, slot: int, tensor: Tensor) -> Strided:
+        size = tensor.layout.nbytes // TYPES[tensor.type].size
+        layout = tensor.layout
+        return cls(Operand(slot, tensor.type, size), layout.ne, layout.strides, tensor.view_offs % 16 == 0)
+
+    @classmethod
+    def scratch(cls, type: str, sizes: Sequence[int], offset: int = 0) -> Strided:
+        strides = tuple(math.prod(sizes[:axis]) for axis in range(len(sizes)))
+        return cls(Operand(SCRATCH, type, math.prod(sizes), offset), tuple(sizes), strides)
+
+    @property
+    def block(self) -> int:
+        """Elements in a block. Blocks run along the first axis, which must therefore stay the first."""
+        return TYPES[self.operand.type].block
+
+    @property
+    def bits(self) -> Strided:
+        """As integers of the same width: a move keeps every bit, and one kernel serves several types.
+
+        A block becomes several integers, on a new first axis.
+        """
+        if self.block > 1:
+            size = TYPES[self.operand.type].size
+            width = math.gcd(size, 4)
+            count, sizes = size // width, (self.sizes[0] // self.block, *self.sizes[1:])
+            operand = replace(self.operand, type=f"i{8 * width}", size=self.operand.size * count)
+            return Strided(operand, (count, *sizes), (1, *(count * n for n in self.strides)), self.is_aligned)
+        return replace(self, operand=replace(self.operand, type=f"i{8 * TYPES[self.operand.type].size}"))
+
+    @property
+    def words(self) -> Strided | None:
+        """Packed rows of a narrow type as i32, if each is whole words: moves of those are wider."""
+        per_word, (width, *heights) = 4 // TYPES[self.operand.type].size, self.sizes
+        if per_word < 2 or self.strides[0] != 1 or not self.is_aligned:
+            return None
+        if any(count % per_word for count in (width, *self.strides[1:])):
+            return None
+        operand = replace(self.operand, type="i32", size=self.operand.size // per_word)
+        return Strided(
+            operand, (width // per_word, *heights), (1, *(n // per_word for n in self.strides[1:]))
+        )
+
+    def with_axes(self, axes: Sequence[tuple[int, int]]) -> Strided:
+        """The same memory with other (size, stride) pairs."""
+        return replace(self, sizes=tuple(n for n, _ in axes), strides=tuple(step for _, step in axes))
+
+    def part(self, axis: int, start: int, size: int) -> Strided:
+        """`size` positions of one axis, from `start` on."""
+        skipped, whole = (start if axis else start // self.block) * self.strides[axis], self.operand
+        nbytes = skipped * TYPES[whole.type].size
+        operand = replace(whole, size=whole.size - skipped, offset=whole.offset + nbytes)
+        sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
+        return Strided(operand, sizes, self.strides, self.is_aligned and nbytes % 16 == 0)
+
+    @property
+    def axes(self) -> list[tuple[int, int]]:
+        return list(zip(self.sizes, self.strides, strict=True))
+
+    @property
+    def moves(self) -> tuple[int, ...]:
+        """The strides, with 0 for each outer axis of one position, which then spoils no alignment."""
+        return (self.strides[0], *(0 if n == 1 else step for n, step in self.axes[1:]))
+
+    @property
+    def turned(self) -> Strided:
+        """With the first two axes swapped."""
+        columns, rows, *outer = self.axes
+        return self.with_axes([rows, columns, *outer])
+
+    @cached_property
+    def _steps(self) -> list[int | Expr]:
+        # Which axes are packed or repeated belongs to the layout that a kernel is compiled for.
+        return [step if step in (0, 1) else stride(step) for step in self.strides]
+
+    @cached_property
+    def _limits(self) -> list[Expr]:
+        # Made once, since a compiler shares the work between taps only where it sees the same argument.
+        return [arg(n) for n in self.sizes]
+
+    def nearest(self, index: Sequence[Expr], axes: Sequence[int]) -> list[Expr]:
+        """The index, moved to the nearer edge on those of these axes where it lies outside."""
+        return [
+            minimum(maximum(at, 0), self._limits[axis] - 1) if axis in axes else at
+            for axis, at in enumerate(index)
+        ]
+
+    def address(self, index: Sequence[Value]) -> Expr:
+        pairs = zip(index, self.strides, self._steps, strict=False)
+        terms = [lift(position) * step for position, raw, step in pairs if raw]
+        # The column goes last, so that the rest is worked out once a row.
+        terms.sort(key=lambda term: COLUMN in term.free)
+        return reduce(Expr.__add__, terms) if terms else lift(0)
+
+    def contains(self, index: Sequence[Expr], axes: Sequence[int]) -> Expr | None:
+        """Whether the index lies inside on these axes. Along the columns, it must in the task's interior."""
+        tests = [(index[axis] >= 0) & (index[axis] < self._limits[axis]) for axis in axes]
+        return all_of([near_edges(test, True) if COLUMN in test.free else test for test in tests])
+
+    def load(self, index: Sequence[Value], when: Expr | None = None) -> Expr:
+        """The element, as a float or an integer; 0, with no access to memory, unless `when` holds."""
+        if self.operand.type in QUANTISED:
+            from .decoders import element  # which is written with this class
+
+            return element(self, [lift(position) for position in index], when)
+        is_transposed = when is None and self._is_transposed(index)
+        access = Access(self.operand, lift(self._steps[0]) if is_transposed else None)
+        kind: Kind = "float" if self.operand.type in FLOATS else "int"
+        return Expr("load", kind, self.address(index), *([] if when is None else [when]), detail=access)
+
+    def _is_transposed(self, index: Sequence[Value]) -> bool:
+        if len(self.sizes) < 2 or min(self.sizes[:2]) < 8 or self.strides[0] <= 1 or self.strides[1] != 1:
+            return False
+        outer = [lift(position).free for position in index[2 : len(self.sizes)]]
+        return index[0] is COLUMN and index[1] is ROW and all(free <= set(INDEX[2:]) for free in outer)
+
+    def store(self, index: Sequence[Value], value: Value, when: Expr | None = None) -> Expr:
+        """Write the value, converted with one rounding. Blocks are written whole: see `quantised.encoded`."""
+        assert self.block == 1
+        if self.operand.type in QUANTISED:
+            from .encoders import f8_e4m3  # which is written with this class
+
+            return self.bits.store(index, f8_e4m3(_convert(lift(value), "f32")), when)
+        converted = _convert(lift(value), self.operand.type)
+        args = (self.address(index), converted, *([] if when is None else [when]))
+        return Expr("store", converted.kind, *args, detail=Access(self.operand))
+
+
+def views(node: Tensor) -> list[Strided]:
+    """The result, then the sources that are present."""
+    return [Strided.of(DST, node), *(Strided.of(slot, each) for slot, each in enumerate(node.src) if each)]
+
+
+def optional_view(node: Tensor, slot: int) -> Strided | None:
+    """A source that may be absent."""
+    return Strided.of(slot, node.src[slot]) if any(node.src[slot : slot + 1]) else None
+
+
+def scratch_end(tasks: Sequence[Task]) -> int:
+    """The first aligned offset beyond all the scratch that the tasks use."""
+    used = [each for task in tasks for each in task.operands if each.slot == SCRATCH]
+    return aligned(max((each.offset + each.size * TYPES[each.type].size for each in used), default=0))
+
+
+def all_of(conditions: Sequence[Expr | None]) -> Expr | None:
+    present = [condition for condition in conditions if condition is not None]
+    present.sort(key=lambda condition: COLUMN in condition.free)
+    return reduce(and_, present) if present else None
+
+
+def _convert(value: Expr, type: str) -> Expr:
+    if (value.kind == "float") == (type in FLOATS):
+        return value
+    if value.kind == "float":
+        inside = where(value.equals(value), maximum(value, -(2.0**31)), 0)
+        return where(value >= 2.0**31, 2**31 - 1, to_int(where(value >= 2.0**31, 0, inside)))
+    if type == "bf16":  # fold the bits that f32 would round away into one, so that only bf16 rounds
+        sticky = (value & -256) | where((value & 255).equals(0), 0, 256)
+        value = where((value < 2**24) & (value > -(2**24)), value, sticky)
+    return to_float(value)
+
+
+class Map:
+    """Stores for each position in a box. Axis 0 is the column, and the others number the rows."""
+
+    def __init__(
+        self, sizes: Sequence[int], *stores: Expr, interior: range | None = None, only_if: Expr | None = None
+    ) -> None:
+        self.sizes = (*sizes, 1, 1)[: max(len(sizes), 2)]
+        self.stores = stores
+        self.interior = interior  # columns that need none of the formula's `near_edges` care
+        # Of the axes after the row, in a task that reduces no rows: planes where it is false may be left out.
+        self.only_if = only_if
+        seen: dict[Expr, None] = {}
+        pending = [*stores] if only_if is None else [*stores, only_if]
+        while pending:
+            if (expr := pending.pop()) not in seen:
+                seen[expr] = None
+                pending += expr.args
+        accesses = [expr for expr in seen if expr.op in ("load", "store")]
+        self.operands: list[Operand] = list(dict.fromkeys(expr.detail.operand for expr in accesses))
+        self.loads = [expr for expr in accesses if expr.op == "load"]
+        self.transposed = [expr for expr in accesses if expr.detail.pitch is not None]
+        self.reductions = [expr for expr in seen if expr.op in ("over_row", "running_sum")]
+        self.scans_rows = any(expr.op == "running_sum" for expr in self.reductions)
+        self.reduces_rows = bool(self.reductions)
+        self.has_loops = self.reduces_rows or any(expr.op == "fold" for expr in seen)
+        self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
+        self.rows = math.prod(self.sizes[1:])
+        self.elements = self.rows * self.sizes[0]
+        largest = max(self.elements, *(operand.size for operand in self.operands))
+        # The margin is for the lanes that a tile holds beyond the edge.
+        self.needs_64_bits = largest > 2**31 - 2**20 or any(each.type == "i64" for each in self.operands)

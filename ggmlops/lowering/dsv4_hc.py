@@ -1,0 +1,71 @@
+"""DeepSeek V4's hyper-connections."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+
+from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold_several, long_sum, maximum, real
+from ..codegen.functions import exp, sigmoid
+from ..codegen.strided import Map, lowers, views
+from ..core.tensor import Tensor
+from ..ops.dsv4_hc import STREAMS
+
+# A matrix is a flat list. These are its places along axis 0, and along axis 1.
+_ACROSS = [range(k * STREAMS, (k + 1) * STREAMS) for k in range(STREAMS)]
+_DOWN = [range(k, STREAMS**2, STREAMS) for k in range(STREAMS)]
+
+
+def _normalised(matrix: Sequence[Expr], lines: Sequence[range], eps: Expr | int) -> list[Expr]:
+    result = list(matrix)
+    for line in lines:
+        scale = 1 / (reduce(add, (matrix[k] for k in line)) + eps)
+        for k in line:
+            result[k] = matrix[k] * scale
+    return result
+
+
+@lowers("DSV4_HC_COMB")
+def comb(node: Tensor) -> list[Map]:
+    """A token is a column, and its whole matrix stays in registers."""
+    (dst, mixes, scale, base), eps = views(node), real(node.params.eps)
+    places = range(2 * STREAMS, mixes.sizes[0])
+    logits = [fma(mixes.load([k, COLUMN]), scale.load([2]), base.load([k])) for k in places]
+    tops = [reduce(maximum, (logits[k] for k in line)) for line in _ACROSS]
+    weights = _normalised([exp(logit - tops[k // STREAMS]) for k, logit in enumerate(logits)], _ACROSS, 0)
+    matrix = fold_several(
+        arg(node.params.n_iter - 1),
+        _normalised([weight + eps for weight in weights], _DOWN, eps),
+        lambda matrix, _: _normalised(_normalised(matrix, _ACROSS, eps), _DOWN, eps),
+    )
+    stores = [dst.store([k % STREAMS, k // STREAMS, COLUMN], value) for k, value in enumerate(matrix)]
+    return [Map([node.ne[2]], *stores)]
+
+
+@lowers("DSV4_HC_PRE")
+def pre(node: Tensor) -> list[Map]:
+    dst, x, weights = views(node)
+
+    def add_stream(so_far: Expr, k: Expr) -> Expr:
+        weight = sigmoid(weights.load([COLUMN, k, ROW])) if node.params.gated else weights.load([k, ROW])
+        return fma(x.load([COLUMN, k, ROW]), weight, so_far)
+
+    value = long_sum(arg(x.sizes[1]), x.sizes[1], add_stream) * real(node.params.scale)
+    return [Map(dst.sizes[:2], dst.store(INDEX[:2], value))]
+
+
+@lowers("DSV4_HC_POST")
+def post(node: Tensor) -> list[Map]:
+    (dst, x, residual, weights, *mixing), (width, streams, tokens, _) = views(node), node.ne
+
+    def store(stream: Expr | int, token: Expr, count: Expr | int) -> Expr:
+        def add_stream(so_far: Expr, k: Expr) -> Expr:
+            return fma(residual.load([COLUMN, k, token]), mixing[0].load([stream, k, token]), so_far)
+
+        index, spread = [COLUMN, stream, token], x.load([COLUMN, token]) * weights.load([stream, token])
+        return dst.store(
+            index, long_sum(count, streams, add_stream, spread) if mixing else spread + residual.load(index)
+        )
+
+    if streams == STREAMS:  # all at once, so that each source is read once
+        return [Map([width, tokens], *(store(stream, ROW, streams) for stream in range(streams)))]
+    return [Map([width, streams, tokens], store(ROW, INDEX[2], arg(streams)))]

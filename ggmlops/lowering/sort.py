@@ -1,0 +1,186 @@
+"""The sorting family, in stages that give each element a thread of its own.
+
+A stage merges sorted runs: an element finds its place by counting, in each run of its group, those that go
+before it. The first stage starts from runs of one. For TOP_K, only the head of each merged run is kept.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..codegen.elementwise import elementwise
+from ..codegen.expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum, over_row, stride, where
+from ..codegen.strided import Map, Strided, lowers, optional_view, views
+from ..core.arrays import aligned
+from ..core.tensor import Tensor
+
+# The bits of a float type without the sign, and those of its infinity.
+MAGNITUDES = {"f32": (0x7FFFFFFF, 0x7F800000), "f16": (0x7FFF, 0x7C00), "bf16": (0x7FFF, 0x7F80)}
+_ONE_STAGE, _FIRST_RUN, _RUNS_MERGED = 256, 32, 4
+ARGMAX_PART = 4096
+_LAST = 2**31 - 1  # after every key and every index
+_OUTER = INDEX[1:4]
+
+
+@dataclass(frozen=True)
+class _Entries:
+    """Rows of keys, which ascend in the order wanted, and the index in the source that each came from."""
+
+    count: int
+    key: Callable[..., Expr]  # (position, outer indices, when=None)
+    index: Callable[..., Expr]
+
+    @classmethod
+    def of(cls, src: Strided, descends: bool) -> "_Entries":
+        (magnitude, infinity), words = MAGNITUDES[src.operand.type], src.bits
+
+        def key(*place: Expr, when: Expr | None = None) -> Expr:
+            bits = words.load(place, when)
+            size = bits & magnitude
+            low, high = (size, 0 - size) if descends else (0 - size, size)
+            return where(
+                size > infinity, -infinity - 1 if descends else infinity + 1, where(bits < 0, low, high)
+            )
+
+        return cls(src.sizes[0], key, lambda position, *outer, when=None: position)
+
+
+def _reader(tensor: Strided) -> Callable[..., Expr]:
+    return lambda *at, when=None: tensor.load(at, when)
+
+
+class _Spare:
+    """Scratch memory for the entries that a stage writes: two halves, used in turn."""
+
+    def __init__(self, outer: tuple[int, ...]) -> None:
+        self._outer, self._size, self._turn = outer, 0, 1
+
+    def take(self, count: int) -> tuple[_Entries, Strided, Strided]:
+        sizes = (count, *self._outer)
+        self._size = self._size or aligned(4 * Strided.scratch("i32", sizes).operand.size)  # none is larger
+        self._turn = 1 - self._turn
+        keys, indices = (Strided.scratch("i32", sizes, (2 * self._turn + k) * self._size) for k in range(2))
+        return _Entries(count, _reader(keys), _reader(indices)), keys, indices
+
+
+def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Expr]:
+    """The group of `runs` runs that this column is in, and its rank there."""
+    count, length, end = arg(entries.count), arg(run), arg(entries.count - 1)
+    group = 0 if run * runs >= entries.count else COLUMN // arg(run * runs)
+    first = lift(0) if isinstance(group, int) else group * arg(run * runs)
+
+    def goes_before(position: Expr, stop: Expr) -> Expr:
+        other = entries.key(minimum(position, end), *_OUTER)
+        return (position < stop) & ((other < key) | (other.equals(key) & (position < COLUMN)))
+
+    def add_run(rank: Expr, k: Expr) -> Expr:
+        if run == 1:
+            return rank + where(goes_before(first + k, count), 1, 0)
+        start, halvings = first + k * length, run.bit_length()
+        stop, top = minimum(start + length, count), arg(1 << (halvings - 1))
+
+        def halve(found: Expr, level: Expr) -> Expr:
+            further = found + (top >> level)
+            return where(goes_before(start + further - 1, stop), further, found)
+
+        return rank + fold(arg(halvings), 0, halve)
+
+    return group, fold(arg(runs), 0, add_run)
+
+
+def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
+    """The index of each row's first entry. A long row goes in parts, and then their winners do."""
+    tasks: list[Map] = []
+    spare, outer = _Spare(dst.sizes[1:]), INDEX[2:5]
+    while True:
+        width = min(entries.count, part)
+        parts = -(-entries.count // width)
+        position = INDEX[1] * stride(width) + COLUMN
+        exists = position < stride(entries.count) if entries.count % width else None
+        key = entries.key(position, *outer, when=exists)
+        key = key if exists is None else where(exists, key, _LAST)
+        least = 0 - over_row("max", 0 - key)
+        found = entries.index(position, *outer, when=exists)
+        index = 0 - over_row("max", where(key.equals(least), 0 - found, -_LAST))
+        sizes, at = (width, parts, *dst.sizes[1:]), INDEX[1:5]
+        if parts == 1:
+            return [*tasks, Map(sizes, dst.store(at, index))]
+        entries, keys, indices = spare.take(parts)
+        tasks.append(Map(sizes, keys.store(at, least), indices.store(at, index)))
+
+
+def descends(node: Tensor) -> bool:
+    return bool(node.params.get("order", "desc") == "desc")
+
+
+def sort_views(node: Tensor) -> tuple[Strided, Strided]:
+    """The result, with a row for each row of the source, and the source."""
+    dst, src = views(node)
+    return dst.with_axes([(1, 1), *dst.axes[:3]]) if node.op.name == "ARGMAX" else dst, src
+
+
+@lowers("ARGMAX ARGSORT TOP_K")
+def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
+    dst, src = sort_views(node)
+    entries, (wanted, *outer) = _Entries.of(src, descends(node)), dst.sizes
+    if wanted == 1:
+        return _largest(dst, entries, argmax_part)
+    tasks: list[Map] = []
+    spare = _Spare(dst.sizes[1:])
+    run, runs = 1, entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN
+    while True:
+        key, index = entries.key(*INDEX[:4]), entries.index(*INDEX[:4])
+        group, rank = _place(entries, key, run, runs)
+        sizes, kept = (entries.count, *outer), min(run * runs, wanted)
+        is_kept = rank < arg(kept)
+        if isinstance(group, int):
+            return [*tasks, Map(sizes, dst.store([rank, *_OUTER], index, is_kept))]
+        groups, rest = divmod(entries.count, run * runs)
+        entries, keys, indices = spare.take(groups * kept + min(rest, kept))
+        at = [group * arg(kept) + rank, *_OUTER]
+        tasks.append(Map(sizes, keys.store(at, key, is_kept), indices.store(at, index, is_kept)))
+        run, runs = kept, min(_RUNS_MERGED, -(-entries.count // kept))
+
+
+@lowers("TOP_K_MASK")
+def top_k_mask(node: Tensor, ored: type[Map] | None = None) -> list[Map]:
+    """Fill with -inf, and then copy the kept cells. Threads that share a cell write the same value.
+
+    `ored` is a kind of Map whose stores set bits. Then each kept cell is only marked, and the whole mask is
+    passed over in order. Its rows must divide into 32 parts, each of which has one bit of the marks.
+    """
+    dst, mask, picks, *_ = views(node)
+    score, blocks, extra = (optional_view(node, slot) for slot in (2, 3, 4))
+    member, outer, part = INDEX[1], INDEX[2:5], dst.sizes[0] // 32
+    marks = Strided.scratch("i32", [part, *dst.sizes[1:]])
+    heights = list(zip(mask.sizes[1:], dst.sizes[1:], strict=True))
+
+    def tiled(row: Sequence[Expr]) -> list[Expr]:
+        return [i if m == n else i % arg(m) for i, (m, n) in zip(row, heights, strict=True)]
+
+    def below(value: Expr, count: int) -> Expr:
+        return (value >= 0) & (value < arg(count))
+
+    def keep(cell: Expr, is_live: Expr | None, columns: int, members: int = 1) -> Map:
+        exists = below(cell, dst.sizes[0]) if is_live is None else below(cell, dst.sizes[0]) & is_live
+        sizes = (columns, members, *dst.sizes[1:])
+        if ored:
+            return ored(sizes, marks.store([cell % arg(part), *outer], lift(1) << cell // arg(part), exists))
+        value = mask.bits.load([cell, *tiled(outer)], exists)
+        return Map(sizes, dst.bits.store([cell, *outer], value, exists))
+
+    tasks = [elementwise(marks, [], lambda: 0) if ored else elementwise(dst, [], lambda: -float("inf"))]
+    if all(each.operand.size for each in (picks, score, blocks) if each):
+        pick = picks.load([COLUMN, *outer])
+        is_live = below(pick, blocks.sizes[1] if blocks else (score or dst).sizes[0])
+        if score:
+            is_live &= score.load([pick, *outer], is_live) > -float("inf")
+        cell = blocks.load([member, pick], is_live) if blocks else pick
+        tasks.append(keep(cell, is_live, picks.sizes[0], blocks.sizes[0] if blocks else 1))
+    if extra and extra.operand.size:
+        tasks.append(keep(extra.load([COLUMN, *outer]), None, extra.sizes[0]))
+    if ored:
+        (magnitude, infinity), cell = MAGNITUDES[dst.operand.type], INDEX[1] * stride(part) + COLUMN
+        is_kept = (marks.load([COLUMN, *outer]) >> INDEX[1] & 1) > 0
+        value = where(is_kept, mask.bits.load([cell, *tiled(outer)]), infinity + ~magnitude)
+        tasks.append(Map((part, 32, *dst.sizes[1:]), dst.bits.store([cell, *outer], value)))
+    return tasks

@@ -1,0 +1,164 @@
+"""The products of sparse models: with chosen experts, and the scores by which keys are chosen."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, QUANTISED, Array
+from .common.samples import permuted, unlisted, windowed
+from .leaves import new_tensor, tensor
+from .matmul import MUL_MAT, divides, rounded_to_weights, unless_transposed
+
+__all__ = ["lightning_indexer", "mul_mat_id"]
+
+
+def _infer_experts(draft: Draft) -> Result:
+    a, b, ids = draft.src
+    require_type("as", a.type, FLOATS + QUANTISED)
+    require_type("b", b.type, FLOATS)
+    require_type("ids", ids.type, ["i32"])
+    require(a.ne[3] == 1, f"as must have ne [K,M,E], got {a.layout}")
+    require(ids.ne[2:] == (1, 1), f"ids must have ne [U,T], got {ids.layout}")
+    (used, tokens), k = ids.ne[:2], a.ne[0]
+    fits = (b.ne[0], *b.ne[2:]) == (k, tokens, 1) and divides(b.ne[1], used)
+    require(fits, f"b must have ne [{k},R,{tokens}], where R divides {used}, got {b.layout}")
+    require(a.ne[2] or not used * tokens, f"as has no experts to choose from: {a.layout}")
+    return Result("f32", (a.ne[1], used, tokens))
+
+
+def _reference_experts(node: Tensor, a: Array, b: Array, ids: Array) -> Array:
+    result = np.zeros(node.ne[::-1])
+    for expert, matrix in enumerate(a[0]):
+        tokens, slots = np.nonzero(ids[0, 0] == expert)
+        result[0, tokens, slots] = b[0, tokens, slots % b.shape[2]] @ matrix.T
+    return result
+
+
+def _draw_experts(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    """Distinct for each token where they can be, as a router's are: some of ggml's kernels count on it."""
+    (used, tokens), experts = node.src[2].ne[:2], max(node.src[0].ne[2], 1)
+    choices = np.tile(np.arange(max(experts, used)) % experts, (tokens, 1))
+    return {2: random.permuted(choices, axis=1)[:, :used]}
+
+
+def _layer(type: str, k: int, m: int, experts: int, used: int, tokens: int, rows: int = 1) -> Tensor:
+    ids = new_tensor("i32", [used, tokens])
+    return mul_mat_id(new_tensor(type, [k, m, experts]), new_tensor("f32", [k, rows, tokens]), ids)
+
+
+def _expert_samples() -> Iterator[Tensor]:
+    for type in ("f16", "q8_0"):
+        yield from (_layer(type, 96, 37, 5, 2, tokens, rows) for tokens, rows in ((1, 1), (3, 2), (19, 1)))
+    yield _layer("iq4_nl", 64, 5, 4, 2, 1)
+    yield _layer("f32", 33, 2, 3, 4, 70, 2)  # more pairs than are counted together
+    for tokens in (2, 19):
+        b, ids = windowed("f16", [40, 2, tokens]), permuted("i32", [2, tokens])
+        yield mul_mat_id(windowed("bf16", [40, 21, 3]), b, ids, prec_src="f32")
+    crowded = tensor(np.full((20, 2), 6), "i32")  # one expert has several bands, and the rest none
+    yield mul_mat_id(new_tensor("f16", [96, 37, 8]), new_tensor("f32", [96, 2, 20]), crowded)
+    yield from (_layer("f32", k, 3, 4, 2, tokens) for k, tokens in ((0, 2), (8, 0)))
+
+
+MUL_MAT_ID = registry.add(
+    Op(
+        "MUL_MAT_ID",
+        "Each token's rows in b [K,R,T] times the matrices in as [K,M,E] that ids [U,T] names: f32 [M,U,T].",
+        ("as", "b", "ids"),
+        _infer_experts,
+        _reference_experts,
+        _expert_samples,
+        params=tuple(param for param in MUL_MAT.params if param.name != "hint"),
+        types=(*FLOATS, *QUANTISED, "i32"),
+        tolerance=5e-4,
+        draw=_draw_experts,
+        unread=lambda node, a, b, ids: {0: unlisted(a.shape[1], ids.ravel())[:, None, None]},
+        rounds=rounded_to_weights,
+        beyond_ggml=unless_transposed,
+        benchmarks=lambda: [
+            _layer(type, 2048, 768, 32, 8, tokens) for type in ("f16", "q4_K") for tokens in (1, 256)
+        ],
+        touches=lambda node: {0: node.src[2].layout.count / max(node.src[0].ne[2], 1)},
+        fault=lambda node, index: f"the index {index} is outside the {node.src[0].ne[2]} experts of as",
+    )
+)
+
+
+def mul_mat_id(
+    as_: Tensor, b: Tensor, ids: Tensor, *, prec_acc: str = "default", prec_src: str = "default"
+) -> Tensor:
+    """`y[:,u,t] = as_[:,:,ids[u,t]] @ b[:, u % R, t]`, for `as_` `[K,M,E]` and `b` `[K,R,T]`: f32 `[M,U,T]`.
+
+    Types and precision are as in `mul_mat`. An index that names no expert reads nothing outside `as_`, and
+    the plan raises a GraphError when it is waited for or its results are read.
+    """
+    return MUL_MAT_ID(as_, b, ids, prec_acc=prec_acc, prec_src=prec_src)
+
+
+def _infer_indexer(draft: Draft) -> Result:
+    q, k, weights, mask = draft.src
+    for name, source in (("q", q), ("weights", weights), ("mask", mask)):
+        require_type(name, source.type, FLOATS)
+    (size, heads, tokens, streams), keys = q.ne, k.ne[2]
+    require(k.ne == (size, 1, keys, streams), f"k must have ne [{size},1,N,{streams}], got {k.layout}")
+    wanted = (heads, tokens, 1, streams)
+    require(weights.ne == wanted, f"weights must have ne {list(wanted)}, got {weights.layout}")
+    fits = mask.ne[:3] == (keys, tokens, 1) and divides(mask.ne[3], streams)
+    require(fits, f"mask must have ne [{keys},{tokens},1,S], where S divides {streams}, got {mask.layout}")
+    return Result("f32", (keys, tokens, 1, streams))
+
+
+def _reference_indexer(node: Tensor, q: Array, k: Array, weights: Array, mask: Array) -> Array:
+    result = np.tile(mask, (len(q) // len(mask), 1, 1, 1))
+    for stream, token in np.ndindex(q.shape[:2]):
+        scores = np.maximum(k[stream, :, 0] @ q[stream, token].T, 0)
+        row = result[stream, 0, token]
+        row += np.where(row == -np.inf, 0, scores @ weights[stream, 0, token])  # a masked key may be NaN
+    return result
+
+
+def _indexer(k: Tensor, heads: int, tokens: int, masks: int = 1, type: str = "f32") -> Tensor:
+    size, _, keys, streams = k.ne
+    make = new_tensor if type == "f32" else windowed
+    q, weights = make(type, [size, heads, tokens, streams]), make(type, [heads, tokens, 1, streams])
+    return lightning_indexer(q, k, weights, make("f16", [keys, tokens, 1, masks]))
+
+
+def _indexer_samples() -> Iterator[Tensor]:
+    yield from (_indexer(new_tensor(type, [64, 1, 37, 4]), 5, 3, 2) for type in ("f32", "f16", "q8_0"))
+    yield _indexer(permuted("bf16", [33, 1, 21, 2], (2, 1, 0, 3)), 4, 1, type="bf16")
+    for size, keys, heads in ((2, 65536, 16), (0, 4, 2), (4, 0, 2), (4, 4, 0)):
+        yield _indexer(new_tensor("f32", [size, 1, keys]), heads, 3)
+
+
+def _unless_ggmls_types(node: Tensor) -> str | None:
+    q, _, weights, mask = node.src
+    is_usual = (q.type, weights.type, mask.type) == ("f32", "f32", "f16")
+    return None if is_usual else "ggml's q and weights are f32, and its mask is f16"
+
+
+LIGHTNING_INDEXER = registry.add(
+    Op(
+        "LIGHTNING_INDEXER",
+        "A score for each key and token: the weighted sum over heads of relu(q . k), plus the mask.",
+        ("q", "k", "weights", "mask"),
+        _infer_indexer,
+        _reference_indexer,
+        _indexer_samples,
+        types=FLOATS + QUANTISED,
+        tolerance=1e-6,
+        rounds=lambda node: {0: "f32" if node.src[1].type in ("f32", "bf16") else "f16"},
+        beyond_ggml=_unless_ggmls_types,
+        benchmarks=lambda: [_indexer(new_tensor("f16", [128, 1, 4096]), 64, tokens) for tokens in (1, 64)],
+    )
+)
+
+
+def lightning_indexer(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
+    """DeepSeek's scores for sparse attention: `mask[n,t] + sum of weights[h,t] * relu(q[:,h,t] . k[:,0,n])`.
+
+    `q` `[D,H,T,S]`, `k` `[D,1,N,S]`, `weights` `[H,T,1,S]` and `mask` `[N,T,1,S]`, which is tiled over S,
+    give f32 `[N,T,1,S]`. If `k` is f16 or quantised, a kernel may round both to f16's precision.
+    """
+    return LIGHTNING_INDEXER(q, k, weights, mask)

@@ -1,0 +1,209 @@
+"""A tensor with a part replaced or added to: SET, ACC and ADD_ID."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from ..core.layout import Layout
+from ..core.params import Param, Params
+from ..core.tensor import Tensor
+from ..core.types import FLOATS, PLAIN, TYPES, Array
+from .common.samples import ORDINARY, few_sources, layouts, permuted, unlisted, windowed
+from .leaves import new_tensor
+
+__all__ = [
+    "acc",
+    "acc_inplace",
+    "add_id",
+    "set",
+    "set_1d",
+    "set_1d_inplace",
+    "set_2d",
+    "set_2d_inplace",
+    "set_inplace",
+]
+
+_PARAMS = (
+    *(Param(name, word, default=0, minimum=0) for word, name in enumerate(("nb1", "nb2", "nb3", "offset"))),
+    Param("inplace", 4, "bool", False),
+)
+
+
+def patch_layout(a: Tensor, b: Tensor, params: Params) -> Layout:
+    """Where the elements of `b` go, from the byte `offset` of the packed result on."""
+    return Layout.of(a.type, b.ne, [TYPES[a.type].size, params.nb1, params.nb2, params.nb3])
+
+
+def _infer_patch(draft: Draft) -> Result:
+    (a, b), offset = draft.src, draft.params.offset
+    require(a.type == b.type or (a.type in FLOATS and b.type in FLOATS), f"cannot put {b.type} into {a.type}")
+    patch, size = patch_layout(a, b, draft.params), TYPES[a.type].size
+    require(offset % size == 0, f"offset must be a multiple of {size} bytes, got {offset}")
+    require(not patch.may_overlap_itself, f"the strides make elements of b overlap: {patch}")
+    end, room = offset + patch.nbytes, a.layout.packed_bytes
+    require(end <= room, f"{patch} at offset={offset} ends at byte {end}, beyond the {room} bytes of a")
+    is_packed = a.layout.is_contiguous or not draft.params.inplace
+    require(is_packed, f"in place, a must be contiguous, got {a.layout}; use cpy into a view")
+    return Result.like(a)
+
+
+def _reference_patch(node: Tensor, a: Array, b: Array) -> Array:
+    p, size = node.params, TYPES[node.type].size
+    i3, i2, i1, i0 = np.ix_(*map(range, b.shape))
+    places = (p.offset + i3 * p.nb3 + i2 * p.nb2 + i1 * p.nb1) // size + i0
+    result = a.flatten()
+    result[places] = b + result[places] if node.op is ACC else b
+    return result.reshape(a.shape)
+
+
+def _at(op: Op, a: Tensor, b: Tensor, *corner: int, inplace: bool = False) -> Tensor:
+    """With `b` as a box in `a`, from the position `corner` on."""
+    nb = Layout.of(a.type, a.ne).nb
+    offset = sum(start * step for start, step in zip(corner, nb, strict=False))
+    return op(a, b, nb1=nb[1], nb2=nb[2], nb3=nb[3], offset=offset, inplace=inplace)
+
+
+def _patch_samples(name: str) -> Iterator[Tensor]:
+    op, box = registry[name], (7, 3, 2, 2)
+    a = new_tensor("f32", ORDINARY)
+    yield from (_at(op, each, new_tensor(each.type, each.ne)) for each in few_sources())
+    yield from (_at(op, a, b, 3, 1, 2, 1) for b in layouts("f32", box))
+    yield _at(op, a, new_tensor("f32", box), 1, 2, inplace=True)
+    yield _at(op, a, new_tensor("f16", box), 1, 2)
+    yield _at(op, a, new_tensor("f32", [0]), 5)
+    yield op(a, new_tensor("f32", [3, 4, 5]), nb1=400, nb2=16, nb3=0, offset=12)
+    if op is SET:
+        yield from (_at(op, new_tensor(t, ORDINARY), new_tensor(t, box), 1) for t in ("i8", "i32", "i64"))
+        yield from (form(a, new_tensor("f32", [33]), 20) for form in (set_1d, set_1d_inplace))
+        yield from (form(a, new_tensor("f32", [3, 4]), 80, 8) for form in (set_2d, set_2d_inplace))
+
+
+def _patch_beyond_ggml(node: Tensor) -> str | None:
+    a, b = node.src
+    if node.op is ACC and not (a.type == b.type == "f32" and a.layout.is_contiguous):
+        return f"ggml's ACC needs f32 and a contiguous a, not {a.layout} and {b.layout}"
+    return "ggml needs an offset below 1 GiB" if node.params.offset >= 2**30 else None
+
+
+def _patch(name: str, summary: str, types: tuple[str, ...], tolerance: float) -> Op:
+    op: Op = Op(
+        name,
+        summary,
+        ("a", "b"),
+        _infer_patch,
+        _reference_patch,
+        partial(_patch_samples, name),
+        params=_PARAMS,
+        types=types,
+        tolerance=tolerance,
+        beyond_ggml=_patch_beyond_ggml,
+        benchmarks=lambda: [_at(op, new_tensor("f32", [4096, 4096]), new_tensor("f32", [4096, 576]), 0, 35)],
+        has_inplace=True,
+    )
+    return registry.add(op)
+
+
+ACC = _patch("ACC", "a, with b added to the part that the strides and the offset describe.", FLOATS, 1e-7)
+SET = _patch("SET", "a, with b in the part that the strides and the offset describe.", PLAIN, 0)
+
+
+def acc(a: Tensor, b: Tensor, nb1: int, nb2: int, nb3: int, offset: int) -> Tensor:
+    """`a`, with `b` added to a view of it that has the shape of `b`. Strides and offset count bytes."""
+    return ACC(a, b, nb1=nb1, nb2=nb2, nb3=nb3, offset=offset)
+
+
+def acc_inplace(a: Tensor, b: Tensor, nb1: int, nb2: int, nb3: int, offset: int) -> Tensor:
+    """`acc`, written into `a`."""
+    return ACC(a, b, nb1=nb1, nb2=nb2, nb3=nb3, offset=offset, inplace=True)
+
+
+def set(a: Tensor, b: Tensor, nb1: int, nb2: int, nb3: int, offset: int) -> Tensor:
+    """`a`, with `b` in a view of it. Strides and offset count bytes of the result, which is packed."""
+    return SET(a, b, nb1=nb1, nb2=nb2, nb3=nb3, offset=offset)
+
+
+def set_inplace(a: Tensor, b: Tensor, nb1: int, nb2: int, nb3: int, offset: int) -> Tensor:
+    """`set`, written into `a`."""
+    return SET(a, b, nb1=nb1, nb2=nb2, nb3=nb3, offset=offset, inplace=True)
+
+
+def _own_strides(a: Tensor) -> tuple[int, int, int]:
+    require(isinstance(a, Tensor), f"SET: a must be a Tensor, got a {type(a).__name__}; see gg.tensor")
+    require(a.layout.is_contiguous, f"SET: this form takes its strides from a contiguous a, got {a.layout}")
+    return a.nb[1:]
+
+
+def set_1d(a: Tensor, b: Tensor, offset: int) -> Tensor:
+    """`set` with the strides of `a`, which must be contiguous."""
+    return set(a, b, *_own_strides(a), offset)
+
+
+def set_1d_inplace(a: Tensor, b: Tensor, offset: int) -> Tensor:
+    """`set_1d`, written into `a`."""
+    return set_inplace(a, b, *_own_strides(a), offset)
+
+
+def set_2d(a: Tensor, b: Tensor, nb1: int, offset: int) -> Tensor:
+    """`set` with rows `nb1` bytes apart, and beyond that the strides of `a`, which must be contiguous."""
+    return set(a, b, nb1, *_own_strides(a)[1:], offset)
+
+
+def set_2d_inplace(a: Tensor, b: Tensor, nb1: int, offset: int) -> Tensor:
+    """`set_2d`, written into `a`."""
+    return set_inplace(a, b, nb1, *_own_strides(a)[1:], offset)
+
+
+def _infer_add_id(draft: Draft) -> Result:
+    a, b, ids = draft.src
+    for name, source, types in (("a", a, FLOATS), ("b", b, FLOATS), ("ids", ids, ["i32"])):
+        require_type(name, source.type, types)
+    fits = b.ne[0] == a.ne[0] and b.ne[1] > 0 and b.ne[2:] == (1, 1)
+    require(fits, f"b must be a matrix with rows of {a.ne[0]}, like those of a, got {b.layout}")
+    require(ids.ne == (*a.ne[1:3], 1, 1), f"ids must have ne [{a.ne[1]},{a.ne[2]}], got {ids.layout}")
+    return Result.like(a)
+
+
+def _unknown_id(node: Tensor, index: int) -> str:
+    return f"the id {index} is neither -1 nor one of the {node.src[1].ne[1]} rows of b"
+
+
+def _reference_add_id(node: Tensor, a: Array, b: Array, ids: Array) -> Array:
+    for index in (ids.min(), ids.max()):
+        require(-1 <= index < node.src[1].ne[1], f"ADD_ID: {_unknown_id(node, index)}")
+    return np.where(ids[0, ..., None] == -1, a, a + b[0, 0][ids[0]])
+
+
+def _with_biases(a: Tensor, experts: int = 6) -> Tensor:
+    return add_id(a, new_tensor(a.type, [a.ne[0], experts]), new_tensor("i32", a.ne[1:3]))
+
+
+def _add_id_samples() -> Iterator[Tensor]:
+    yield from map(_with_biases, few_sources())
+    yield add_id(new_tensor("f32", ORDINARY), permuted("f16", [10, 3]), windowed("i32", [5, 4]))
+
+
+ADD_ID = registry.add(
+    Op(
+        "ADD_ID",
+        "Each row of a plus the row of b that its id names; the id -1 adds nothing.",
+        ("a", "b", "ids"),
+        _infer_add_id,
+        _reference_add_id,
+        _add_id_samples,
+        types=(*FLOATS, "i32"),
+        draw=lambda node, random: {2: random.integers(-1, node.src[1].ne[1], node.src[2].ne[::-1])},
+        benchmarks=lambda: [_with_biases(new_tensor("f32", [2880, 4, 2048]), 32)],
+        unread=lambda node, a, b, ids: {1: unlisted(b.shape[2], ids.ravel())[:, None]},
+        fault=_unknown_id,
+    )
+)
+
+
+def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """`a[:, i, t] + b[:, ids[i, t]]`: the biases of the experts that each token uses.
+
+    The id -1 adds nothing. Any other id outside `b` is an error, as in `get_rows`.
+    """
+    return ADD_ID(a, b, ids)

@@ -1,0 +1,191 @@
+"""The view ops: another layout for the same memory."""
+
+import math
+from collections.abc import Sequence
+
+from ..core.descriptors import Draft, Op, Result, registry, require
+from ..core.layout import Layout, integer
+from ..core.params import Param
+from ..core.tensor import Tensor
+from ..core.types import TYPES
+from .leaves import new_tensor
+
+__all__ = [
+    "permute",
+    "reshape",
+    "reshape_1d",
+    "reshape_2d",
+    "reshape_3d",
+    "reshape_4d",
+    "transpose",
+    "view_1d",
+    "view_2d",
+    "view_3d",
+    "view_4d",
+    "view_tensor",
+]
+
+
+def ne_of(like: Tensor | Sequence[int]) -> Sequence[int]:
+    """The sizes that a shape argument stands for."""
+    return like.ne[: max(like.rank, 1)] if isinstance(like, Tensor) else like
+
+
+def require_same_count(a: Tensor, ne: Sequence[int]) -> None:
+    count = math.prod(ne)
+    require(count == a.layout.count, f"ne={list(ne)} has {count} elements, but a is {a.layout}")
+
+
+def _infer_reshape(draft: Draft) -> Result:
+    (a,) = draft.src
+    require(a.layout.is_contiguous, f"a must be contiguous, got {a.layout}; use gg.cont first")
+    require_same_count(a, draft.wanted_ne())
+    return Result(a.type, draft.wanted_ne())
+
+
+RESHAPE = registry.add(
+    Op("RESHAPE", "The same packed elements in another shape.", ("a",), _infer_reshape, is_view=True)
+)
+
+
+def reshape(a: Tensor, b: Tensor | Sequence[int]) -> Tensor:
+    """View the contiguous `a` in the shape of `b`, a tensor or an `ne` list."""
+    return RESHAPE(a, ne=ne_of(b))
+
+
+def reshape_1d(a: Tensor, ne0: int) -> Tensor:
+    """View the contiguous `a` as one row."""
+    return RESHAPE(a, ne=[ne0])
+
+
+def reshape_2d(a: Tensor, ne0: int, ne1: int) -> Tensor:
+    """View the contiguous `a` with two axes."""
+    return RESHAPE(a, ne=[ne0, ne1])
+
+
+def reshape_3d(a: Tensor, ne0: int, ne1: int, ne2: int) -> Tensor:
+    """View the contiguous `a` with three axes."""
+    return RESHAPE(a, ne=[ne0, ne1, ne2])
+
+
+def reshape_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
+    """View the contiguous `a` with four axes."""
+    return RESHAPE(a, ne=[ne0, ne1, ne2, ne3])
+
+
+def _infer_view(draft: Draft) -> Result:
+    (a,), offset = draft.src, draft.params.offset
+    size, layout = TYPES[a.type].size, Layout.of(a.type, draft.wanted_ne(), draft.nb)
+    require(offset % size == 0, f"offset must be a multiple of {size} bytes for {a.type}, got {offset}")
+    end, available = offset + layout.nbytes, a.root.layout.nbytes - a.view_offs
+    require(
+        end <= available or layout.count == 0,
+        f"{layout} at offset={offset} ends at byte {end}, but a's memory has {available}",
+    )
+    return Result(a.type, draft.wanted_ne(), layout.nb)
+
+
+VIEW = registry.add(
+    Op(
+        "VIEW",
+        "A part of a tensor's memory, by sizes, strides and an offset in bytes.",
+        ("a",),
+        _infer_view,
+        params=(Param("offset", 0, "size", default=0, minimum=0),),
+        is_view=True,
+    )
+)
+
+
+def _view(a: Tensor, ne: list[int], nb: list[int], offset: int) -> Tensor:
+    size = TYPES[a.type].size if isinstance(a, Tensor) else 0
+    return VIEW(a, ne=ne, nb=[size, *nb], offset=offset)
+
+
+def view_tensor(src: Tensor) -> Tensor:
+    """A view of all of `src`, with the same strides."""
+    require(isinstance(src, Tensor), f"view_tensor: needs a Tensor, got a {type(src).__name__}")
+    return VIEW(src, ne=ne_of(src), nb=src.nb)
+
+
+def view_1d(a: Tensor, ne0: int, offset: int = 0) -> Tensor:
+    """`ne0` elements of `a`'s memory, from `offset` bytes on."""
+    return _view(a, [ne0], [], offset)
+
+
+def view_2d(a: Tensor, ne0: int, ne1: int, nb1: int, offset: int = 0) -> Tensor:
+    """A two-axis view of `a`'s memory. The stride and the offset are in bytes."""
+    return _view(a, [ne0, ne1], [nb1], offset)
+
+
+def view_3d(a: Tensor, ne0: int, ne1: int, ne2: int, nb1: int, nb2: int, offset: int = 0) -> Tensor:
+    """A three-axis view of `a`'s memory. The strides and the offset are in bytes."""
+    return _view(a, [ne0, ne1, ne2], [nb1, nb2], offset)
+
+
+def view_4d(
+    a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int, nb1: int, nb2: int, nb3: int, offset: int = 0
+) -> Tensor:
+    """A four-axis view of `a`'s memory. The strides and the offset are in bytes."""
+    return _view(a, [ne0, ne1, ne2, ne3], [nb1, nb2, nb3], offset)
+
+
+def part(a: Tensor, axis: int, start: int, size: int) -> Tensor:
+    """A view of `size` positions of one axis, from `start` on."""
+    if size == a.ne[axis]:
+        return a
+    return VIEW(a, ne=[*a.ne[:axis], size, *a.ne[axis + 1 :]], nb=a.nb, offset=start * a.nb[axis])
+
+
+def strided(layout: Layout, offset: int = 0) -> Tensor:
+    """A stand-in for any tensor of this layout: an input, or a view of one that is just large enough."""
+    if offset == 0 and layout == Layout.of(layout.type, layout.ne):
+        return new_tensor(layout.type, layout.ne)
+    info = TYPES[layout.type]
+    blocks = (layout.nbytes + max(integer(offset, "offset"), 0)) // info.size
+    return VIEW(new_tensor(layout.type, [blocks * info.block]), ne=layout.ne, nb=layout.nb, offset=offset)
+
+
+def _moved(a: Tensor, axes: Sequence[int], rank: int) -> Result:
+    require(axes[0] == 0 or TYPES[a.type].block == 1, f"the blocks of a {a.type} tensor must stay on axis 0")
+    origins = [axes.index(axis) for axis in range(4)]
+    return Result(a.type, [a.ne[origin] for origin in origins[:rank]], [a.nb[origin] for origin in origins])
+
+
+def _infer_permute(draft: Draft) -> Result:
+    (a,), axes = draft.src, list(draft.params.values())
+    require(sorted(axes) == [0, 1, 2, 3], f"the axes must be 0, 1, 2 and 3 in some order, got {axes}")
+    return _moved(a, axes, max(axes[: a.rank], default=-1) + 1)
+
+
+PERMUTE = registry.add(
+    Op(
+        "PERMUTE",
+        "The axes in another order.",
+        ("a",),
+        _infer_permute,
+        params=tuple(Param(f"axis{axis}", axis, default=axis) for axis in range(4)),
+        is_view=True,
+    )
+)
+
+
+def permute(a: Tensor, axis0: int, axis1: int, axis2: int, axis3: int) -> Tensor:
+    """Send axis 0 of `a` to `axis0`, axis 1 to `axis1`, and so on. NumPy's transpose asks the reverse."""
+    return PERMUTE(a, axis0=axis0, axis1=axis1, axis2=axis2, axis3=axis3)
+
+
+TRANSPOSE = registry.add(
+    Op(
+        "TRANSPOSE",
+        "Axes 0 and 1 swapped.",
+        ("a",),
+        lambda draft: _moved(draft.src[0], [1, 0, 2, 3], max(draft.src[0].rank, 2)),
+        is_view=True,
+    )
+)
+
+
+def transpose(a: Tensor) -> Tensor:
+    """Swap axes 0 and 1."""
+    return TRANSPOSE(a)

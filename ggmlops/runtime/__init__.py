@@ -1,0 +1,1 @@
+"""Backends and their devices: what each accepts, how it is found, and where data lives."""
