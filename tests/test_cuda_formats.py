@@ -12,7 +12,7 @@ from ggmlops.codegen.decoders import CODEBOOKS, codebook
 from ggmlops.core.types import QUANTISED, TYPES
 from ggmlops.quants import decode
 from ggmlops.quants.noise import random_blocks
-from ggmlops_cuda_torch.nvrtc import source_of, text_of
+from ggmlops_cuda_torch.kernels.nvrtc import source_of, text_of
 from support import missing
 
 BLOCK_TYPES = [type for type in QUANTISED if TYPES[type].block > 1]

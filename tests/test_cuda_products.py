@@ -122,7 +122,8 @@ def test_weights_that_the_same_run_has_just_written(gpu):
 )
 def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
     need_module("cuda.bindings.nvrtc")
-    from ggmlops_cuda_torch import backend, mmq, mmvq, nvrtc
+    from ggmlops_cuda_torch import backend
+    from ggmlops_cuda_torch.kernels import mmq, mmvq, nvrtc
 
     target = nvrtc.Gpu(architecture, 100, 1024 * kibibytes)
 

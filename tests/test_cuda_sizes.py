@@ -7,8 +7,9 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.runtime.discovery import open_device
-from ggmlops_cuda_torch import backend, patches
-from ggmlops_cuda_torch.tiling import Periodic
+from ggmlops_cuda_torch import backend
+from ggmlops_cuda_torch.kernels import im2col
+from ggmlops_cuda_torch.kernels.map_tiles import Periodic
 from support import need_device
 
 
@@ -25,7 +26,7 @@ def checked_tasks(node):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(patches, "_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(im2col, "_WORTH_A_KERNEL", 0)
     monkeypatch.setattr(backend, "_lowered", {})
 
 

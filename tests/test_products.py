@@ -7,7 +7,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.runtime.discovery import open_device
-from ggmlops_clc.program import GPU
+from ggmlops_clc.kernels.program import GPU
 from support import need_device, run_on
 
 F32_ERROR = 1e-10

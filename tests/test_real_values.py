@@ -11,7 +11,7 @@ from ggmlops.core.types import TYPES
 from ggmlops.lowering import portable
 from ggmlops.quants.noise import random_blocks
 from ggmlops.runtime.discovery import open_device
-from ggmlops_clc import program
+from ggmlops_clc.kernels import program
 from support import INTERPRETER, need_device, run_on
 
 FEW_AND_MANY = pytest.mark.parametrize("columns", [1, 16])

@@ -202,12 +202,12 @@ def test_a_kernel_that_fails_to_build_is_a_device_error(device, monkeypatch):
             whole = package.program_for
             patch.setattr(package, "program_for", lambda *args: replace(whole(*args), source="no kernel"))
         elif device == "cpu-numba":
-            whole = package.maps.native
-            patch.setattr(package.maps, "native", lambda *_: whole(lambda: lambda args, a, b: args.absent))
+            whole = package.map.native
+            patch.setattr(package.map, "native", lambda *_: whole(lambda: lambda args, a, b: args.absent))
         else:
-            whole = package.maps.jit_source
+            whole = package.map.jit_source
             patch.setattr(
-                package.maps, "jit_source", lambda source, *rest: whole(source + "\n    absent()\n", *rest)
+                package.map, "jit_source", lambda source, *rest: whole(source + "\n    absent()\n", *rest)
             )
         branches = [gg.hardswish(gg.trunc(gg.expm1(gg.tensor([1.0] * size)))) for size in (1, 2)]
         with pytest.raises(gg.DeviceError, match=backend_of(device)):

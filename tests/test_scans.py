@@ -12,7 +12,7 @@ from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.known import excused
 from ggmlops.codegen.scan import WIDEST_STATE
 from ggmlops.runtime.discovery import backends, open_device
-from ggmlops_clc.program import GPU
+from ggmlops_clc.kernels.program import GPU
 from support import BACKENDS, need_device, run_on
 
 

@@ -26,7 +26,7 @@ NODES = {
 
 @pytest.mark.parametrize("name", NODES)
 def test_a_streamed_result_is_whole_and_nothing_else_is_written(name, monkeypatch):
-    monkeypatch.setattr("ggmlops_cpu_numba.maps._STREAM_BYTES", 0)
-    monkeypatch.setattr("ggmlops_cpu_numba.maps._AHEAD_ELEMENTS", 0)
+    monkeypatch.setattr("ggmlops_cpu_numba.kernels.map._STREAM_BYTES", 0)
+    monkeypatch.setattr("ggmlops_cpu_numba.kernels.map._AHEAD_ELEMENTS", 0)
     outcome = check_case(Case.of(NODES[name]), open_device("cpu-numba"))
     assert outcome.status == "passed", outcome.detail

@@ -15,17 +15,17 @@ from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo
 from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.threads import thread_count
 
-from . import attention, maps, products, scans, sorting
 from .compiler import CPU_NAME, Launch, address_of
-from .pool import Pool
-from .tasks import BandedScan, Sort
+from .kernels import attention, map, matmul, scan, sort
+from .lowering import BandedScan, Sort
+from .threadpool import Pool
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
-    Map: maps.launch,
-    OneStep: maps.launch,
-    BandedScan: scans.launch,
-    Sort: sorting.launch,
-    MatMul: products.launch,
+    Map: map.launch,
+    OneStep: map.launch,
+    BandedScan: scan.launch,
+    Sort: sort.launch,
+    MatMul: matmul.launch,
     Attention: attention.launch,
 }
 

@@ -4,7 +4,7 @@ from ggmlops.lowering import portable
 from ggmlops.lowering.ssm import SCAN_OPS
 from ggmlops.runtime.kernel_table import KernelTable
 
-from . import tasks
+from . import lowering
 
 table = KernelTable(portable.table)
 
@@ -13,7 +13,7 @@ _PRECISIONS = {
     "prec_acc": ("default", "f32", "bf16", "f16"),
     "prec_src": ("default", "f32", "bf16", "f16", "q8", "q4"),
 }
-table.relower("MUL_MAT", tasks.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
-table.relower("MUL_MAT_ID", tasks.mul_mat_id, **_PRECISIONS)
-table.relower("ARGMAX ARGSORT TOP_K", tasks.sort, order=("asc", "desc"))
-table.relower(SCAN_OPS, tasks.scan, right=(False, True), upper=(False, True), uni=(False, True))
+table.relower("MUL_MAT", lowering.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
+table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
+table.relower("ARGMAX ARGSORT TOP_K", lowering.sort, order=("asc", "desc"))
+table.relower(SCAN_OPS, lowering.scan, right=(False, True), upper=(False, True), uni=(False, True))

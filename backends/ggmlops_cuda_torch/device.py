@@ -22,12 +22,24 @@ from ggmlops.lowering.matmul import MatMul
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 
-from . import attention, maps, matmul, mmq, mmvq, nvrtc, phases, running_sums, scans, split_attention, weights
 from .compiler import DTYPES, in_turn
 from .graphs import capture_waves, time_on_gpu
-from .look_ahead import look_ahead
-from .tasks import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
-from .tiling import Ored, Paired, Periodic, Turned
+from .kernels import (
+    attention,
+    cumsum,
+    map,
+    matmul,
+    mmq,
+    mmvq,
+    nvrtc,
+    periodic,
+    scan,
+    split_attention,
+    weights,
+)
+from .kernels.look_ahead import look_ahead
+from .kernels.map_tiles import Ored, Paired, Periodic, Turned
+from .lowering import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
 from .waves import Work, copy_touches, in_waves, task_touches
 
 
@@ -39,13 +51,13 @@ def _launch_on_blocks(task: BlockProduct, call: Call) -> Replay:
 
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
-    Map: maps.launch,
-    Turned: maps.launch,
-    Paired: maps.launch,
-    Ored: maps.launch,
-    Periodic: phases.launch,
-    Scan: scans.launch,
-    RunningSums: running_sums.launch,
+    Map: map.launch,
+    Turned: map.launch,
+    Paired: map.launch,
+    Ored: map.launch,
+    Periodic: periodic.launch,
+    Scan: scan.launch,
+    RunningSums: cumsum.launch,
     MatMul: matmul.launch,
     Pack: mmq.launch_pack,
     BlockProduct: _launch_on_blocks,

@@ -10,15 +10,16 @@ from ggmlops.lowering.portable import wide_state
 from ggmlops.lowering.ssm import SCAN_OPS
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 
-from . import patches, tasks
+from . import lowering
+from .kernels.im2col import fold_back, overlap_in_pairs, unfold
 
 
 def _wide_head(node: Tensor) -> str | None:
     width = max(source.ne[0] for source in node.src[:3])
-    return f"a head of {width}" if width > tasks.WIDEST_HEAD else None
+    return f"a head of {width}" if width > lowering.WIDEST_HEAD else None
 
 
-wide_head = Limit(f"heads of up to {tasks.WIDEST_HEAD} elements", _wide_head)
+wide_head = Limit(f"heads of up to {lowering.WIDEST_HEAD} elements", _wide_head)
 
 table = KernelTable(portable.table)
 
@@ -32,29 +33,32 @@ table.refuse(SCAN_OPS, when=wide_state, why="a GPU's work group holds no longer 
 # Its own lowerings, each with the modes that it handles.
 _ACCUMULATORS = ("default", "f32", "bf16", "f16")
 _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
-table.relower("MUL_MAT", tasks.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
-table.relower("MUL_MAT_ID", tasks.mul_mat_id, **_PRECISIONS)
-table.relower("OUT_PROD", partial(out_prod, how=tasks.DECODING))
-table.relower("LIGHTNING_INDEXER", tasks.lightning_indexer)
-table.relower("FLASH_ATTN_EXT", tasks.flash_attn_ext, prec_acc=_ACCUMULATORS)
-table.relower("IM2COL", partial(im2col.im2col, unfold=patches.unfold), is_2D=(False, True))
-table.relower("IM2COL_3D", partial(im2col.im2col_3d, unfold=patches.unfold))
-table.relower("IM2COL_BACK", partial(im2col.im2col_back, fold_back=patches.fold_back), is_2D=(False, True))
+table.relower("MUL_MAT", lowering.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
+table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
+table.relower("OUT_PROD", partial(out_prod, how=lowering.DECODING))
+table.relower("LIGHTNING_INDEXER", lowering.lightning_indexer)
+table.relower("FLASH_ATTN_EXT", lowering.flash_attn_ext, prec_acc=_ACCUMULATORS)
+table.relower("IM2COL", partial(im2col.im2col, unfold=unfold), is_2D=(False, True))
+table.relower("IM2COL_3D", partial(im2col.im2col_3d, unfold=unfold))
+table.relower("IM2COL_BACK", partial(im2col.im2col_back, fold_back=fold_back), is_2D=(False, True))
 table.relower("POOL_2D", partial(pool.pool, clamps=True), op=("max", "avg"))
-table.relower("POOL_2D_BACK", partial(pool.pool_2d_back, overlap=patches.overlap_in_pairs), op=("max", "avg"))
-table.relower("CUMSUM", tasks.cumsum)
+table.relower("POOL_2D_BACK", partial(pool.pool_2d_back, overlap=overlap_in_pairs), op=("max", "avg"))
+table.relower("CUMSUM", lowering.cumsum)
 table.relower("GROUP_NORM", partial(norm.group_norm, few_pieces=64))
-table.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", tasks.sums)
-table.relower("REPEAT_BACK", tasks.repeat_back)
-table.relower("ARGMAX", tasks.argmax)
-table.relower("TOP_K_MASK", tasks.top_k_mask)
+table.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", lowering.sums)
+table.relower("REPEAT_BACK", lowering.repeat_back)
+table.relower("ARGMAX", lowering.argmax)
+table.relower("TOP_K_MASK", lowering.top_k_mask)
 table.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
 table.relower(
-    "ROPE ROPE_BACK", tasks.rope, mode=("normal", "neox", "mrope", "vision", "imrope"), no_trunc=(False, True)
+    "ROPE ROPE_BACK",
+    lowering.rope,
+    mode=("normal", "neox", "mrope", "vision", "imrope"),
+    no_trunc=(False, True),
 )
 table.relower(
     "UPSCALE",
-    tasks.upscale,
+    lowering.upscale,
     mode=("nearest", "bilinear", "bicubic"),
     align_corners=(False, True),
     antialias=(False, True),

@@ -14,8 +14,8 @@ from ggmlops.core.errors import DeviceError
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
-from ggmlops_clc.program import ENTRY, Program, tuning_for
-from ggmlops_clc.tasks import program_for
+from ggmlops_clc.dispatch import program_for
+from ggmlops_clc.kernels.program import ENTRY, Program, tuning_for
 
 from .pocl import name_unknown_cpu
 

@@ -15,7 +15,7 @@ from llvmlite.binding import get_host_cpu_features
 from numba.extending import get_cython_function_address
 
 from ggmlops.runtime.cache import cached, fingerprint
-from ggmlops_clc.program import ENTRY
+from ggmlops_clc.kernels.program import ENTRY
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183  # OpenCL's CL_PROGRAM_*
 _EXECUTABLE, _OPENCL = 2, 1  # sycl::bundle_state and sycl::backend

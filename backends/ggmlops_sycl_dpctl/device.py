@@ -21,8 +21,8 @@ from ggmlops.core.errors import DeviceError
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
-from ggmlops_clc.program import Program, tuning_for
-from ggmlops_clc.tasks import program_for
+from ggmlops_clc.dispatch import program_for
+from ggmlops_clc.kernels.program import Program, tuning_for
 
 from .compiler import Compiler
 

@@ -1,0 +1,236 @@
+"""Attention: a band of queries meets one block of keys at a time, and its softmax is kept up to date.
+
+A few queries read K and V in place. For more, each block is packed and strips of queries pass by it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ggmlops.codegen.strided import Strided
+from ggmlops.lowering.matmul import Attention
+from ggmlops.runtime.backend import Call
+
+from ..compiler import Launch, has, inline, native
+from .matmul import piece_size, split, wanted_items
+from .matrices import (
+    RECORD,
+    Matrix,
+    address,
+    applier,
+    apply,
+    matrix_at,
+    moved,
+    record,
+    row_stager,
+    stage,
+    stager,
+)
+from .memory import Address, load, pointer, stack, store
+from .simd import LANES, fma, from_bits, lane_sum, ramp, splat, where
+from .softmax import INFINITY, Scoring, decay, weigh
+from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
+
+_LONGEST = 512 if has("avx512f") else 256  # block of keys
+_PITCH = 576 + LANES  # of a strip, which also holds the rows of q and of the result
+_STAGED = LANES * _PITCH
+_PANELS = 2**16  # elements of a block of K, or of V
+_LEAST_HEIGHT, _TALLEST = 16 * ROWS, 176 * ROWS  # a band
+_FEW_QUERIES = 4
+
+# The arguments: six records, then numbers. A mask or sinks with no reader is absent. The helper is the
+# multiplier, or for a few queries the reader of their weights.
+_DST, _Q, _K, _V, _MASK, _SINKS = range(0, 6 * RECORD, RECORD)
+_SIZE, _VALUE_SIZE, _QUERIES, _KEYS, _HEADS, _BAND, _BLOCK, _HELPER = range(6 * RECORD, 6 * RECORD + 8)
+_MASK_HEADS, _MASK_BATCH, _SCALE, _SOFTCAP, _WHOLE, _LOG_OF_BASE = range(_HELPER + 1, _HELPER + 7)
+_ABSENT = [0] * (RECORD - 2) + [1, 1]
+
+
+@inline
+def _live_keys(live: Address, staged: Address, mask: Matrix, keys: int, queries: int) -> tuple[int, int]:
+    """Set `live` to 1 for each key that some query sees, and give the range from the first to the last."""
+    clear(live, keys)
+    for query in range(queries - 1, -1, -1):  # under a causal mask the last query sees the most
+        stage(staged, 0, moved(mask, 0, query), keys, 1)
+        count = splat(0.0)
+        for key in range(0, keys, LANES):
+            at = ramp(key)
+            seen = where((load(staged, at, True) == -INFINITY) | (at >= keys), load(live, at, True), 1.0)
+            store(live, at, seen, True)
+            count += seen
+        if lane_sum(count) == keys:
+            break
+    first, last = 0, keys
+    while first < last and load(live, first, True) == 0:
+        first += 1
+    while first < last and load(live, last - 1, True) == 0:
+        last -= 1
+    return first, last
+
+
+@inline
+def _is_finite(row: Address, columns: int) -> bool:
+    zeros = splat(0.0)
+    for column in range(0, columns, LANES):
+        zeros = fma(load(row, ramp(column), True), 0.0, zeros)
+    return bool(lane_sum(zeros) == 0)
+
+
+@inline
+def _add_seen_values(out: Address, weights: Address, panels: Address, columns: int, keys: int) -> None:
+    """One row of `multiply`, without the keys whose weight is 0. Their values may be NaN."""
+    for column in range(0, columns, LANES):
+        total, panel = splat(0.0), panels + (column // WIDTH * WIDTH * padded(keys) + column % WIDTH)
+        for key in range(keys):
+            weight = load(weights, key, True)
+            if weight != 0:
+                total = fma(load(panel, ramp(key * WIDTH), True), weight, total)
+        store(out, ramp(column), total, True)
+
+
+@inline
+def _merge(dst: Matrix, keep: float, row: Address, gain: float, columns: int) -> None:
+    """The first row of `dst` becomes `keep * itself + gain * row`. With `keep` 0 it is not read."""
+    out = pointer(dst.address, "f32")
+    for column in range(0, columns, LANES):
+        at = ramp(column)
+        new = load(row, at, True) * gain
+        if keep != 0:
+            new = fma(load(out, at, at < columns), keep, new)
+        store(out, at, new, at < columns)
+
+
+@inline
+def _scoring(args: Any, head: int) -> Scoring:
+    power = np.float32(head + 1 if head < args[_WHOLE] else head - args[_WHOLE] + 0.5)
+    slope = decay(from_bits(args[_LOG_OF_BASE]) * power)
+    return Scoring(from_bits(args[_SCALE]), from_bits(args[_SOFTCAP]), slope, args[_MASK] != 0)
+
+
+@inline
+def _start(args: Any, head: int, peaks: Address, totals: Address, queries: int) -> None:
+    """The sink is the first score. With none, the first real score wipes out its weight of 1."""
+    store(peaks, 0, -INFINITY, True)
+    if args[_SINKS]:
+        stage(peaks, 0, moved(matrix_at(args, _SINKS, 0, 0), head, 0), 1, 1)
+    sink = load(peaks, 0, True)
+    for row in range(0, queries, LANES):
+        store(peaks, ramp(row), sink, True)
+        store(totals, ramp(row), 1.0, True)
+
+
+def _attend(is_tiled: bool) -> Callable[..., None]:
+    rows_at_once, room = (ROWS, _PANELS) if is_tiled else (1, 1)
+
+    def attend(args: Any, begin: int, end: int) -> None:
+        key_panels, value_panels = stack("f32", room), stack("f32", room)
+        strip, scores, biases = stack("f32", _STAGED), stack("f32", _STAGED), stack("f32", _LONGEST)
+        peaks, totals = stack("f32", _TALLEST), stack("f32", _TALLEST)
+        keeps, gains, live = stack("f32", LANES), stack("f32", LANES), stack("f32", _LONGEST)
+        clear(strip, rows_at_once * _PITCH)
+        size, value_size, band, helper = args[_SIZE], args[_VALUE_SIZE], args[_BAND], args[_HELPER]
+        block = max(args[_BLOCK], 1)  # `range` must not be able to raise
+        for item in range(begin, end):
+            rest, level = split(item, (args[_QUERIES] + band - 1) // band)
+            i3, head = split(rest, args[_HEADS])
+            height, how = min(band, args[_QUERIES] - level * band), _scoring(args, head)
+            dst = moved(matrix_at(args, _DST, head, i3), 0, level * band)
+            q = moved(matrix_at(args, _Q, head, i3), 0, level * band)
+            k, v = matrix_at(args, _K, head, i3), matrix_at(args, _V, head, i3)
+            mask = matrix_at(args, _MASK, head % args[_MASK_HEADS], i3 % args[_MASK_BATCH])
+            mask, is_written = moved(mask, 0, level * band), False
+            _start(args, head, peaks, totals, height)
+            for start in range(0, args[_KEYS], block):
+                skipped, keys = 0, min(block, args[_KEYS] - start)
+                if how.has_mask:
+                    skipped, keys = _live_keys(live, biases, moved(mask, start, 0), keys, height)
+                first, keys = start + skipped, keys - skipped
+                if keys == 0:
+                    continue
+                if is_tiled:
+                    pack(key_panels, moved(k, first, 0), keys, size)
+                    pack(value_panels, moved(v, 0, first), value_size, keys)
+                for top in range(0, height, rows_at_once):
+                    rows, below = min(rows_at_once, height - top), top + rows_at_once
+                    ahead = soon(moved(q, 0, below), size), soon(moved(dst, 0, top), value_size)
+                    if is_tiled:
+                        stage(strip, _PITCH, moved(q, 0, top), size, rows)
+                        multiply(
+                            helper, (scores, _PITCH), (strip, _PITCH), key_panels, keys, size, False, ahead
+                        )
+                    else:
+                        apply(scores, moved(k, 0, first), moved(q, 0, top), size, keys)
+                    if how.has_mask:
+                        ahead = soon(moved(mask, first, below), keys), ahead[1]
+                    state = peaks + top, totals + top, keeps, gains, biases
+                    weigh(scores, _PITCH, moved(mask, first, top), state, keys, rows, how)
+                    for left in range(0, value_size, _PITCH):
+                        width = min(_PITCH, value_size - left)
+                        if is_tiled:
+                            out, weights = (strip, _PITCH), (scores, _PITCH)
+                            multiply(helper, out, weights, value_panels, width, keys, False, ahead)
+                            # A value that is not finite spoils every row, the first too.
+                            for row in range(rows if how.has_mask and not _is_finite(strip, width) else 0):
+                                at = row * _PITCH
+                                _add_seen_values(strip + at, scores + at, value_panels, width, keys)
+                        else:
+                            apply(
+                                strip,
+                                moved(v, first, left),
+                                Matrix(helper, address(scores), 4, 0),
+                                keys,
+                                width,
+                            )
+                        for row in range(rows):
+                            keep, gain = load(keeps, row, is_written), load(gains, row, True)
+                            _merge(moved(dst, left, top + row), keep, strip + row * _PITCH, gain, width)
+                is_written = True
+            for row in range(0 if is_written else height):
+                for column in range(0, value_size, LANES):
+                    store(
+                        pointer(moved(dst, 0, row).address, "f32"),
+                        ramp(column),
+                        0.0,
+                        ramp(column) < value_size,
+                    )
+
+    return attend
+
+
+def _bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
+def launch(task: Attention, call: Call) -> Launch:
+    dst, q, k, v, mask = task.dst, task.q, task.k, task.v, task.mask
+    (size, queries, heads, batch), (value_size, keys) = q.sizes, v.sizes[:2]
+    assert dst.strides[0] == 1 or value_size == 1, "a result is packed"
+    widest = max(size, value_size)
+    is_tiled = queries > _FEW_QUERIES and widest <= _PITCH
+    if is_tiled:
+        k = k.turned
+        readers, helper = [stager(q), stager(k), stager(v)], multiplier()
+        longest = min(_LONGEST, _PANELS // piece_size(widest, 1, WIDTH) // WIDTH * WIDTH)
+    else:
+        v = v.turned
+        readers = [row_stager(q), applier(k), applier(v, skips_zeros=True)]
+        helper = stager(Strided.scratch("f32", (1, 1)))
+        longest = _LONGEST
+    block = piece_size(keys, math.ceil(keys / longest), WIDTH)
+    levels = min(math.ceil(wanted_items() / (heads * batch)), queries // _LEAST_HEIGHT)
+    band = piece_size(queries, max(levels, math.ceil(queries / _TALLEST)), ROWS)
+
+    args = record(dst, call, 0, dst)
+    for tensor, reader in zip((q, k, v), readers, strict=True):
+        args += record(tensor, call, reader, dst)
+    for each in (mask, task.sinks):
+        args += record(each, call, row_stager(each), each) if each else _ABSENT
+    args += [size, value_size, queries, keys, heads, band, block, helper]
+    args += mask.sizes[2:] if mask else (1, 1)
+    whole = 2 ** int(math.log2(heads))
+    log_of_base = -max(task.max_bias, 0) / whole * math.log(2)
+    args += [_bits(task.scale), _bits(task.softcap), whole, _bits(log_of_base)]
+    work = (size + value_size + LANES) * keys * (queries + ROWS) * heads * batch // 16
+    return Launch(native(_attend, is_tiled), args, math.ceil(queries / band) * heads * batch, work)

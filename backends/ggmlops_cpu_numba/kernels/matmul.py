@@ -1,0 +1,197 @@
+"""MatMul. A block of `a` is packed, as f32 or bytes, for the second cache, and strips of `b` pass by it.
+
+Sums gather on the stack. Each finished strip goes to the task's formulas, which store it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ggmlops.core.types import TYPES
+from ggmlops.lowering.matmul import MatMul
+from ggmlops.runtime.backend import Call
+from ggmlops.runtime.threads import thread_count
+
+from ..compiler import Launch, address_of, has, inline, native
+from ..threadpool import call_native
+from . import map, mmq, mmvq
+from .matrices import (
+    MOST_ROWS,
+    RECORD,
+    Matrix,
+    address,
+    applier,
+    apply,
+    matrix_at,
+    moved,
+    record,
+    row_stager,
+    spill,
+    stage,
+    stager,
+)
+from .memory import Address, load, pointer, stack
+from .simd import LANES
+from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
+
+# The width and the depth of a packed block of `a`.
+_IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
+_IN_BYTES = mmq.WIDEST, mmq.DEPTH
+_LEAST_HEIGHT, _TALLEST = 32 * ROWS, 720  # a band of `b`: it must repay the packing, and fit the stack
+_FEW_ROWS = 3  # so few rows of `b` read `a` in place
+_FEW_WIDTH, _FEW_ELEMENTS = MOST_ROWS, 2**16
+_FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
+_LEAST_ITEM = 2**19  # elements of `a`
+_ITEMS_PER_THREAD = 8
+_BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
+
+# The arguments: two records, numbers, and after the finisher its own arguments.
+_A, _B = 0, RECORD
+_K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY = range(2 * RECORD, 2 * RECORD + 7)
+_TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _FINISHER = range(_MULTIPLY + 1, _MULTIPLY + 7)
+
+
+@inline
+def split(number: int, base: int) -> tuple[int, int]:
+    """`divmod`, which in Numba could raise."""
+    return number // base, number % base
+
+
+@inline
+def _block(args: Any, item: int) -> tuple[Matrix, Matrix, int, int, int, int, tuple[int, int]]:
+    """An item's a and b, its range of columns and of rows, and its place in the batch."""
+    span, band = args[_SPAN], args[_BAND]
+    rest, route = split(item, args[_ROUTES])  # the few routes that are taken lie together: deal them out
+    rest, piece = split(rest, (args[_M] + span - 1) // span)
+    rest, level = split(rest, (args[_N] + band - 1) // band)
+    i3, i2 = split(rest + route, args[_COUNT])
+    left, top = piece * span, level * band
+    a, b = matrix_at(args, _A, i2, i3), matrix_at(args, _B, i2, i3)
+    stop = args[_N]
+    if args[_TABLE]:
+        fields = pointer(args[_TABLE], "i32") + 3 * route
+        chosen = load(fields, 0, True) - args[_FIRST]
+        a = Matrix(a.reader, a.address + chosen * args[_STEP], a.step, a.pitch)
+        top += load(fields, 1, True)
+        stop = load(fields, 2, True) if 0 <= chosen < args[_MATRICES] else top
+    return a, b, left, min(left + span, args[_M]), top, min(top + band, stop), (i2, i3)
+
+
+@inline
+def _finish(
+    args: Any, sums: Address, pitch: int, box: tuple[int, int, int, int], batch: tuple[int, int]
+) -> None:
+    job = (address(sums), pitch, box[0], box[1], box[2], box[3], batch[0], batch[1])
+    call_native(args[_FINISHER], address(args) + 8 * (_FINISHER + 1), spill(job), 0)
+
+
+def _by_tiles(block: int) -> Callable[..., None]:
+    """`block` is the number of elements in a block of `a`."""
+    widest, deepest = _IN_BYTES if block > 1 else _IN_FLOATS
+    strip_pitch, multiple = deepest + LANES, max(block, LANES)
+    panel_room, strip_room, sums_room = widest * deepest, LANES * strip_pitch, _TALLEST * widest
+
+    def by_tiles(args: Any, begin: int, end: int) -> None:
+        panels, strip, band = stack("f32", panel_room), stack("f32", strip_room), stack("f32", sums_room)
+        clear(strip, ROWS * strip_pitch)
+        blocks = (args[_K] + deepest - 1) // deepest
+        stride = max(
+            ((args[_K] + blocks - 1) // blocks + multiple - 1) & -multiple, 1
+        )  # `range` must not raise
+        for item in range(begin, end):
+            a, b, left, right, top, bottom, batch = _block(args, item)
+            if top >= bottom:
+                continue
+            width, pitch = right - left, padded(right - left)
+            for k in range(0, args[_K], stride):
+                depth = min(stride, args[_K] - k)
+                pack(panels, moved(a, left, k // block), width, depth)
+                for row in range(top, bottom, ROWS):
+                    rows, sums = min(ROWS, bottom - row), band + (row - top) * pitch * (blocks > 1)
+                    stage(strip, strip_pitch, moved(b, k, row), depth, rows)
+                    next_sums = Matrix(0, address(sums + ROWS * pitch), 4, 4 * pitch)
+                    ahead = soon(moved(b, k, row + ROWS), depth), soon(next_sums, width)
+                    multiply(
+                        args[_MULTIPLY],
+                        (sums, pitch),
+                        (strip, strip_pitch),
+                        panels,
+                        width,
+                        depth,
+                        k > 0,
+                        ahead,
+                        rows,
+                    )
+                    if k + depth == args[_K]:
+                        _finish(args, sums, pitch, (left, right, row, row + rows), batch)
+
+    return by_tiles
+
+
+def _by_rows(is_turned: bool, block: int) -> Callable[..., None]:
+    def by_rows(args: Any, begin: int, end: int) -> None:
+        sums = stack("f32", _FEW_SUMS)
+        for item in range(begin, end):
+            a, b, left, right, _, height, batch = _block(args, item)
+            for row in range(height):
+                apply(
+                    sums + row * _FEW_WIDTH,
+                    moved(a, 0, left),
+                    moved(b, 0, row),
+                    args[_K],
+                    right - left,
+                    block,
+                )
+            box = (0, height, left, right) if is_turned else (left, right, 0, height)
+            _finish(args, sums, _FEW_WIDTH, box, batch)
+
+    return by_rows
+
+
+def piece_size(total: int, pieces: int, multiple: int) -> int:
+    """The size that cuts `total` into at most that many pieces, as evenly as the multiple allows."""
+    return multiple * math.ceil(total / (max(pieces, 1) * multiple))
+
+
+def wanted_items() -> int:
+    threads = thread_count()
+    return 1 if threads == 1 else threads * _ITEMS_PER_THREAD
+
+
+def _routing(task: MatMul, call: Call) -> list[int]:
+    if (routes := task.routes) is None:
+        return [0, 1, 0, 0, 0]
+    table, step = address_of(routes.table.operand.region(call)), routes.step * TYPES[task.a.operand.type].size
+    return [table, math.prod(task.dst.sizes[2:]), routes.first, routes.matrices, step]
+
+
+def launch(task: MatMul, call: Call) -> Launch:
+    (m, n, *batch), k = task.dst.sizes, task.a.sizes[0]
+    block, type = task.a.block, task.a.operand.type
+    is_turned = m < n and m <= _FEW_ROWS and block == 1 and not task.routes  # then `b` is read in place
+    a, b, m, n = (task.b, task.a, n, m) if is_turned else (task.a, task.b, m, n)
+    matrices = math.prod(batch)
+    pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
+    if n <= _FEW_ROWS:
+        function, inner = native(_by_rows, is_turned, block), 0
+        readers = native(mmvq.applier, type) if block > 1 else applier(a), row_stager(b)
+        # The rows of `b` after the first should find `a` in the cache.
+        span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
+        # An item starts its streams and stages `b` afresh, so a small matrix gets only one for each thread.
+        pieces = min(pieces, max(k * m // _LEAST_ITEM // thread_count(), 1) * thread_count())
+        span, band = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES), n
+        work = 2 * k * m * n
+    else:
+        a, across = a.turned, math.ceil(m / (_IN_BYTES if block > 1 else _IN_FLOATS)[0])
+        function = native(_by_tiles, block)
+        readers = native(mmq.packer, type) if block > 1 else stager(a), stager(b)
+        inner = native(mmq.multiplier, type) if block > 1 else multiplier()
+        pieces = -(-pieces // _BYTE_ITEMS) if block > 1 else pieces
+        levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
+        span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
+        work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
+    finisher, numbers = map.finisher(task.finishing, is_turned)
+    args = [*record(a, call, readers[0], task.dst), *record(b, call, readers[1], task.dst)]
+    args += [k, m, n, batch[0], span, band, inner, *_routing(task, call), finisher]
+    args += [address_of(operand.region(call)) for operand in task.finishing.operands] + numbers
+    return Launch(function, args, math.ceil(m / span) * math.ceil(n / band) * matrices, work * matrices)

@@ -1,0 +1,231 @@
+"""Matrices of any float type and strides, for the products and attention.
+
+Only a matrix's reader knows its type and layout. Readers are small native functions that a kernel calls by
+address, so that one compiled kernel serves every mix of operands.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.core import cgutils
+
+from ggmlops.codegen.strided import Strided
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call
+
+from ..compiler import address_of, inline, native
+from ..threadpool import call_native
+from .memory import Address, load, pointer, prefetch, stack, store, transpose
+from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
+
+RECORD = 8  # words that `record` gives
+AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
+VECTOR_DEPTH = 4096  # of a vector that stays in the first cache
+MOST_ROWS = 1024  # of a matrix for `apply`
+_PART = MOST_ROWS + LANES
+
+
+class Matrix(NamedTuple):
+    reader: int
+    address: int
+    step: int  # bytes from column to column, or from block to block
+    pitch: int  # bytes from row to row
+
+
+def record(tensor: Strided, call: Call, reader: int, shared_by: Strided) -> list[int]:
+    """Arguments for `matrix_at`. Neighbouring matrices of `shared_by` get the same one."""
+    size = TYPES[tensor.operand.type].size
+    groups = [shared_by.sizes[axis] // tensor.sizes[axis] for axis in (2, 3)]
+    return [reader, address_of(tensor.operand.region(call)), *(size * n for n in tensor.strides), *groups]
+
+
+@inline
+def matrix_at(args: Any, at: int, i2: int, i3: int) -> Matrix:
+    offset = i2 // args[at + 6] * args[at + 4] + i3 // args[at + 7] * args[at + 5]
+    return Matrix(args[at], args[at + 1] + offset, args[at + 2], args[at + 3])
+
+
+@inline
+def moved(matrix: Matrix, column: int, row: int) -> Matrix:
+    address = matrix.address + column * matrix.step + row * matrix.pitch
+    return Matrix(matrix.reader, address, matrix.step, matrix.pitch)
+
+
+@builtin
+def address(_: Any, p: Any) -> Any:
+    return types.int64(p), lambda context, builder, sig, values: builder.ptrtoint(values[0], I64)
+
+
+@builtin
+def spill(_: Any, words: Any) -> Any:
+    """The address of a copy, on the stack, of a tuple of integers and pointers."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        room = cgutils.alloca_once(builder, I64, len(words))
+        for index, word in enumerate(cgutils.unpack_tuple(builder, values[0])):
+            number = word if word.type == I64 else builder.ptrtoint(word, I64)
+            builder.store(number, builder.gep(room, [I64(index)]))
+        return builder.ptrtoint(room, I64)
+
+    return types.int64(words), codegen
+
+
+@inline
+def invoke(function: int, words: tuple[Any, ...]) -> None:
+    call_native(function, spill(words), 0, 0)
+
+
+def _layout(tensor: Strided) -> str:
+    (columns, step), (_, pitch) = tensor.axes[:2]
+    return "packed" if step == 1 or columns == 1 else "turned" if pitch == 1 else "scattered"
+
+
+@inline
+def _ramp_by(first: int, step: int) -> Lanes:
+    return ramp(first) * step
+
+
+@inline
+def _ramp(first: int, step: int) -> Lanes:
+    return ramp(first)
+
+
+def stager(tensor: Strided) -> int:
+    """The reader for `stage`."""
+    layout, type = _layout(tensor), tensor.operand.type
+    return native(_stage_columns, type) if layout == "turned" else native(_stage_rows, type, layout)
+
+
+@inline
+def stage(out: Address, pitch: int, matrix: Matrix, columns: int, rows: int) -> None:
+    """Copy a corner as f32. Zeros fill each row's last vector; rows may be filled up to a multiple of 16."""
+    invoke(matrix.reader, (out, pitch, matrix.address, matrix.step, matrix.pitch, columns, rows))
+
+
+def _stage_rows(type: str, layout: str) -> Callable[..., None]:
+    size, places = TYPES[type].size, _ramp if layout == "packed" else _ramp_by
+
+    def stage_rows(args: Any, _begin: int, _end: int) -> None:
+        out, src = pointer(args[0], "f32"), pointer(args[2], type)
+        out_pitch, step, pitch, columns = args[1], args[3] // size, args[4] // size, args[5]
+        whole = columns & -LANES
+        for _ in range(args[6]):
+            for column in range(0, whole, LANES):
+                store(out, ramp(column), load(src, places(column, step), True), True)
+            if whole < columns:
+                store(out, ramp(whole), load(src, places(whole, step), ramp(whole) < columns), True)
+            out, src = out + out_pitch, src + pitch
+
+    return stage_rows
+
+
+def _stage_columns(type: str) -> Callable[..., None]:
+    size = TYPES[type].size
+
+    def stage_columns(args: Any, _begin: int, _end: int) -> None:
+        out, src = pointer(args[0], "f32"), pointer(args[2], type)
+        out_pitch, step, columns, rows = args[1], args[3] // size, args[5], args[6]
+        for column in range(0, columns, LANES):
+            for row in range(0, rows, LANES):
+                block = src + (column * step + row)
+                for line in range(LANES, 2 * LANES):
+                    prefetch(block + line * step)
+                transpose(
+                    out + (row * out_pitch + column), out_pitch, block, step, columns - column, rows - row
+                )
+
+    return stage_columns
+
+
+def applier(tensor: Strided, skips_zeros: bool = False) -> int:
+    """The reader for `apply`. With `skips_zeros`, what a zero in the vector would multiply is not read."""
+    layout, type = _layout(tensor), tensor.operand.type
+    if layout == "turned":
+        return native(_add_columns, type, skips_zeros)
+    return native(_add_dots, type, layout, skips_zeros)
+
+
+@inline
+def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int, block: int = 1) -> None:
+    """`out[row]` = that row of the matrix . the first row of `vector`, reading the matrix in place."""
+    staged, part = stack("f32", VECTOR_DEPTH), stack("f32", _PART)
+    for first in range(0, columns, VECTOR_DEPTH):
+        count, corner = min(VECTOR_DEPTH, columns - first), moved(matrix, first // block, 0)
+        sums = part if first else out  # a long sum would round away terms that came one by one
+        for row in range(0, rows, LANES):
+            store(sums, ramp(row), 0.0, True)
+        stage(staged, 0, moved(vector, first, 0), count, 1)
+        invoke(matrix.reader, (sums, staged, corner.address, matrix.step, matrix.pitch, count, rows))
+        for row in range(0, rows if first else 0, LANES):
+            store(out, ramp(row), load(out, ramp(row), True) + load(part, ramp(row), True), True)
+
+
+def row_stager(tensor: Strided) -> int:
+    """A reader for `stage` that writes no row beyond those asked for, as the vector of `apply` needs."""
+    return stager(tensor.with_axes([tensor.axes[0], (1, 0)]))
+
+
+def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
+    size, places = TYPES[type].size, _ramp if layout == "packed" else _ramp_by
+    is_packed = layout == "packed"
+
+    @inline
+    def add(sums: Any, lines: Any, at: Lanes, x: Lanes, inside: Lanes) -> Any:
+        wanted = inside & (splat(not skips_zeros) | ((x == 0) == splat(False)))
+        return (
+            fma(load(lines[0], at, wanted), x, sums[0]),
+            fma(load(lines[1], at, wanted), x, sums[1]),
+            fma(load(lines[2], at, wanted), x, sums[2]),
+            fma(load(lines[3], at, wanted), x, sums[3]),
+        )
+
+    def add_dots(args: Any, _begin: int, _end: int) -> None:
+        out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
+        step, pitch, columns, last = args[3] // size, args[4] // size, args[5], args[6] - 1
+        whole, quarter = columns & -LANES, last // 4 + 1
+        # Four rows share each load of the vector. They lie far apart, so that each starts a long stream.
+        for row in range(quarter):
+            lines = (
+                src + row * pitch,
+                src + min(row + quarter, last) * pitch,
+                src + min(row + 2 * quarter, last) * pitch,
+                src + min(row + 3 * quarter, last) * pitch,
+            )
+            sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+            for column in range(0, whole, LANES):
+                if is_packed:
+                    for line in lines:
+                        prefetch(line + (column + AHEAD // size))
+                sums = add(sums, lines, places(column, step), load(vector, ramp(column), True), True)
+            if whole < columns:
+                x = load(vector, ramp(whole), True)
+                sums = add(sums, lines, places(whole, step), x, ramp(whole) < columns)
+            for line, total in enumerate(sums):
+                at = row + line * quarter
+                store(out, at, load(out, at, True) + lane_sum(total), True)
+
+    return add_dots
+
+
+def _add_columns(type: str, skips_zeros: bool) -> Callable[..., None]:
+    size, band = TYPES[type].size, 32  # columns that are read side by side
+
+    def add_columns(args: Any, _begin: int, _end: int) -> None:
+        out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
+        step, columns, rows = args[3] // size, args[5], args[6]
+        for first in range(0, columns, band):
+            for row in range(0, rows, 2 * LANES):
+                low, high = ramp(row), ramp(row + LANES)
+                low_sum, high_sum = splat(0.0), splat(0.0)
+                for column in range(first, min(first + band, columns)):
+                    x, line = load(vector, column, True), src + column * step
+                    prefetch(line + (band * step + row))
+                    prefetch(line + (band * step + row + LANES))
+                    if x != 0 or not skips_zeros:
+                        low_sum = fma(load(line, low, low < rows), x, low_sum)
+                        high_sum = fma(load(line, high, high < rows), x, high_sum)
+                store(out, low, load(out, low, low < rows) + low_sum, low < rows)
+                store(out, high, load(out, high, high < rows) + high_sum, high < rows)
+
+    return add_columns

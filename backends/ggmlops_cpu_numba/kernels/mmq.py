@@ -1,0 +1,233 @@
+"""A quantised matrix times many columns, in bytes: `tiles` for integer dot products.
+
+Sixteen rows of the matrix make a tile, with four signed codes of each row in every vector. After the codes
+come three vectors for each group: what its sum starts from, its scales and its offsets. The columns are
+unsigned, around 128, which that start makes up for, unless the type `has_signed_dots`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from ..compiler import has, inline
+from .blocks import FORMATS, GROUP, UNIT, has_signed_dots
+from .memory import load, pointer, stack, store, transpose
+from .mmvq import step_sizes
+from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
+from .simd import F32, I32, I64, LANES, builtin, ramp, wide
+from .tiles import ROWS
+from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
+
+DEPTH = 768  # whole blocks of every type
+WIDEST = 576 if has("avx512f") else 192
+_STRIP_SUMS = ROWS * WIDEST
+_GROUPS, _ZERO, _VECTOR = DEPTH // GROUP, 128, 64
+_STAGED = 4 * LANES * LANES  # words in a step of sixteen rows
+_STRIP_BYTES, _STRIP_NUMBERS = ROWS * DEPTH, 2 * ROWS * _GROUPS
+# Each sum needs a register for its integers and one for its floats.
+_TILES, _COLUMNS = (2, ROWS) if has("avx512f") else (1, min(ROWS, 3))
+
+
+@builtin
+def _unpack(_: Any, type: Any, first: Any, second: Any, codes: Any, extras: Any) -> Any:
+    """One step of one row: a vector of codes for each unit, and this row's lane of each group's extras."""
+    format = FORMATS[type.literal_value]
+
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        early, late, staged, floats = (Bytes(builder, each) for each in args[1:])
+        for number, unit in enumerate(format.units(early, late)):
+            staged.store(unit.codes.view(I8) - format.zero, number * LANES * _VECTOR)
+            for start in range(0, UNIT, format.group):
+                at = 3 * _VECTOR * ((number * UNIT + start) // format.group)
+                floats.store(unit.scales[[start // 4]], at + _VECTOR)
+                if unit.offsets:
+                    floats.store(unit.offsets[[start // 4]], at + 2 * _VECTOR)
+
+    return types.void(type, first, second, codes, extras), codegen
+
+
+@builtin
+def _set_start(_: Any, type: Any, codes: Any, extras: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        total = Vec(builder, wide(I32)(0))
+        for word in range(FORMATS[type.literal_value].group // 4):
+            vector = Bytes(builder, args[1]).load(I32, LANES, word * _VECTOR)
+            total = byte_dots(total, total.filled(0x01010101), vector)
+        Bytes(builder, args[2]).store(total * -_ZERO)
+
+    return types.void(type, codes, extras), codegen
+
+
+def packer(type: str) -> Callable[..., None]:
+    """The reader that `tiles.pack` calls. The last row fills a tile, and the last block a step."""
+    (elements, nbytes), group = step_sizes(type), FORMATS[type].group
+    gauge, needs_start = noise_gauge(type, samples=64), not has_signed_dots(type)
+
+    def pack(args: Any, _begin: int, _end: int) -> None:
+        src, pitch, block_bytes, rows, depth = pointer(args[2], "i8"), args[3], args[4], args[5], args[6]
+        staged = stack("i32", _STAGED)
+        for top in range(0, rows, LANES):
+            codes = pointer(args[0], "i32") + top * depth
+            extras = codes + _extras_at(depth) // 4
+            for step in range((depth + elements - 1) // elements):
+                k = step * elements
+                to_second = block_bytes if k + GROUP < depth else 0
+                for row in range(LANES):
+                    block = src + (min(top + row, rows - 1) * pitch + step * nbytes)
+                    _unpack(
+                        type,
+                        block,
+                        block + to_second,
+                        staged + row * LANES,
+                        extras + (k // group * 3 * LANES + row),
+                    )
+                for unit in range(elements // UNIT):
+                    place = codes + (k + unit * UNIT) // 4 * LANES
+                    transpose(place, LANES, staged + unit * LANES * LANES, LANES, LANES, LANES)
+            for number in range(depth // group if needs_start else 0):
+                _set_start(type, codes + number * group // 4 * LANES, extras + number * 3 * LANES)
+        store(pointer(args[0], "f32"), _noise_at(depth), gauge(src, pitch, depth, rows), True)
+
+    return pack
+
+
+@inline
+def _extras_at(depth: int) -> int:
+    """Bytes from a tile's start. An odd last block was unpacked twice."""
+    return (depth + GROUP) * LANES
+
+
+@inline
+def _noise_at(depth: int) -> int:
+    """The last float of the first tile, which its codes and extras never reach."""
+    return LANES * depth - 1
+
+
+def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) -> None:
+    out, pitch, adds, panel, tile_bytes, extras_at, first, stop, x, numbers = values
+    format = FORMATS[type]
+    pairs = [(tile, column) for column in range(columns) for tile in range(tiles)]
+    sums = {pair: cgutils.alloca_once_value(builder, wide(F32)(0)) for pair in pairs}
+    starts = [Bytes(builder, panel) + builder.mul(tile_bytes, I64(tile)) for tile in range(tiles)]
+    with cgutils.for_range(builder, stop, first) as loop:
+
+        def at(base: Bytes, stride: int) -> Bytes:
+            moved: Bytes = base + builder.mul(loop.index, I64(stride))
+            return moved
+
+        codes = [at(start, format.group // 4 * _VECTOR) for start in starts]
+        extras = [at(start + extras_at, 3 * _VECTOR) for start in starts]
+        words = at(Bytes(builder, x), format.group)
+        floats = Bytes(builder, numbers) + builder.shl(
+            builder.udiv(loop.index, I64(GROUP // format.group)), I64(2)
+        )
+        dots = {(tile, column): extras[tile].load(I32, LANES) for tile, column in pairs}
+        if has_signed_dots(type):
+            dots = {pair: start.filled(0) for pair, start in dots.items()}
+        for word in range(format.group // 4):
+            for tile, column in pairs:
+                four = words.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES]
+                weights = codes[tile].load(I32, LANES, word * _VECTOR)
+                if has_signed_dots(type):
+                    dots[tile, column] = signed_dots(dots[tile, column], weights, four)
+                else:
+                    dots[tile, column] = byte_dots(dots[tile, column], four, weights)
+        for tile, column in pairs:
+            scale, weight = (
+                floats.load(F32, 1, 4 * _GROUPS * (2 * column + part))[[0] * LANES] for part in range(2)
+            )
+            total = Vec(builder, builder.load(sums[tile, column]))
+            total = (
+                dots[tile, column]
+                .cast("sitofp", F32)
+                .fma(extras[tile].load(F32, LANES, _VECTOR) * scale, total)
+            )
+            if format.has_offsets:
+                total = extras[tile].load(F32, LANES, 2 * _VECTOR).fma(weight, total)
+            builder.store(total.value, sums[tile, column])
+    places = {
+        (tile, column): Bytes(builder, out) + builder.mul(pitch, I64(4 * column)) + tile * _VECTOR
+        for tile, column in pairs
+    }
+    with builder.if_then(adds):
+        for pair, place in places.items():
+            builder.store(builder.fadd(place.load(F32, LANES).value, builder.load(sums[pair])), sums[pair])
+    for pair, place in places.items():
+        place.store(Vec(builder, builder.load(sums[pair])))
+
+
+@builtin
+def _tile(_: Any, type: Any, columns: Any, width: Any, operands: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        needed = builder.udiv(builder.add(args[2], I64(LANES - 1)), I64(LANES))
+        for tiles in range(1, _TILES + 1):
+            with builder.if_then(builder.icmp_signed("==", needed, I64(tiles))):
+                values = cgutils.unpack_tuple(builder, args[3])
+                _sum_tile(builder, type.literal_value, tiles, columns.literal_value, values)
+
+    return types.void(type, columns, types.int64, operands), codegen
+
+
+def _refiner(type: str, zero: int) -> Callable[..., None]:
+    per_group, has_offsets = GROUP // FORMATS[type].group, FORMATS[type].has_offsets
+    is_coarse = coarse_test(zero)
+
+    @inline
+    def refine(sums: Any, column: Any, panels: Any, width: int, depth: int) -> None:
+        """Add to one column's sums what the rounding left of its coarse groups."""
+        (vector, x, scales), groups = column, depth // GROUP
+        for _ in range(1, PASSES):
+            limit = coarsest_step(sums, width, load(panels, _noise_at(depth), True), scales, groups)
+            is_done = True
+            for group in range(groups if may_be_coarse(x, groups, limit) else 0):
+                values, codes, scale = vector + group * GROUP, x + group * GROUP, scales + group
+                if not is_coarse(values, codes, scale, limit):
+                    continue
+                is_done = False
+                keep_rest(values, codes, scale, zero)
+                quantise(values, codes, scale, scale + _GROUPS, zero, has_offsets)
+                terms = group * per_group, (group + 1) * per_group, x, scales
+                for left in range(0, width, LANES):
+                    panel = panels + left * depth, 0, _extras_at(depth)
+                    place = sums + left, 0, True
+                    _tile(type, 1, LANES, place + panel + terms)
+            if is_done:
+                break
+
+    return refine
+
+
+def multiplier(type: str) -> Callable[..., None]:
+    """What `tiles.multiply` calls. It rounds the strip to bytes first, and uses it up."""
+    group, has_offsets = FORMATS[type].group, FORMATS[type].has_offsets
+    zero = 0 if has_signed_dots(type) else _ZERO
+    refine = _refiner(type, zero)
+
+    def multiply(args: Any, _begin: int, _end: int) -> None:
+        out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
+        width, depth, adds, rows = args[5], args[6], args[7] != 0, args[14]
+        x = stack("i8", _STRIP_BYTES)
+        numbers = stack("f32", _STRIP_NUMBERS)  # for each column the scales of its groups, then their sums
+        # These sums are judged by themselves, apart from those that they are added to.
+        sums, pitch = (stack("f32", _STRIP_SUMS), WIDEST) if adds else (out, args[1])
+        for row in range(ROWS):
+            for number in range(depth // GROUP):
+                values, codes = strip + (row * args[3] + number * GROUP), x + (row * DEPTH + number * GROUP)
+                scale = numbers + (2 * row * _GROUPS + number)
+                quantise(values, codes, scale, scale + _GROUPS, zero, has_offsets)
+        for left in range(0, width, _TILES * LANES):
+            for row in range(0, rows, _COLUMNS):
+                panel = panels + left * depth, 4 * LANES * depth, _extras_at(depth)
+                place = sums + (row * pitch + left), pitch, False
+                terms = 0, depth // group, x + row * DEPTH, numbers + 2 * row * _GROUPS
+                _tile(type, _COLUMNS, min(_TILES * LANES, width - left), place + panel + terms)
+        for row in range(rows):
+            column = strip + row * args[3], x + row * DEPTH, numbers + 2 * row * _GROUPS
+            line, total = sums + row * pitch, out + row * args[1]
+            refine(line, column, panels, width, depth)
+            for left in range(0, width if adds else 0, LANES):
+                store(total, ramp(left), load(total, ramp(left), True) + load(line, ramp(left), True), True)
+
+    return multiply

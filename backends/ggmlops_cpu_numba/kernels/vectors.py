@@ -1,0 +1,144 @@
+"""LLVM vectors of any shape with operators, for kernels that are written as IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from ..compiler import has
+from .halves import widen
+from .simd import BIT, F32, I16, I32, I64, float_intrinsic, llvm_call
+
+I8 = ir.IntType(8)
+SATURATES = has("avx2") and not has("avx512vnni")  # see `byte_dots`
+Operand = Any  # a Vec, a number for every lane, or a list with a number for each
+
+
+@dataclass(frozen=True)
+class Vec:
+    builder: Any
+    value: Any
+
+    def _other(self, other: Operand) -> Any:
+        return other.value if isinstance(other, Vec) else self.value.type(other)
+
+    def _with(self, of_integers: str, of_floats: str, other: Operand) -> Vec:
+        name = of_floats if self.value.type.element == F32 else of_integers
+        return self.made(getattr(self.builder, name)(self.value, self._other(other)))
+
+    def __add__(self, other: Operand) -> Vec:
+        return self._with("add", "fadd", other)
+
+    def __sub__(self, other: Operand) -> Vec:
+        return self._with("sub", "fsub", other)
+
+    def __mul__(self, other: Operand) -> Vec:
+        return self._with("mul", "fmul", other)
+
+    def __and__(self, other: Operand) -> Vec:
+        return self._with("and_", "", other)
+
+    def __or__(self, other: Operand) -> Vec:
+        return self._with("or_", "", other)
+
+    def __lshift__(self, other: Operand) -> Vec:
+        return self._with("shl", "", other)
+
+    def __rshift__(self, other: Operand) -> Vec:
+        return self._with("lshr", "", other)
+
+    def __getitem__(self, lanes: Iterable[int]) -> Vec:
+        return self.joined(self, list(lanes))
+
+    def made(self, value: Any) -> Vec:
+        return Vec(self.builder, value)
+
+    def filled(self, number: float) -> Vec:
+        return self.made(self.value.type(number))
+
+    def joined(self, other: Vec, lanes: Sequence[int] | None = None) -> Vec:
+        """The lanes of both, or some of them."""
+        lanes = list(range(2 * self.value.type.count) if lanes is None else lanes)
+        order = ir.VectorType(I32, len(lanes))(lanes)
+        return self.made(self.builder.shuffle_vector(self.value, other.value, order))
+
+    def view(self, element: Any) -> Vec:
+        bits = self.value.type.count * _width(self.value.type.element)
+        return self.made(self.builder.bitcast(self.value, ir.VectorType(element, bits // _width(element))))
+
+    def cast(self, instruction: str, element: Any) -> Vec:
+        shape = ir.VectorType(element, self.value.type.count)
+        return self.made(getattr(self.builder, instruction)(self.value, shape))
+
+    def from_f16(self) -> Vec:
+        count = self.value.type.count
+        return self.made(widen(self.builder, self[[lane % count for lane in range(16)]].value, "f16"))
+
+    def fma(self, factor: Operand, addend: Operand) -> Vec:
+        operands = self.value, self._other(factor), self._other(addend)
+        return self.made(float_intrinsic("fmuladd")(self.builder, *operands))
+
+
+def _width(element: Any) -> int:
+    return 32 if element == F32 else int(element.width)
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """An address, with offsets in bytes. Nothing needs to be aligned."""
+
+    builder: Any
+    pointer: Any
+
+    def __add__(self, offset: Any) -> Bytes:
+        start = self.builder.bitcast(self.pointer, I8.as_pointer())
+        return Bytes(
+            self.builder, self.builder.gep(start, [I64(offset) if isinstance(offset, int) else offset])
+        )
+
+    def load(self, element: Any, count: int, offset: int = 0) -> Vec:
+        place = self.builder.bitcast((self + offset).pointer, ir.VectorType(element, count).as_pointer())
+        return Vec(self.builder, self.builder.load(place, align=1))
+
+    def store(self, vector: Vec, offset: int = 0) -> None:
+        place = self.builder.bitcast((self + offset).pointer, vector.value.type.as_pointer())
+        self.builder.store(vector.value, place, align=1)
+
+
+def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
+    """`total` plus the dot product of the four bytes in each of sixteen words.
+
+    If the CPU `SATURATES`, two neighbouring products must add up within 16 bits.
+    """
+    builder, shape = total.builder, total.value.type
+    if has("avx512vnni"):
+        return total.made(
+            llvm_call(
+                builder, "llvm.x86.avx512.vpdpbusd.512", shape, total.value, unsigned.value, signed.value
+            )
+        )
+    if not has("avx2"):
+        products = unsigned.view(I8).cast("zext", I32) * signed.view(I8).cast("sext", I32)
+        return sum((products[range(first, 64, 4)] for first in range(4)), total)
+    halves, shorts = [], ir.VectorType(I16, 16)
+    for lanes in (range(8), range(8, 16)):
+        operands = (each[lanes].view(I8).value for each in (unsigned, signed))
+        pairs = llvm_call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, *operands)
+        halves.append(
+            total.made(llvm_call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, shorts(1)))
+        )
+    return total + halves[0].joined(halves[1])
+
+
+def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
+    """`byte_dots` of signed bytes, for a CPU that `SATURATES`. No `x` may be -128."""
+    builder, shape, halves = total.builder, ir.VectorType(I8, 32), []
+    for lanes in (range(8), range(8, 16)):
+        operands = (each[lanes].view(I8).value for each in (x, weights))
+        halves.append(total.made(llvm_call(builder, "llvm.x86.avx2.psign.b", shape, *operands)).view(I32))
+    codes = weights.view(I8).value
+    sizes = total.made(llvm_call(builder, "llvm.abs.v64i8", codes.type, codes, BIT(0)))
+    return byte_dots(total, sizes.view(I32), halves[0].joined(halves[1]))

@@ -1,0 +1,112 @@
+"""The shape of a launch of mmq.cu, and the launch of pack.cu that comes before it."""
+
+import ctypes
+import math
+from typing import NamedTuple
+
+import triton
+
+from ggmlops.runtime.backend import Call, Replay
+
+from ..lowering import CHUNK, BlockProduct, Pack
+from . import nvrtc, weights
+from .map_tiles import power_of_two
+from .nvrtc import Gpu, Program, source_of, text_of
+from .weights import address
+
+
+class Tile(NamedTuple):
+    warps: int  # with 16 rows each
+    columns: int
+    steps: int  # of 64 terms, in a stage
+    stages: int
+    chunks_ahead: int = 1  # of weights
+    splits: int = 1
+    blocks: int = 1  # that a multiprocessor must have the registers for
+    at_once: int = 16
+
+
+def _shared_bytes(tile: Tile, tile_bytes: int) -> int:
+    pipeline = (
+        tile.stages * tile.steps * 128 * tile.columns + tile.warps * (tile.chunks_ahead + 1) * tile_bytes
+    )
+    return max(pipeline, 4 * tile.columns * (16 * tile.warps + 4)) + 4 * tile.columns + 16 * tile.stages
+
+
+def _tiles(task: BlockProduct, tile: Tile) -> int:
+    m, n, *matrices = task.dst.sizes
+    n += 7 * bool(task.routes)
+    return int(triton.cdiv(m, 16 * tile.warps) * triton.cdiv(n, tile.columns) * math.prod(matrices))
+
+
+def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int) -> Tile:
+    """Few columns are bound by memory, and want many small blocks. Many want the widest tile."""
+    columns = min(power_of_two(task.dst.sizes[1], 16), 256 if gpu.has_wgmma else 128)
+    tile = Tile(8, columns, 1, 4)
+    if columns <= 64 or 3 * _tiles(task, tile) < gpu.multiprocessors:
+        is_narrow = columns <= 32 and gpu.has_clusters
+        tile = Tile(4, columns, 4, 3) if is_narrow else Tile(4, min(columns, 128), 1, 4)
+    while _shared_bytes(tile, tile_bytes) > gpu.shared_bytes:
+        tile = tile._replace(warps=4) if tile.warps > 4 else tile._replace(columns=tile.columns // 2)
+    if not gpu.has_clusters:
+        return tile
+    most_blocks = gpu.multiprocessors * (1 if tile.warps > 4 else {128: 2, 64: 4}.get(tile.columns, 8))
+    fewest_chunks = 2 if tile.columns <= 32 else 7
+    most = min(8, most_blocks // _tiles(task, tile), triton.cdiv(task.a.sizes[0], CHUNK) // fewest_chunks)
+    return tile._replace(splits=1 << max(most, 1).bit_length() - 1)
+
+
+def _wgmma(columns: int) -> str:
+    """The instruction names each of its sums, so its text depends on their number."""
+    count = columns // 2
+    sums = ",".join(f"%{k}" for k in range(count))
+    a = ",".join(f"%{count + k}" for k in range(4))
+    outputs = ", ".join(f'"+f"(sums[{k}])' for k in range(count))
+    return f"""__device__ inline void wgmma(float* sums, const u32* a, u64 b) {{
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
+        "{{{sums}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0;"
+        : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}"""
+
+
+def program(task: BlockProduct, gpu: Gpu, align: int) -> Program:
+    tile_bytes = weights.tile_bytes(task, align)
+    tile = choose_tile(task, gpu, tile_bytes)
+    shared_bytes = _shared_bytes(tile, tile_bytes)
+    constants = {
+        "WARPS": tile.warps,
+        "COLUMNS": tile.columns,
+        "STEPS": tile.steps,
+        "MOST_AT_ONCE": tile.at_once,
+        "STAGES": tile.stages,
+        "CHUNKS_AHEAD": tile.chunks_ahead,
+        "SPLITS": tile.splits,
+        "BLOCKS": tile.blocks,
+        "HAS_WGMMA": gpu.has_wgmma,
+        "SHARED_BYTES": shared_bytes,
+    }
+    source = weights.source(task, align, constants, _wgmma(tile.columns) * gpu.has_wgmma, text_of("mmq.cu"))
+    return Program(source, _tiles(task, tile) * tile.splits, 32 * tile.warps, shared_bytes, tile.splits)
+
+
+class _Columns(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("packed", "restoring", "b")),
+        ("steps", ctypes.c_int64 * 3),
+        *((name, ctypes.c_int32) for name in ("k", "n", "heads")),
+    )
+
+
+def pack_program(task: Pack) -> Program:
+    threads = min(power_of_two(task.b.sizes[0] // 16, 64), 1024)
+    source = source_of({"THREADS": threads}, *map(text_of, ("ptx.cuh", "range.cuh", "pack.cu")))
+    return Program(source, math.prod(task.b.sizes[1:]), threads)
+
+
+def launch_pack(task: Pack, call: Call) -> Replay:
+    memory = [each.region(call).buffer for each in task.operands]
+    if not nvrtc.gpu_of(memory[0].device):
+        return lambda: None  # the product in Triton reads the columns as they are
+    columns = _Columns(*(address(each, call) for each in task.operands), task.b.moves[1:], *task.b.sizes[:3])
+    return nvrtc.Launch(pack_program(task), [columns], memory)

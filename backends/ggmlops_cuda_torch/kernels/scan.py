@@ -1,0 +1,27 @@
+"""The template for Scan tasks: each Triton program keeps a few whole rows of state in registers."""
+
+from contextlib import AbstractContextManager
+
+from ggmlops.codegen.scan import Scan, ScanPrinter
+from ggmlops.runtime.backend import Call
+
+from ..compiler import KernelLaunch
+from . import map
+from .map_tiles import Tile, power_of_two
+
+_WARP_ELEMENTS = 512  # with one warp to a program, a row's sum needs no barrier
+_STAGES = 3  # the next tokens load while this one is worked on
+
+
+class _Printer(ScanPrinter, map.MapPrinter):
+    def kept(self) -> str:
+        return "state"
+
+    def over_steps(self) -> AbstractContextManager[None]:
+        return self.block(f"for t in tl.range({self.number(self.task.steps)}, num_stages={_STAGES}):")
+
+
+def launch(task: Scan, call: Call) -> KernelLaunch:
+    columns = power_of_two(task.sizes[0], 16)
+    tile = Tile(max(_WARP_ELEMENTS // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
+    return map.launch(task, call, tile, _Printer)

@@ -1,0 +1,119 @@
+"""The launchers' side of weights.cuh: the source and the arguments that mmvq and mmq share."""
+
+import ctypes
+import math
+from collections.abc import Mapping
+
+from ggmlops.codegen.decoders import CODEBOOKS, codebook
+from ggmlops.codegen.strided import Operand
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.backend import Call
+
+from ..lowering import CHUNK, BlockProduct
+from . import nvrtc
+from .epilogue import epilogue
+from .nvrtc import Program, source_of, text_of
+
+_POINTERS = ("a", "twin", "b", "codebook", "routes", "packed", "restoring")
+_INTEGERS = (
+    "k",
+    "m",
+    "n",
+    "row_bytes",
+    "heads",
+    "heads_per_a",
+    "images_per_a",
+    "first_matrix",
+    "matrices",
+    "packed_columns",
+)
+
+
+class Product(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS),
+        ("ahead", ctypes.c_void_p * 4),
+        ("ahead_bytes", ctypes.c_int32 * 4),
+        ("ahead_share", ctypes.c_int32 * 4),
+        ("a_steps", ctypes.c_int64 * 2),
+        ("b_steps", ctypes.c_int64 * 3),
+        ("route_step", ctypes.c_int64),
+        *((name, ctypes.c_int32) for name in _INTEGERS),
+    )
+
+
+def address(operand: Operand, call: Call) -> int:
+    buffer, offset = operand.region(call)
+    return int(buffer.data_ptr() + offset)
+
+
+def alignment(task: BlockProduct, call: Call) -> int:
+    """Of the start of every row of weights, up to 16 bytes."""
+    steps = [*task.a.moves[1:], task.routes.step if task.routes else 0]
+    starts = [address(each, call) for each in (task.a.operand, task.twin) if each]
+    return math.gcd(16, *starts, *(step * TYPES[task.a.operand.type].size for step in steps))
+
+
+def tile_bytes(task: BlockProduct, align: int) -> int:
+    """TILE_BYTES, which the kernels assert."""
+    chunk_bytes = CHUNK // task.a.block * TYPES[task.a.operand.type].size
+    return 256 * ((chunk_bytes + 16 - math.gcd(align, chunk_bytes) + 15) // 16 | 1)
+
+
+def source(task: BlockProduct, align: int, constants: Mapping[str, int], *kernel: str) -> str:
+    shared = {
+        "ALIGN": align,
+        "WHOLE_CHUNKS": task.a.sizes[0] % CHUNK == 0,
+        "IS_BATCHED": math.prod(task.dst.sizes[2:]) > 1,
+        "IS_ROUTED": task.routes is not None,
+        "IS_CONSTANT": task.is_constant,
+    }
+    return source_of(
+        {**shared, **constants},
+        text_of("ptx.cuh"),
+        text_of("range.cuh"),
+        text_of("formats.cuh"),
+        f"using Type = {task.a.operand.type};",
+        text_of("weights.cuh"),
+        epilogue(task.finishing).source,
+        *kernel,
+    )
+
+
+def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
+    assert call.device
+    a, routes = task.a, task.routes
+    size = TYPES[a.operand.type].size
+    m, n, heads, images = task.dst.sizes
+    product = Product(
+        a=address(a.operand, call),
+        twin=task.twin and address(task.twin, call),
+        b=address(task.b.operand, call),
+        a_steps=tuple(step * size for step in a.moves[2:]),
+        b_steps=task.b.moves[1:],
+        k=a.sizes[0],
+        m=m,
+        n=n,
+        row_bytes=a.moves[1] * size,
+        heads=heads,
+        heads_per_a=heads // a.sizes[2],
+        images_per_a=images // a.sizes[3],
+    )
+    for k, (start, nbytes) in enumerate(task.ahead):
+        product.ahead[k] = start
+        product.ahead_bytes[k] = nbytes
+        product.ahead_share[k] = -(-nbytes // program.blocks // 128) * 128
+    if name := CODEBOOKS.get(a.operand.type):
+        product.codebook = call.device.constant(codebook(name).tobytes()).buffer.data_ptr()
+    if routes:
+        product.routes = address(routes.table.operand, call)
+        product.route_step = routes.step * size
+        product.first_matrix = routes.first
+        product.matrices = routes.matrices
+    if task.pack:
+        product.packed = address(task.pack.packed.operand, call)
+        product.packed_columns = task.pack.b.sizes[1]
+        product.restoring = address(task.pack.restoring.operand, call)
+    words = [address(each, call) for each in task.finishing.operands] + epilogue(task.finishing).numbers
+    memory = [each.region(call).buffer for each in task.operands]
+    return nvrtc.Launch(program, [product, (ctypes.c_int64 * len(words))(*words)], memory)
