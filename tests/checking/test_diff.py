@@ -4,6 +4,7 @@ import shlex
 
 import numpy as np
 import pytest
+from test_plugins import Plugin, fails, right, wrong
 
 import ggmlops as gg
 import llama
@@ -18,7 +19,6 @@ from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from llama_convert import convert
 from llama_text import Vocabulary
 from small_models import TEXT
-from test_plugins import Plugin, fails, right, wrong
 
 X = np.linspace(-2, 2, 40, dtype=np.float32)
 GRAPH = """

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_plugins import Plugin, right
 
 import ggmlops as gg
 from ggmlops.core.tensor import in_order
 from ggmlops.planning.arena import Block, lay_out
 from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, backend_of, need_module, python
-from test_plugins import Plugin, right
 
 CHILDREN = """
 import multiprocessing, sys, threading

@@ -8,14 +8,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+from test_plugins import CASE as ADD_CASE
+from test_plugins import Plugin, fails, right, wrong
 
 import ggmlops as gg
 from ggmlops.checking.limits import rule_in
 from ggmlops.checking.matrix import columns_of
 from ggmlops.checking.results import read_runs
 from support import PAD_CASE, need_device, write_cases
-from test_plugins import CASE as ADD_CASE
-from test_plugins import Plugin, fails, right, wrong
 
 CIRCULAR_CASE = PAD_CASE | {"op_params": [1, 1, 0, 0, 0, 0, 0, 0, 1], "name": "wraps"}
 TABLE = """"backend_name","op_name","op_params","test_mode","supported","error_message","backend_reg_name"

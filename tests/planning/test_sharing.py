@@ -12,11 +12,11 @@ from itertools import count
 
 import numpy as np
 import pytest
+from test_gguf_files import TOKENS, write
 
 import ggmlops as gg
 from ggmlops.runtime.threads import in_turn
 from support import INTERPRETER, python
-from test_gguf_files import TOKENS, write
 
 
 def interrupted(work, line):
