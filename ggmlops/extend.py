@@ -6,7 +6,8 @@ from .codegen.expr import INDEX, Expr, arg, fma, fold, over_row, real, to_float,
 from .codegen.expr import largest as maximum
 from .codegen.expr import smallest as minimum
 from .codegen.functions import cos, exp, fabs, floor, log, sigmoid, sin, sqrt, tanh
-from .codegen.strided import Map, Strided, views
+from .codegen.map import Map
+from .codegen.strided import Strided, views
 from .core.descriptors import Draft, Op, Result, require
 from .core.params import Param
 from .core.types import FLOATS, INTEGERS

@@ -20,7 +20,7 @@ import numpy as np
 
 import ggmlops as gg
 from ggmlops.core.arrays import to_bytes
-from ggmlops.core.tensor import in_order
+from ggmlops.core.graph import in_order
 from ggmlops.core.types import FLOATS, TYPES
 from graph_steps import SMOOTH, STEPS, WEIGHTS
 from shadows import Shadows, UnsoundError

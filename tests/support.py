@@ -1,6 +1,7 @@
 """What tests in several files share."""
 
 import importlib
+import inspect
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
@@ -26,6 +28,8 @@ PAD_CASE = {
     "op_params": [1, 1],
     "src": [{"type": "f32", "ne": [4, 3, 1, 1]}],
 }
+TOKENS = [f"tøken {n}" for n in range(1100)]
+PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 
 def missing(reason):
@@ -86,4 +90,26 @@ def python(*args, cwd=None, **environment):
 
 def write_cases(path, *records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def plausible(parameter):
+    """A value of the right kind, whether or not the node is valid with it."""
+    if parameter.default is not parameter.empty:
+        return parameter.default
+    kinds = {"Tensor": gg.new_tensor("f32", [2, 2]), "Sequence": [2, 2], "str": "f32", "bool": True}
+    return next((value for kind, value in kinds.items() if kind in str(parameter.annotation)), 1)
+
+
+BUILDERS = [each for each in vars(gg.ops).values() if inspect.isfunction(each)]
+
+
+def write_gguf(path, fill, **options):
+    path.unlink(missing_ok=True)  # an earlier file may still be mapped
+    writer = gguf.GGUFWriter(path, "test", **options)
+    fill(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     return path

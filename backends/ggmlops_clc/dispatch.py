@@ -4,19 +4,21 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from ggmlops.codegen.attention import Attention
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import Scan
-from ggmlops.codegen.strided import Map, Task
-from ggmlops.lowering.matmul import Attention, MatMul
+from ggmlops.runtime.task import Task
 
-from .kernels import map, matmul, mmvq, scan
+from .kernels import attention, map, matmul, mmvq, scan
 from .kernels.program import Program, Tuning
 
 _PROGRAMS: dict[type, Callable[[Any, Tuning], Program]] = {
     Map: map.program,
-    mmvq.BlockDots: mmvq.program,
+    mmvq.Mmvq: mmvq.program,
     Scan: scan.program,
     MatMul: matmul.product,
-    Attention: matmul.attention,
+    Attention: attention.attention,
 }
 
 

@@ -5,7 +5,7 @@ from ggmlops.core.types import INTEGERS
 from ggmlops.lowering import portable
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 
-from .kernels import mmvq
+from . import lowering
 
 
 def _integer_conversion(node: Tensor) -> str | None:
@@ -18,7 +18,7 @@ between_i32_and_float = Limit("no conversion between i32 and floats", _integer_c
 opencl_c = KernelTable(portable.table)
 opencl_c.relower(
     "MUL_MAT",
-    mmvq.mul_mat,
+    lowering.mul_mat,
     prec_acc=("default", "f32", "bf16", "f16"),
     prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
     hint=("none", "hadamard"),

@@ -1,7 +1,7 @@
 """cpu-numba: compiled, threaded, vectorised kernels for every valid node."""
 
-from ggmlops.codegen.strided import Map
-from ggmlops.lowering.matmul import MatMul
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.runtime.kernel_table import KernelBackend
 
 from .supports import table

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ggmlops.codegen.attention import Attention
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import OneStep
-from ggmlops.codegen.strided import Map
 from ggmlops.core.arrays import host_memory
 from ggmlops.core.errors import DeviceError, size_text
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import Array
-from ggmlops.lowering.matmul import Attention, MatMul
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay, as_stored
 from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.threads import thread_count

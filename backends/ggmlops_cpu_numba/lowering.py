@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 from ggmlops.codegen.scan import Scan
-from ggmlops.codegen.strided import LOWERINGS, SCRATCH, Operand, Strided, Task, scratch_end, views
+from ggmlops.codegen.strided import Strided, views
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import FLOATS
 from ggmlops.lowering import matmul, moe
 from ggmlops.lowering import sort as shared_sort
+from ggmlops.lowering.table import LOWERINGS
+from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64

@@ -1,7 +1,7 @@
 """cuda-torch: torch's memory and streams, Triton kernels, and a CUDA graph for each replay."""
 
-from ggmlops.codegen.strided import Map
-from ggmlops.lowering.matmul import MatMul
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.runtime.kernel_table import KernelBackend
 
 from .supports import table

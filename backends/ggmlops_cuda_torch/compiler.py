@@ -13,10 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ggmlops.codegen.strided import Operand
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call, Replay
 from ggmlops.runtime.cache import fingerprint
+from ggmlops.runtime.task import Operand
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

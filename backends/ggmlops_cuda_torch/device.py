@@ -13,12 +13,12 @@ import numpy as np
 import torch
 import triton
 
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import Scan
-from ggmlops.codegen.strided import Map
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES, Array
-from ggmlops.lowering.matmul import MatMul
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ggmlops.codegen.attention import Attention
 from ggmlops.codegen.expr import (
     COLUMN,
     INDEX,
@@ -17,15 +18,18 @@ from ggmlops.codegen.expr import (
     stride,
     to_bits,
 )
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import PRODUCT, MatMul
 from ggmlops.codegen.scratch import Steps
-from ggmlops.codegen.strided import Map, Operand, Strided, Task, optional_view, scratch_end, views
+from ggmlops.codegen.strided import Strided, optional_view, views
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES
+from ggmlops.lowering import attention, indexer, matmul, moe, reduce, repeat, sort
 from ggmlops.lowering import cumsum as shared_cumsum
-from ggmlops.lowering import indexer, matmul, moe, reduce, sort
 from ggmlops.lowering import rope as shared_rope
 from ggmlops.lowering import upscale as shared_upscale
-from ggmlops.lowering.matmul import PRODUCT, Attention, Decoding, MatMul
+from ggmlops.lowering.matmul import Decoding
+from ggmlops.runtime.task import Operand, Task, scratch_end
 
 from .kernels.map_tiles import Ored, power_of_two
 
@@ -159,7 +163,7 @@ def _scaled_into_f16(tasks: Steps, columns: Strided) -> tuple[Strided, Strided]:
 
 def repeat_back(node: Tensor) -> list[Map]:
     """Long first sums leave little to write; short later ones keep many threads at work."""
-    return reduce.repeat_back(node, down_column=(128, 16))
+    return repeat.repeat_back(node, down_column=(128, 16))
 
 
 def sums(node: Tensor) -> list[Map]:
@@ -340,7 +344,7 @@ def _split(node: Tensor, task: Attention, offset: int) -> SplitAttention:
 
 def flash_attn_ext(node: Tensor) -> list[Task]:
     is_tiny = any(source.type == "mxfp4" for source in node.src[1:3])  # its scales go far below f16's
-    *staging, task = matmul.flash_attn_ext(node, DECODING._replace(type="bf16" if is_tiny else "f16"))
+    *staging, task = attention.flash_attn_ext(node, DECODING._replace(type="bf16" if is_tiny else "f16"))
     if not isinstance(task, Attention):
         return [task]
     if task.q.sizes[1] <= _FEW_QUERIES:

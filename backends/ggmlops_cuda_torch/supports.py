@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from ggmlops.codegen import sliding
 from ggmlops.core.tensor import Tensor
-from ggmlops.lowering import im2col, norm, pool, portable
+from ggmlops.lowering import im2col, norm, pool, portable, ssm
 from ggmlops.lowering.matmul import out_prod
 from ggmlops.lowering.portable import wide_state
 from ggmlops.lowering.ssm import SCAN_OPS
@@ -49,7 +48,7 @@ table.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", lowering.sums)
 table.relower("REPEAT_BACK", lowering.repeat_back)
 table.relower("ARGMAX", lowering.argmax)
 table.relower("TOP_K_MASK", lowering.top_k_mask)
-table.relower("SSM_CONV", partial(sliding.ssm_conv, packs_weights=False))
+table.relower("SSM_CONV", partial(ssm.ssm_conv, packs_weights=False))
 table.relower(
     "ROPE ROPE_BACK",
     lowering.rope,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggmlops.codegen.fusion import formulas
-from ggmlops.codegen.strided import Operand, Task
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call, Copy, Region, Replay
+from ggmlops.runtime.task import Operand, Task
 
 _LOOK_BACK = 4  # waves that a launch may move ahead of
 WIDEST_WAVE = 4

@@ -1,6 +1,6 @@
 """opencl: OpenCL C through pyopencl."""
 
-from ggmlops.codegen.strided import Map
+from ggmlops.codegen.map import Map
 from ggmlops.runtime.kernel_table import KernelBackend
 
 from .supports import table

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..core.descriptors import require
 from ..core.errors import DeviceError, GraphError, spelt
-from ..core.tensor import Tensor, in_order
+from ..core.graph import in_order
+from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan, as_tensors

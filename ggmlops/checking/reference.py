@@ -7,7 +7,8 @@ import numpy as np
 
 from ..core.arrays import checked_bytes
 from ..core.errors import GraphError
-from ..core.tensor import Tensor, in_order
+from ..core.graph import in_order
+from ..core.tensor import Tensor
 from ..core.types import INTEGERS, Array, dtype_of
 from ..quants import decode, encode
 

@@ -12,7 +12,8 @@ from ..checking.matrix import WORKING, columns_of, labels_of
 from ..checking.recall import UNSEEN, Recall, identity
 from ..checking.results import read_runs
 from ..core.descriptors import require
-from ..core.tensor import Tensor, in_order
+from ..core.graph import in_order
+from ..core.tensor import Tensor
 from ..planning.placement import place
 from ..planning.plan import schedule
 from ..planning.report import COLUMNS, rows, summary, totals

@@ -7,8 +7,10 @@ import numpy as np
 
 from ..core.types import TYPES, Array, dtype_of
 from ..runtime.backend import Call, Region
+from ..runtime.task import CONSTANT, Operand
+from .access import all_of
 from .expr import Expr, Value, apply, from_bits, lift
-from .strided import CONSTANT, Operand, Strided, all_of
+from .strided import Strided
 
 LANES = 16  # neighbours that share a scale, and whose codes mostly lie in one run of bytes
 SPAN = 2 * LANES  # every block is a whole number of these

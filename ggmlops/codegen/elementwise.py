@@ -1,24 +1,11 @@
-"""The elementwise family: a formula over tensors that line up through their strides alone."""
+"""Maps over tensors that line up through their strides alone: formulas, copies and conversions."""
 
 from collections.abc import Callable, Sequence
 
-from ..core.tensor import Tensor
-from ..lowering.unary import GLU, GLU_OPS, UNARY
-from .expr import INDEX, Value, fma, real
-from .functions import clamp
+from .expr import COLUMN, INDEX, Expr, Value
+from .map import Map
 from .quantised import decode, encode
-from .strided import Map, Strided, lowers, views
-
-# Each takes the node, then a value from each source.
-FORMULAS: dict[str, Callable[..., Value]] = {
-    "ADD": lambda node, a, b: a + b,
-    "SUB": lambda node, a, b: a - b,
-    "MUL": lambda node, a, b: a * b,
-    "DIV": lambda node, a, b: a / b,
-    "SCALE": lambda node, a: fma(a, real(node.params.s), real(node.params.b)),
-    "CLAMP": lambda node, a: clamp(a, real(node.params.min), real(node.params.max)),
-    **UNARY,
-}
+from .strided import Strided
 
 
 def simplify(tensors: Sequence[Strided]) -> list[Strided]:
@@ -65,29 +52,6 @@ def in_tiles(tensor: Strided, tile: Sequence[int], whole: Sequence[int]) -> Stri
     return tensor.with_axes(axes)
 
 
-@lowers(" ".join(FORMULAS))
-def formula(node: Tensor) -> list[Map]:
-    def task(*tensors: Strided) -> Map:
-        dst, *sources = (in_tiles(tensor, node.src[-1].ne, node.ne) for tensor in tensors)
-        return elementwise(dst, sources, lambda *values: FORMULAS[node.op.name](node, *values))
-
-    dst, first, *others = views(node)
-    values = Strided.scratch("f32", dst.sizes)  # a block's new scale depends on all of its results
-    before, first = ([decode(values, first)], values) if first.block > 1 else ([], first)
-    if dst.block == 1:
-        return [*before, task(dst, first, *others)]
-    return [*before, task(values, first, *others), encode(dst, values)]
-
-
-@lowers(GLU_OPS)
-def gated(node: Tensor) -> list[Map]:
-    dst, *sources = views(node)
-    if len(sources) == 1:
-        halves = [sources[0].part(0, start, node.ne[0]) for start in (0, node.ne[0])]
-        sources = halves[::-1] if node.params.swapped else halves
-    return [elementwise(dst, sources, lambda gate, value: GLU[node.op.name](node, gate, value))]
-
-
 def copy(dst: Strided, src: Strided) -> Map:
     """Moves, converts, decodes or quantises, between tensors of equal sizes."""
     if dst.operand.type == src.operand.type:
@@ -99,71 +63,16 @@ def copy(dst: Strided, src: Strided) -> Map:
     return elementwise(dst, [src], lambda value: value)
 
 
-@lowers("REPEAT")
-def repeat(node: Tensor) -> list[Map]:
-    return [copy(*(in_tiles(tensor, node.src[0].ne, node.ne) for tensor in views(node)))]
+def remap(
+    dst: Strided, src: Strided, index: Sequence[Expr], when: Expr | None = None, interior: range | None = None
+) -> list[Map]:
+    """`dst[INDEX] = src[index]` where `when` holds, and 0 elsewhere."""
+    if index[0] is COLUMN and (wide_dst := dst.words) and (wide_src := src.words):
+        dst, src = wide_dst, wide_src
+    return [Map(dst.sizes, dst.bits.store(INDEX, src.bits.load(index, when)), interior=interior)]
 
 
-@lowers("CONCAT")
-def concat(node: Tensor) -> list[Map]:
-    (dst, a, b), axis = views(node), node.params.dim
-    parts = ((a, 0), (b, a.sizes[axis]))
-    return [copy(dst.part(axis, start, src.sizes[axis]), src) for src, start in parts if src.sizes[axis]]
-
-
-@lowers("CPY CONT DUP")
-def copy_in_order(node: Tensor) -> list[Map]:
-    dst, src, *_ = views(node)
-    if dst.operand.type == src.operand.type:
-        dst, src = dst.bits, src.bits
-    if dst.block > 1 or src.block > 1:
-        if dst.sizes == src.sizes and 1 in (dst.block, src.block):
-            return [copy(dst, src)]
-        values = [Strided.scratch("f32", tensor.sizes) for tensor in (src, dst)]
-        return [copy(values[0], src), copy(dst, values[1])]
-    if shared := _common_axes(dst, src):
-        return [copy(*shared)]
-    # No set of axes describes both, as with rows of 6 into rows of 10: go through a packed copy.
-    packed = [Strided.scratch(dst.operand.type, tensor.sizes) for tensor in (src, dst)]
-    return [copy(packed[0], src), copy(dst, packed[1])]
-
-
-def _common_axes(first: Strided, second: Strided) -> tuple[Strided, Strided] | None:
-    """Both with the same sizes, each keeping its logical order."""
-    remaining = _runs(first), _runs(second)
-    shared: tuple[list[tuple[int, int]], ...] = ([], [])
-    while remaining[0]:
-        size = min(runs[0][0] for runs in remaining)
-        for runs, axes in zip(remaining, shared, strict=True):
-            n, step = runs.pop(0)
-            if n % size:
-                return None
-            axes.append((size, step))
-            if n > size:
-                runs.insert(0, (n // size, step * size))
-    return first.with_axes(shared[0]), second.with_axes(shared[1])
-
-
-def _runs(tensor: Strided) -> list[tuple[int, int]]:
-    """The axes, with neighbours joined where one stride describes both."""
-    runs: list[tuple[int, int]] = []
-    for n, step in tensor.axes:
-        if runs and step == runs[-1][0] * runs[-1][1]:
-            runs[-1] = (runs[-1][0] * n, runs[-1][1])
-        elif n != 1:
-            runs.append((n, step))
-    return runs
-
-
-@lowers("ADD_REL_POS")
-def add_rel_pos(node: Tensor) -> list[Map]:
-    dst, a, pw, ph = views(node)
-    (kw, qw, qh, batch), kh = pw.sizes, ph.sizes[0]
-
-    def by_key(scores: Strided) -> Strided:
-        key, query, image, _ = scores.strides
-        return scores.with_axes([(kw, key), (kh, key * kw), (qw, query), (qh, query * qw), (batch, image)])
-
-    across = pw.with_axes([pw.axes[0], (kh, 0), *pw.axes[1:]])
-    down = ph.with_axes([(kw, 0), *ph.axes])
-    return [elementwise(by_key(dst), [by_key(a), across, down], lambda score, w, h: score + h + w)]
+def by_rows(tensors: Sequence[Strided]) -> list[Strided]:
+    """The same rows, numbered by the fewest axes."""
+    outer = simplify([tensor.with_axes(tensor.axes[1:]) for tensor in tensors])
+    return [each.with_axes([each.axes[0], *rows.axes]) for each, rows in zip(tensors, outer, strict=True)]

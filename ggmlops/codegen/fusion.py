@@ -12,10 +12,13 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..core.types import TYPES
-from ..lowering.matmul import PRODUCT, TWIN_PRODUCT, MatMul
+from ..runtime.task import FAULT, Operand, Task
+from .access import Access
 from .affine import Affine, position
 from .expr import Expr, as_f16, from_bits, restated, to_bits
-from .strided import FAULT, Access, Map, Operand, Strided, Task
+from .map import Map
+from .matmul import PRODUCT, TWIN_PRODUCT, MatMul
+from .strided import Strided
 
 _MOST_OPERANDS = 12  # each is a stream through memory and an argument
 _MOST_WEIGHT = 600  # keeps compiling quick, and values in registers

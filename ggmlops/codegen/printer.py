@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar
 
+from ..runtime.task import Operand
 from .expr import COLUMN, RUN, Expr, lift
-from .strided import Map, Operand
+from .map import Map
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _SYMBOLS |= {"and": "&", "or": "|", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}

@@ -7,7 +7,8 @@ from .blocks import LANES, SPAN, Block
 from .decoders import Place, decoded
 from .encoders import ENCODERS
 from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, fma, long_sum, over_row
-from .strided import Map, Strided
+from .map import Map
+from .strided import Strided
 
 OUTER = INDEX[2:5]  # the row of a tensor, in a task whose sizes come from `by_spans`
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from .expr import COLUMN, ROW, Expr, arg, lift, over_row, restated, variable
+from .map import Map
 from .printer import Printer
-from .strided import Map
 
 STEP = variable()
 WIDEST_STATE = 8192  # what a GPU's work group can hold

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from ..core.arrays import aligned
 from ..core.types import TYPES
+from ..runtime.task import Task
 from .elementwise import copy
-from .strided import Strided, Task
+from .strided import Strided
 
 
 class Steps(list[Task]):

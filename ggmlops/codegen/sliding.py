@@ -1,4 +1,4 @@
-"""The sliding window family: each element of the result reads a neighbourhood."""
+"""Sliding windows: formulas in which each element of the result reads a neighbourhood."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,13 +6,12 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from ..core.tensor import Tensor
-from .elementwise import copy
-from .expr import COLUMN, INDEX, RUN, Expr, Value, arg, fma, fold, lift, long_sum, stride
-from .strided import Map, Strided, all_of, lowers, views
+from .access import all_of
+from .expr import COLUMN, INDEX, RUN, Expr, Value, arg, fold, lift, long_sum, stride
+from .map import Map
+from .strided import Strided
 
 _UNROLLED_TAPS = 5  # a small window stays in registers for the whole row
-_SHORT_FILTER, _TOKENS_WORTH_A_COPY = 9, 8
 _CELL = 4  # pixels, each of which is a store
 
 Term = Callable[[Sequence[Expr], Sequence[Expr], Sequence[Expr], Expr | None], Expr]
@@ -183,39 +182,3 @@ def overlap_by_cells(dst: Strided, window: Sequence[Slide], positions: Sequence[
         ]
         stores.append(dst.store([*pixel, *outer], total, dst.contains(pixel, ragged)))
     return Map([*cells, *dst.sizes[rank:]], *stores)
-
-
-@lowers("CONV_2D_DW")
-def conv_2d_dw(node: Tensor) -> list[Map]:
-    dst, kernel, image = views(node)
-    window, (sizes, position) = slides(kernel.sizes[:2], list(node.params.values())), in_memory_order(dst)
-    (x, y, channel, batch), padded = position, leaving_axes(image, window, dst.sizes)
-
-    def step(total: Expr, kx: Expr, ky: Expr) -> Expr:
-        index = [window[0].tap(x, kx), window[1].tap(y, ky), channel, batch]
-        pixel = image.load(index, image.contains(index, padded))
-        return fma(pixel, kernel.load([kx, ky, 0, channel]), total)
-
-    store = dst.store(position, sum_window(kernel.sizes[:2], step))
-    return [Map(sizes, store, interior=interior(image, window, position, padded))]
-
-
-@lowers("SSM_CONV")
-def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
-    """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
-    dst, sx, weights = views(node)
-    sx, weights = sx.turned, weights.turned
-    tokens, taps, tasks = dst.sizes[1], weights.sizes[1], []
-    if packs_weights and tokens >= _TOKENS_WORTH_A_COPY:
-        packed = Strided.scratch("f32", weights.sizes)
-        tasks, weights = [copy(packed, weights)], packed
-
-    def step(total: Expr, k: Expr) -> Expr:
-        if k.op == "const":
-            value = sx.part(1, k.detail, tokens).load(INDEX[:3])
-        else:
-            value = sx.load([COLUMN, INDEX[1] + k, INDEX[2]])
-        return fma(value, weights.load([COLUMN, k]), total)
-
-    total = long_sum(taps if taps <= _SHORT_FILTER else arg(taps), taps, step)
-    return [*tasks, Map(dst.sizes[:3], dst.store(INDEX[:3], total))]

@@ -1,85 +1,17 @@
-"""What a node is lowered to: tasks, and the memory that they work on."""
+"""Operands with axes, which formulas load from and store to."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from operator import and_
-from typing import NamedTuple, Protocol, TypeVar
 
-from ..core.arrays import aligned
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, TYPES
-from ..runtime.backend import Call, Region
-from .expr import (
-    COLUMN,
-    INDEX,
-    ROW,
-    Expr,
-    Kind,
-    Value,
-    arg,
-    lift,
-    maximum,
-    minimum,
-    near_edges,
-    stride,
-    to_float,
-    to_int,
-    where,
-)
-
-DST, SCRATCH, FAULT = -1, -2, -3  # slots; a source's slot is its position
-CONSTANT = -(2**20)  # of an operand that brings its own memory; far off, since fusion shifts slots
-
-
-@dataclass(frozen=True)
-class Operand:
-    """`size` elements of a type, `offset` bytes into a slot. A kernel gets a pointer for each."""
-
-    slot: int
-    type: str
-    size: int
-    offset: int = 0
-
-    def region(self, call: Call) -> Region:
-        base = (*call.src, call.fault, call.scratch, call.dst)[self.slot]
-        assert base is not None
-        return base.moved(self.offset)
-
-
-class Task(Protocol):
-    """One launch. A backend's hand-written kernels define their own kinds."""
-
-    @property
-    def operands(self) -> Sequence[Operand]: ...
-
-    def __hash__(self) -> int: ...
-
-
-Lowering = Callable[[Tensor], Sequence[Task]]
-LOWERINGS: dict[str, Lowering] = {}
-_AnyLowering = TypeVar("_AnyLowering", bound=Lowering)
-
-
-def lowers(ops: str) -> Callable[[_AnyLowering], _AnyLowering]:
-    """Register the shared lowering of some ops, separated by spaces."""
-
-    def register(lowering: _AnyLowering) -> _AnyLowering:
-        LOWERINGS.update(dict.fromkeys(ops.split(), lowering))
-        return lowering
-
-    return register
-
-
-class Access(NamedTuple):
-    """The detail of a load or a store, whose arguments end with an optional condition."""
-
-    operand: Operand
-    # Set if the load is transposed: packed from row to row, and this far apart from column to column.
-    pitch: Expr | None = None
+from ..runtime.task import DST, SCRATCH, Operand
+from .access import Access, all_of, converted_to
+from .expr import COLUMN, INDEX, ROW, Expr, Kind, Value, arg, lift, maximum, minimum, near_edges, stride
 
 
 @dataclass(frozen=True)
@@ -213,8 +145,8 @@ class Strided:
         if self.operand.type in QUANTISED:
             from .encoders import f8_e4m3  # which is written with this class
 
-            return self.bits.store(index, f8_e4m3(_convert(lift(value), "f32")), when)
-        converted = _convert(lift(value), self.operand.type)
+            return self.bits.store(index, f8_e4m3(converted_to(lift(value), "f32")), when)
+        converted = converted_to(lift(value), self.operand.type)
         args = (self.address(index), converted, *([] if when is None else [when]))
         return Expr("store", converted.kind, *args, detail=Access(self.operand))
 
@@ -227,60 +159,3 @@ def views(node: Tensor) -> list[Strided]:
 def optional_view(node: Tensor, slot: int) -> Strided | None:
     """A source that may be absent."""
     return Strided.of(slot, node.src[slot]) if any(node.src[slot : slot + 1]) else None
-
-
-def scratch_end(tasks: Sequence[Task]) -> int:
-    """The first aligned offset beyond all the scratch that the tasks use."""
-    used = [each for task in tasks for each in task.operands if each.slot == SCRATCH]
-    return aligned(max((each.offset + each.size * TYPES[each.type].size for each in used), default=0))
-
-
-def all_of(conditions: Sequence[Expr | None]) -> Expr | None:
-    present = [condition for condition in conditions if condition is not None]
-    present.sort(key=lambda condition: COLUMN in condition.free)
-    return reduce(and_, present) if present else None
-
-
-def _convert(value: Expr, type: str) -> Expr:
-    if (value.kind == "float") == (type in FLOATS):
-        return value
-    if value.kind == "float":
-        inside = where(value.equals(value), maximum(value, -(2.0**31)), 0)
-        return where(value >= 2.0**31, 2**31 - 1, to_int(where(value >= 2.0**31, 0, inside)))
-    if type == "bf16":  # fold the bits that f32 would round away into one, so that only bf16 rounds
-        sticky = (value & -256) | where((value & 255).equals(0), 0, 256)
-        value = where((value < 2**24) & (value > -(2**24)), value, sticky)
-    return to_float(value)
-
-
-class Map:
-    """Stores for each position in a box. Axis 0 is the column, and the others number the rows."""
-
-    def __init__(
-        self, sizes: Sequence[int], *stores: Expr, interior: range | None = None, only_if: Expr | None = None
-    ) -> None:
-        self.sizes = (*sizes, 1, 1)[: max(len(sizes), 2)]
-        self.stores = stores
-        self.interior = interior  # columns that need none of the formula's `near_edges` care
-        # Of the axes after the row, in a task that reduces no rows: planes where it is false may be left out.
-        self.only_if = only_if
-        seen: dict[Expr, None] = {}
-        pending = [*stores] if only_if is None else [*stores, only_if]
-        while pending:
-            if (expr := pending.pop()) not in seen:
-                seen[expr] = None
-                pending += expr.args
-        accesses = [expr for expr in seen if expr.op in ("load", "store")]
-        self.operands: list[Operand] = list(dict.fromkeys(expr.detail.operand for expr in accesses))
-        self.loads = [expr for expr in accesses if expr.op == "load"]
-        self.transposed = [expr for expr in accesses if expr.detail.pitch is not None]
-        self.reductions = [expr for expr in seen if expr.op in ("over_row", "running_sum")]
-        self.scans_rows = any(expr.op == "running_sum" for expr in self.reductions)
-        self.reduces_rows = bool(self.reductions)
-        self.has_loops = self.reduces_rows or any(expr.op == "fold" for expr in seen)
-        self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
-        self.rows = math.prod(self.sizes[1:])
-        self.elements = self.rows * self.sizes[0]
-        largest = max(self.elements, *(operand.size for operand in self.operands))
-        # The margin is for the lanes that a tile holds beyond the edge.
-        self.needs_64_bits = largest > 2**31 - 2**20 or any(each.type == "i64" for each in self.operands)

@@ -222,3 +222,9 @@ def require_ne(name: str, tensor: Tensor, *choices: Sequence[int]) -> None:
 
 def require_type(name: str, type: str, allowed: Sequence[str]) -> None:
     require(type in allowed, f"{name} must be of type {in_words(allowed)}, got {type}")
+
+
+def unless_packed_f32(*tensors: Tensor) -> str | None:
+    """For `beyond_ggml`."""
+    unfit = [each for each in tensors if each.type != "f32" or not each.layout.is_contiguous]
+    return f"ggml takes contiguous f32 here, not {unfit[0].layout}" if unfit else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -158,18 +157,3 @@ def _apply(symbol: str, left: Tensor | float, right: Tensor | float) -> Tensor:
     from ..ops.binary import apply_operator  # the ops are built on this module
 
     return apply_operator(symbol, left, right)
-
-
-def in_order(results: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Tensor]:
-    """The nodes from `given` to the results, in the order of running: depth first, sources left to right."""
-    done = dict.fromkeys(given)
-    skipped = len(done)
-    stack = [(result, False) for result in reversed(list(results))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            stack.append((node, True))
-            stack.extend((parent, False) for parent in reversed(node.parents))
-    return list(done)[skipped:]

@@ -6,7 +6,6 @@ from functools import cache, partial
 from importlib.metadata import entry_points
 
 from ..checking.reference import stored_results
-from ..codegen.strided import Lowering
 from ..core.arrays import host_memory
 from ..core.descriptors import Op, registry, require
 from ..core.errors import DeviceError
@@ -28,6 +27,7 @@ from ..runtime.backend import (
     Verdict,
 )
 from ..runtime.discovery import LAST_RESORT, backends, register_backend
+from ..runtime.task import Lowering
 
 
 def register_op(op: Op, kernel: Lowering | None = None) -> Op:

@@ -1,53 +1,72 @@
-"""Kernel families that all backends share.
+"""How each op becomes tasks, for every backend. The files have the names of those in `ops`.
 
-A lowering turns a node into tasks. Most tasks are a `Map`: a formula for each element, written once in
-the small language of `expr`, which each backend prints into its own template. Sizes and strides are
-arguments of the kernel, so only types and layouts cause a compile.
+Importing this package fills the shared table, by the `lowers` that stands above each lowering.
 """
 
-from ..codegen import elementwise, sliding
-from ..codegen.strided import LOWERINGS
 from . import (
+    attention,
+    binary,
+    conv,
+    conv_transpose,
+    copy,
     cumsum,
     dsv4_hc,
     fill,
+    glu,
     im2col,
     indexer,
+    linear_attention,
     matmul,
     moe,
     norm,
     pad,
     pool,
     reduce,
+    repeat,
     rope,
     rows,
     set,
+    softmax,
     sort,
     ssm,
     train,
+    tri,
+    unary,
     upscale,
+    window,
 )
+from .table import LOWERINGS
 
 __all__ = [
     "LOWERINGS",
+    "attention",
+    "binary",
+    "conv",
+    "conv_transpose",
+    "copy",
     "cumsum",
     "dsv4_hc",
-    "elementwise",
     "fill",
+    "glu",
     "im2col",
     "indexer",
+    "linear_attention",
     "matmul",
     "moe",
     "norm",
     "pad",
     "pool",
     "reduce",
+    "repeat",
     "rope",
     "rows",
     "set",
-    "sliding",
+    "softmax",
     "sort",
     "ssm",
     "train",
+    "tri",
+    "unary",
     "upscale",
+    "window",
 ]

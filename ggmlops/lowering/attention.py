@@ -1,15 +1,26 @@
-"""Attention's K and V, decoded or gathered into scratch where its kernels cannot read them as they are."""
+"""FLASH_ATTN_EXT, as an Attention task.
+
+K and V are first decoded or gathered into scratch where the kernels cannot read them as they are.
+"""
 
 import math
 from functools import reduce
 from operator import or_
 
+from ..codegen.access import all_of
+from ..codegen.attention import Attention
 from ..codegen.blocks import LANES, SPAN
+from ..codegen.elementwise import zeros
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fold, maximum, over_row, where
+from ..codegen.indices import checked
+from ..codegen.map import Map
 from ..codegen.quantised import in_lanes
-from ..codegen.strided import Map, Strided, all_of, scratch_end
+from ..codegen.strided import Strided, optional_view, views
+from ..core.tensor import Tensor
 from ..core.types import QUANTISED
-from .rows import checked
+from ..runtime.task import Task, scratch_end
+from .matmul import IN_F32, Decoding
+from .table import lowers
 
 _CHUNK = 128  # keys that are staged, or left out, together
 # A kernel reads only those of its blocks of keys that the mask leaves something of. None is longer than this.
@@ -78,3 +89,17 @@ def _is_within_reach(seen: Strided, chunk: Expr) -> Expr:
     reach, count = _LONGEST_BLOCK // _CHUNK, arg(seen.sizes[0])
     neighbours = [chunk + distance for distance in range(-reach, reach + 1)]
     return reduce(or_, (seen.load([each], (each >= 0) & (each < count)) for each in neighbours)) > 0
+
+
+@lowers("FLASH_ATTN_EXT")
+def flash_attn_ext(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
+    """The last task is the attention, unless there are no keys."""
+    dst, q, k, v, *_ = views(node)
+    mask, sinks, rows = (optional_view(node, slot) for slot in (3, 4, 5))
+    if (rows.sizes[0] if rows else k.sizes[1]) == 0:
+        return [zeros(dst)]
+    staging, (k, v) = staged(k, v, mask, rows, how.type)
+    by_query = dst.with_axes([dst.axes[axis] for axis in (0, 2, 1, 3)])
+    precision = k.operand.type if k.operand.type == v.operand.type else "f32"
+    numbers = node.params.scale, node.params.max_bias, node.params.logit_softcap
+    return [*staging, Attention(by_query, q, k, v, mask, sinks, *numbers, precision)]

@@ -1,9 +1,11 @@
 """Running sums, in levels: an element adds the start of its block to the running sum of the blocks before."""
 
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fold, minimum, over_row, stride, where
-from ..codegen.strided import Map, Strided, lowers, views
+from ..codegen.map import Map
+from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from .table import lowers
 
 _BLOCK = 16
 

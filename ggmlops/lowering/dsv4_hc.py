@@ -6,9 +6,11 @@ from operator import add
 
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fma, fold_several, long_sum, maximum, real
 from ..codegen.functions import exp, sigmoid
-from ..codegen.strided import Map, lowers, views
+from ..codegen.map import Map
+from ..codegen.strided import views
 from ..core.tensor import Tensor
 from ..ops.dsv4_hc import STREAMS
+from .table import lowers
 
 # A matrix is a flat list. These are its places along axis 0, and along axis 1.
 _ACROSS = [range(k * STREAMS, (k + 1) * STREAMS) for k in range(STREAMS)]

@@ -3,11 +3,14 @@
 import math
 
 from ..codegen.expr import INDEX, Expr, arg, fma, fold, maximum, where
+from ..codegen.map import Map
 from ..codegen.scratch import Steps
-from ..codegen.strided import Map, Strided, Task, lowers, views
+from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
 from ..core.types import QUANTISED
+from ..runtime.task import Task
 from .matmul import IN_F32, Decoding, product
+from .table import lowers
 
 
 def _sum_heads(dst: Strided, scores: Strided, weights: Strided, mask: Strided) -> Map:

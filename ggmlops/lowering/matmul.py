@@ -1,68 +1,20 @@
-"""Matrix products and attention. Each backend writes these two tasks by hand."""
+"""Matrix products, as MatMul tasks. Quantised operands are decoded on the way."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from ..codegen.elementwise import copy, zeros
-from ..codegen.expr import INDEX, arg, variable
+from ..codegen.expr import INDEX, arg
+from ..codegen.map import Map
+from ..codegen.matmul import MatMul
 from ..codegen.quantised import panels, row_dot
-from ..codegen.strided import Map, Operand, Strided, Task, lowers, optional_view, scratch_end, views
+from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
 from ..core.types import QUANTISED
-from .attention import staged
-
-PRODUCT, TWIN_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
-
-
-class Routes(NamedTuple):
-    """Lets data choose the matrix of `a` for each matrix of the result, and which rows of `b` meet it.
-
-    `table` is packed i32, with three numbers for each (i, j): the matrix, and the start and the stop of the
-    rows. `a` is the matrix numbered `first`, and the others follow it `step` apart. A route to none of those
-    `matrices` does nothing. The second size of `b` and `dst` is only the most rows that a route may have.
-    """
-
-    table: Strided
-    first: int
-    matrices: int
-    step: int
-
-
-@dataclass(frozen=True)
-class MatMul:
-    """`dst[m,n,i,j] = sum over k of a[k,m,i',j'] * b[k,n,i,j]`, summed in f32, at any strides.
-
-    Neighbouring matrices of `b` share one of `a`: i' = i // (b's size / a's size), and j' likewise.
-    No size is 0.
-    """
-
-    dst: Strided
-    a: Strided
-    b: Strided
-    precision: str = "f32"  # both operands may be rounded to this type
-    # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
-    finish: Map | None = None
-    routes: Routes | None = None
-    takes_twin: bool = False
-    # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `finish` as TWIN_PRODUCT.
-    twin: Operand | None = None
-
-    @property
-    def flops(self) -> int:
-        return (4 if self.twin else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
-
-    @cached_property
-    def finishing(self) -> Map:
-        return self.finish or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
-
-    @property
-    def operands(self) -> list[Operand]:
-        table = [self.routes.table.operand] if self.routes else []
-        return [*self.finishing.operands, self.a.operand, self.b.operand, *table, *filter(None, [self.twin])]
+from ..runtime.task import Task, scratch_end
+from .table import lowers
 
 
 def product(dst: Strided, a: Strided, b: Strided, precision: str = "f32") -> Task:
@@ -153,45 +105,3 @@ def out_prod(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
         values = Strided.scratch("f32", part.sizes)
         tasks += [copy(values, part), product(dst.part(0, start, part.sizes[0]), values.turned, b.turned)]
     return tasks
-
-
-@dataclass(frozen=True)
-class Attention:
-    """FLASH_ATTN_EXT at any strides. No size is 0. `dst` has the axes of `q`: size, query, head, batch.
-
-    Neighbouring heads and batches share one of `k` and of `v`, as in MatMul; `mask` is tiled over them.
-    """
-
-    dst: Strided
-    q: Strided
-    k: Strided
-    v: Strided
-    mask: Strided | None
-    sinks: Strided | None
-    scale: float
-    max_bias: float
-    softcap: float
-    precision: str  # q, k, v and the weights may be rounded to this type
-
-    @property
-    def flops(self) -> int:
-        """With nothing masked."""
-        return 2 * (math.prod(self.q.sizes) + math.prod(self.dst.sizes)) * self.k.sizes[1]
-
-    @property
-    def operands(self) -> list[Operand]:
-        return [each.operand for each in (self.dst, self.q, self.k, self.v, self.mask, self.sinks) if each]
-
-
-@lowers("FLASH_ATTN_EXT")
-def flash_attn_ext(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
-    """The last task is the attention, unless there are no keys."""
-    dst, q, k, v, *_ = views(node)
-    mask, sinks, rows = (optional_view(node, slot) for slot in (3, 4, 5))
-    if (rows.sizes[0] if rows else k.sizes[1]) == 0:
-        return [zeros(dst)]
-    staging, (k, v) = staged(k, v, mask, rows, how.type)
-    by_query = dst.with_axes([dst.axes[axis] for axis in (0, 2, 1, 3)])
-    precision = k.operand.type if k.operand.type == v.operand.type else "f32"
-    numbers = node.params.scale, node.params.max_bias, node.params.logit_softcap
-    return [*staging, Attention(by_query, q, k, v, mask, sinks, *numbers, precision)]

@@ -8,13 +8,17 @@ from dataclasses import replace
 
 from ..codegen.elementwise import copy, zeros
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, minimum, over_row, where
+from ..codegen.indices import checked
+from ..codegen.map import Map
+from ..codegen.matmul import MatMul, Routes
 from ..codegen.quantised import panels, row_dot
 from ..codegen.scratch import Steps
-from ..codegen.strided import Map, Strided, Task, lowers, views
+from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
 from ..core.types import QUANTISED
-from .matmul import IN_F32, Decoding, MatMul, Routes, rounding
-from .rows import checked
+from ..runtime.task import Task
+from .matmul import IN_F32, Decoding, rounding
+from .table import lowers
 
 _CHUNK = 256  # pairs that are counted together
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..codegen.elementwise import simplify
+from ..codegen.elementwise import by_rows, simplify
 from ..codegen.expr import (
     COLUMN,
     INDEX,
@@ -19,23 +19,18 @@ from ..codegen.expr import (
     real,
     stride,
     to_float,
-    top_number,
     where,
 )
-from ..codegen.functions import LARGEST, exp, fabs, sqrt
+from ..codegen.functions import fabs, sqrt
+from ..codegen.map import Map
 from ..codegen.squares import moments, offsets, squares, squares_of
-from ..codegen.strided import Map, Strided, lowers, optional_view, views
+from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from .table import lowers
 
 _PIECE = 4096  # elements that a device keeps at hand for a second pass
 _Origin = Callable[[Strided, Sequence[Value]], Expr]  # what a row's values count from
-
-
-def by_rows(tensors: Sequence[Strided]) -> list[Strided]:
-    """The same rows, numbered by the fewest axes."""
-    outer = simplify([tensor.with_axes(tensor.axes[1:]) for tensor in tensors])
-    return [each.with_axes([each.axes[0], *rows.axes]) for each, rows in zip(tensors, outer, strict=True)]
 
 
 @lowers("NORM RMS_NORM")
@@ -150,29 +145,11 @@ def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> 
     return [measure, Map(by_group.sizes[:3], *stores), Map(dst.sizes, scaled)]
 
 
-def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:
-    """What a head multiplies its mask by."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = where(head < arg(whole), to_float(head) + 1, to_float(head - arg(whole)) + 0.5)
-    return exp(steps * real(-max_bias / whole * math.log(2)))
-
-
-@lowers("SOFT_MAX")
-def soft_max(node: Tensor) -> list[Map]:
-    dst, src, *_ = by_rows(views(node)) if len(node.src) == 1 else views(node)
-    mask, sinks = optional_view(node, 1), optional_view(node, 2)
-    row, head, batch = INDEX[1:4]
-    score = src.load(INDEX) * real(node.params.scale)
-    if mask:
-        bias = mask.load([COLUMN, row, head % arg(mask.sizes[2]), batch % arg(mask.sizes[3])])
-        if node.params.max_bias > 0:
-            score = fma(bias, alibi_slope(head, node.ne[2], node.params.max_bias), score)
-        else:
-            score = score + bias
-        score = where(bias.equals(-math.inf), bias, score)  # even if it was NaN
-    sink = sinks.load([head]) if sinks else None
-    # A finite top gives a wholly masked row the weights 0, not NaN.
-    top = maximum(top_number(score), -LARGEST if sink is None else maximum(sink, -LARGEST))
-    weight = exp(score - top)
-    total = over_row("sum", weight) + (0 if sink is None else exp(sink - top))
-    return [Map(dst.sizes, dst.store(INDEX, weight * (1 / where(total.equals(0), 1, total))))]
+@lowers("RMS_NORM_BACK")
+def rms_norm_back(node: Tensor) -> list[Map]:
+    dst, *sources = by_rows(views(node))
+    (dy, x), count = (each.load(INDEX) for each in sources), real(node.ne[0])
+    found = squares_of(x, eps := real(node.params.eps))
+    x, square = x * found.factor, found.mean(count, eps)
+    along_x = over_row("sum", x * dy) / count / square
+    return [Map(dst.sizes, dst.store(INDEX, fma(x, -along_x, dy) * (1 / sqrt(square)) * found.factor))]

@@ -1,19 +1,12 @@
-"""The index remap family: each element of the result is one element of the source, or zero."""
+"""Padding and ROLL: each element of the result is one element of the source, or zero."""
 
-from collections.abc import Sequence
-
-from ..codegen.expr import COLUMN, INDEX, Expr, arg, near_edges, real, to_float, to_int, where
-from ..codegen.strided import Map, Strided, lowers, views
+from ..codegen.elementwise import remap
+from ..codegen.expr import COLUMN, INDEX, Expr, arg, near_edges, where
+from ..codegen.map import Map
+from ..codegen.strided import views
 from ..core.tensor import Tensor
-
-
-def remap(
-    dst: Strided, src: Strided, index: Sequence[Expr], when: Expr | None = None, interior: range | None = None
-) -> list[Map]:
-    """`dst[INDEX] = src[index]` where `when` holds, and 0 elsewhere."""
-    if index[0] is COLUMN and (wide_dst := dst.words) and (wide_src := src.words):
-        dst, src = wide_dst, wide_src
-    return [Map(dst.sizes, dst.bits.store(INDEX, src.bits.load(index, when)), interior=interior)]
+from ..ops.pad import SHIFTS
+from .table import lowers
 
 
 @lowers("PAD")
@@ -49,32 +42,16 @@ def pad_reflect(node: Tensor) -> list[Map]:
     return remap(dst, src, [near_edges(mirrored, shifted), *INDEX[1:4]], interior=interior)
 
 
-@lowers("WIN_PART")
-def win_part(node: Tensor) -> list[Map]:
-    (dst, src), (nx, ny, w) = views(node), node.params.values()
-    channel, u, v, px, py, image = INDEX[:6]
-    step = dst.strides[3]
-    by_window = dst.with_axes([*dst.axes[:3], (nx, step), (ny, step * nx), (src.sizes[3], step * nx * ny)])
-    x, y = px * arg(w) + u, py * arg(w) + v
-    return remap(by_window, src, [channel, x, y, image], (x < arg(src.sizes[1])) & (y < arg(src.sizes[2])))
-
-
-@lowers("WIN_UNPART")
-def win_unpart(node: Tensor) -> list[Map]:
-    dst, src = views(node)
-    channel, x, y, image = INDEX[:4]
-    w, (nx, ny) = arg(node.params.w), (arg(-(-n // node.params.w)) for n in dst.sizes[1:3])
-    px, py = x // w, y // w
-    return remap(dst, src, [channel, x - px * w, y - py * w, (image * ny + py) * nx + px])
-
-
-@lowers("GET_REL_POS")
-def get_rel_pos(node: Tensor) -> list[Map]:
-    dst, src = views(node)
-    (channel, k, q), (_, kh, qh, _) = INDEX[:3], dst.sizes
-    if qh == kh:
-        return remap(dst.with_axes(dst.axes[:3]), src, [channel, q + arg(kh - 1) - k])
-    sq, sk = max(kh / qh, 1), max(qh / kh, 1)
-    row = to_int(to_float(q) * real(sq) - to_float(k) * real(sk) + real((kh - 1) * sk))
-    # Beyond 2**24 rows f32 could round past the table's end.
-    return remap(dst.with_axes(dst.axes[:3]), src, [channel, row], row < arg(src.sizes[1]))
+@lowers("ROLL")
+def roll(node: Tensor) -> list[Map]:
+    (dst, src), index = views(node), list(INDEX[:4])
+    shifts = [node.params[name] % n for name, n in zip(SHIFTS, node.ne, strict=True)]
+    for axis in (1, 2, 3):
+        back = INDEX[axis] - arg(shifts[axis])
+        index[axis] = where(back < 0, back + arg(node.ne[axis]), back)
+    # Each row is two runs.
+    ahead, behind = shifts[0], node.ne[0] - shifts[0]
+    runs = [(ahead, 0, behind), (0, behind, ahead)]
+    return [
+        task for to, start, n in runs if n for task in remap(dst.part(0, to, n), src.part(0, start, n), index)
+    ]

@@ -7,9 +7,12 @@ import numpy as np
 
 from ..codegen.elementwise import zeros
 from ..codegen.expr import Expr, Value, arg, largest, maximum, minimum, real, to_float, where
+from ..codegen.map import Map
 from ..codegen.sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap, sum_window
-from ..codegen.strided import Map, Strided, Task, lowers, views
+from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..runtime.task import Task
+from .table import lowers
 
 _LOWEST = float(np.finfo(np.float32).min)
 

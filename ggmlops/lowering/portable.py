@@ -6,10 +6,11 @@ so that a new one is refused until its lowering handles it.
 
 from ..codegen.scan import WIDEST_STATE
 from ..core.types import FLOATS, INTEGERS, PLAIN, QUANTISED, WRITTEN
-from ..ops.common.backward import GET_ROWS_BACK
+from ..ops.rows import GET_ROWS_BACK
 from ..runtime.kernel_table import KernelTable, Limit
+from .glu import GLU
 from .ssm import SCAN_OPS, too_wide
-from .unary import GLU_OPS, UNARY_OPS
+from .unary import UNARY
 
 table = KernelTable()
 
@@ -19,11 +20,11 @@ table.add("SUB MUL DIV", FLOATS)
 table.add("ADD_ID", (*FLOATS, "i32"))
 
 # unary
-table.add(UNARY_OPS, FLOATS)
+table.add(" ".join(UNARY), FLOATS)
 table.add("SCALE CLAMP", FLOATS)
 
 # glu
-table.add(GLU_OPS, FLOATS, swapped=(False, True))
+table.add(" ".join(GLU), FLOATS, swapped=(False, True))
 
 # copy
 table.add("CPY CONT DUP", PLAIN + QUANTISED)

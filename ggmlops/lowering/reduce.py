@@ -1,18 +1,20 @@
-"""The reduction family: sums along rows, and down columns."""
+"""Sums along rows, and down columns."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from ..codegen.elementwise import copy, elementwise, in_tiles, simplify, zeros
+from ..codegen.elementwise import copy, elementwise, simplify
 from ..codegen.expr import COLUMN, INDEX, Expr, arg, fold, over_row, real, stride, where
-from ..codegen.strided import Map, Strided, lowers, views
+from ..codegen.map import Map
+from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, TYPES
+from .table import lowers
 
 # Terms in one partial sum. A long sum goes in stages, which spreads it over the device and keeps it accurate.
 ALONG_ROW = 16384
-_DOWN_COLUMN = 16
+DOWN_COLUMN = 16
 
 
 def total(
@@ -21,7 +23,7 @@ def total(
     term: Callable[..., Expr] | None = None,
     divisor: int = 1,
     offset: int = 0,
-    down_column: Sequence[int] = (_DOWN_COLUMN,),
+    down_column: Sequence[int] = (DOWN_COLUMN,),
     along_row: int = ALONG_ROW,
 ) -> list[Map]:
     """Sum `term` of the sources, or the one source, over the axes on which `dst` has stride 0.
@@ -83,16 +85,6 @@ def _partial_sums(
         return index, over_row("sum", value(COLUMN))
     zero = 0.0 if sources[0].operand.type in FLOATS else 0
     return index, fold(arg(terms), zero, lambda so_far, k: so_far + value(k))
-
-
-@lowers("REPEAT_BACK")
-def repeat_back(node: Tensor, down_column: Sequence[int] = (_DOWN_COLUMN,)) -> list[Map]:
-    dst, src = views(node)
-    if 0 in src.sizes:
-        return [zeros(dst)]
-    return total(
-        in_tiles(dst, dst.sizes, src.sizes), in_tiles(src, dst.sizes, src.sizes), down_column=down_column
-    )
 
 
 def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:

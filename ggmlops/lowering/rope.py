@@ -11,11 +11,13 @@ from ..codegen.blocks import LANES, table
 from ..codegen.elementwise import copy
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fma, real, stride, to_float, where
 from ..codegen.functions import cos_sin_of_turns, nearest
-from ..codegen.strided import Map, Strided, lowers, views
+from ..codegen.map import Map
+from ..codegen.strided import Strided, views
 from ..core.params import Params
 from ..core.tensor import Tensor
 from ..core.types import Array
 from ..ops.rope import SECTIONED, SECTIONS
+from .table import lowers
 
 _TOKEN = INDEX[2]
 

@@ -1,24 +1,18 @@
-"""The gather family: addresses that come from a tensor of indices."""
+"""Rows whose addresses come from a tensor of indices."""
 
-from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg
-from ..codegen.functions import clamp
+from collections.abc import Sequence
+
+from ..codegen.elementwise import elementwise
+from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, long_sum, minimum, over_row, to_float, where
+from ..codegen.indices import checked
+from ..codegen.map import Map
 from ..codegen.quantised import OUTER, by_spans, encoded, in_lanes
-from ..codegen.strided import FAULT, Map, Operand, Strided, lowers, views
+from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from ..runtime.backend import FAULT_BYTES
+from .table import lowers
 
-_RECORD = Strided(Operand(FAULT, "i32", FAULT_BYTES // 4), (FAULT_BYTES // 4,), (1,))
-
-
-def checked(index: Expr, count: int) -> tuple[Expr, list[Expr]]:
-    """Whether an index lies below `count`, and the stores that report one that does not. See `Op.fault`."""
-    limit = arg(count)
-    is_outside = (index < 0) | (index >= limit)
-    report = [
-        _RECORD.store([0], 1, is_outside),
-        _RECORD.store([1], clamp(index, -(2**31), 2**31 - 1), is_outside),
-    ]
-    return (index >= 0) & (index < limit), report
+# GET_ROWS_BACK compares all pairs of indices within a batch, and each batch is a launch.
+_SMALLEST_BATCH, _MOST_BATCHES = 256, 64
 
 
 @lowers("GET_ROWS")
@@ -55,3 +49,48 @@ def set_rows(node: Tensor) -> list[Map]:
         stores = encoded(dst, target, lambda column: src.load([column, *position]), exists)
         return [Map(by_spans(src.sizes), *stores, *report)]
     return [Map(src.sizes, dst.store([COLUMN, *target], src.load(INDEX), exists), *report)]
+
+
+@lowers("GET_ROWS_BACK")
+def get_rows_back(node: Tensor) -> list[Map]:
+    """With no atomics: in each batch of rows, the first with a given index adds up all that have it."""
+    dst, src, indices = views(node)
+    tasks, count = [elementwise(dst, [], lambda: 0.0)], indices.sizes[0]
+    if count == 0:
+        return tasks
+    batch = min(count, max(_SMALLEST_BATCH, -(-count // _MOST_BATCHES)))
+    notes = Strided.scratch("i32", [count, 3])
+    order, starts, lengths = (notes.part(1, k, 1) for k in range(3))
+    tasks.append(_sort_batches(indices, batch, node.ne[1], [order, starts, lengths]))
+
+    def add_row(so_far: Expr, k: Expr) -> Expr:
+        exists = k < length
+        value = src.load([COLUMN, order.load([starts.load([row]) + k], exists)], exists)
+        return so_far + (value if value.kind == "float" else to_float(value))
+
+    for first in range(0, count, batch):
+        row = ROW + arg(first)
+        length, place = lengths.load([row]), [COLUMN, indices.load([row])]
+        summed = long_sum(length, batch, add_row, dst.load(place, length > 0))
+        tasks.append(Map([node.ne[0], min(batch, count - first)], dst.store(place, summed, length > 0)))
+    return tasks
+
+
+def _sort_batches(indices: Strided, batch: int, limit: int, notes: Sequence[Strided]) -> Map:
+    """Order each batch's rows by index, by counting. The first row with an index notes where its run lies."""
+    (order, starts, lengths), count = notes, indices.sizes[0]
+    first = ROW - ROW % arg(batch)
+    exists = minimum(arg(count) - first, arg(batch)) > COLUMN
+    mine, other = indices.load([ROW]), indices.load([first + COLUMN], exists)
+    smaller, equal, earlier = (
+        over_row("sum", where(exists & test, 1, 0))
+        for test in (other < mine, other.equals(mine), other.equals(mine) & (first + COLUMN < ROW))
+    )
+    is_valid, report = checked(mine, limit)
+    return Map(
+        [batch, count],
+        order.store([first + smaller + earlier], ROW),
+        starts.store([ROW], first + smaller),
+        lengths.store([ROW], where(is_valid & earlier.equals(0), equal, 0)),
+        *report,
+    )

@@ -1,17 +1,15 @@
-"""The sorting family, in stages that give each element a thread of its own.
-
-A stage merges sorted runs: an element finds its place by counting, in each run of its group, those that go
-before it. The first stage starts from runs of one. For TOP_K, only the head of each merged run is kept.
-"""
+"""Sorts, in stages that give each element a thread of its own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..codegen.elementwise import elementwise
 from ..codegen.expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum, over_row, stride, where
-from ..codegen.strided import Map, Strided, lowers, optional_view, views
+from ..codegen.map import Map
+from ..codegen.strided import Strided, optional_view, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from .table import lowers
 
 # The bits of a float type without the sign, and those of its infinity.
 MAGNITUDES = {"f32": (0x7FFFFFFF, 0x7F800000), "f16": (0x7FFF, 0x7C00), "bf16": (0x7FFF, 0x7F80)}

@@ -1,19 +1,22 @@
-"""Recurrent layers and triangular systems, as Scans. A row of state belongs to one element of the output."""
+"""State space models. SSM_SCAN is a Scan, in which a row of state belongs to one element of the output."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..codegen.elementwise import elementwise
-from ..codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, fma, over_row, real, where
+from ..codegen.elementwise import copy, elementwise
+from ..codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, fma, long_sum
 from ..codegen.functions import exp, softplus
+from ..codegen.indices import checked
+from ..codegen.map import Map
 from ..codegen.scan import STEP, WIDEST_STATE, Scan, state
-from ..codegen.strided import Map, Strided, lowers, views
+from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from .rows import checked
+from .table import lowers
 
 SCAN_OPS = "SSM_SCAN RWKV_WKV6 RWKV_WKV7 GATED_LINEAR_ATTN GATED_DELTA_NET SOLVE_TRI"
-_HEAD, _SEQUENCE = INDEX[2:4]
+HEAD, SEQUENCE = INDEX[2:4]
+_SHORT_FILTER, _TOKENS_WORTH_A_COPY = 9, 8
 
 
 def too_wide(node: Tensor) -> str | None:
@@ -22,12 +25,12 @@ def too_wide(node: Tensor) -> str | None:
     return f"a row of {width}" if width > WIDEST_STATE else None
 
 
-def _packed(sizes: Sequence[int], step: int = 1) -> list[tuple[int, int]]:
+def packed_axes(sizes: Sequence[int], step: int = 1) -> list[tuple[int, int]]:
     return [(n, step * math.prod(sizes[:axis])) for axis, n in enumerate(sizes)]
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     """A result that is outputs `[rows,heads,tokens,sequences]` and then snapshots of the states.
 
     `place` is the row, the head and the sequence at a position in a task of `box`.
@@ -37,7 +40,7 @@ class _Layer:
     depth: int
     outputs: Sequence[int]
     box: Sequence[int] = ()
-    place: Sequence[Value] = (ROW, _HEAD, _SEQUENCE)
+    place: Sequence[Value] = (ROW, HEAD, SEQUENCE)
     is_transposed: bool = False  # whether a state's rows are its fastest axis
 
     def tasks(
@@ -47,8 +50,10 @@ class _Layer:
         count, box = self.node.params.get("K", 1), self.box or (self.depth, rows, heads, batch)
         flat = views(self.node)[0].with_axes([(self.node.layout.count, 1)])
         start, size = math.prod(self.outputs), math.prod(box)
-        outputs = flat.part(0, 0, start).with_axes(_packed(self.outputs))
-        states = flat.part(0, start, count * size).with_axes(_packed([self.depth, rows, heads, batch, count]))
+        outputs = flat.part(0, 0, start).with_axes(packed_axes(self.outputs))
+        states = flat.part(0, start, count * size).with_axes(
+            packed_axes([self.depth, rows, heads, batch, count])
+        )
         within = [row, COLUMN] if self.is_transposed else [COLUMN, row]
 
         def save(value: Expr) -> Expr:
@@ -75,92 +80,36 @@ def ssm_scan(node: Tensor) -> list[Map]:
     (size, heads, _, batch), depth, groups = x.sizes, s.sizes[0], b.sizes[1]
     if size == 1:  # the heads of a group take the place of a head's rows
         group = INDEX[2]
-        place = 0, group * arg(heads // groups) + ROW, _SEQUENCE
-        layer = _Layer(node, depth, x.sizes, (depth, heads // groups, groups, batch), place)
+        place = 0, group * arg(heads // groups) + ROW, SEQUENCE
+        layer = Layer(node, depth, x.sizes, (depth, heads // groups, groups, batch), place)
     else:
-        group, layer = _HEAD // arg(heads // groups), _Layer(node, depth, x.sizes)
+        group, layer = HEAD // arg(heads // groups), Layer(node, depth, x.sizes)
     row, head, _ = layer.place
-    first = ids.load([_SEQUENCE])
+    first = ids.load([SEQUENCE])
     initial = s.load([COLUMN, row, head, first], checked(first, s.sizes[3])[0])
-    delta, shared = softplus(dt.load([head, STEP, _SEQUENCE])), [COLUMN, group, STEP, _SEQUENCE]
+    delta, shared = softplus(dt.load([head, STEP, SEQUENCE])), [COLUMN, group, STEP, SEQUENCE]
     decay = exp(delta * a.load([COLUMN if a.sizes[0] > 1 else 0, head]))
-    updated = fma(state(), decay, b.load(shared) * (x.load([row, head, STEP, _SEQUENCE]) * delta))
+    updated = fma(state(), decay, b.load(shared) * (x.load([row, head, STEP, SEQUENCE]) * delta))
     report = Map([batch], *checked(ids.load([COLUMN]), s.sizes[3])[1])
     return [*layer.tasks(initial, updated, updated * c.load(shared)), report]
 
 
-def _shared_axis(node: Tensor, is_transposed: bool) -> tuple[_Layer, Expr, list[Callable[[Expr], Expr]]]:
-    """The layer, its initial state, and a reader for each other source of this token, by position."""
-    _, *sources, states = views(node)
-    (size, heads, total, _), batch = sources[0].sizes, states.sizes[1]
-    tokens = total // batch
-    states = states.with_axes([*_packed([size, size, heads], states.strides[0]), states.axes[1]])
-    initial = states.load([*([ROW, COLUMN] if is_transposed else [COLUMN, ROW]), _HEAD, _SEQUENCE])
-    token = _SEQUENCE * arg(tokens) + STEP
+@lowers("SSM_CONV")
+def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
+    """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
+    dst, sx, weights = views(node)
+    sx, weights = sx.turned, weights.turned
+    tokens, taps, tasks = dst.sizes[1], weights.sizes[1], []
+    if packs_weights and tokens >= _TOKENS_WORTH_A_COPY:
+        packed = Strided.scratch("f32", weights.sizes)
+        tasks, weights = [copy(packed, weights)], packed
 
-    def reader(source: Strided) -> Callable[[Expr], Expr]:
-        return lambda at: source.load([at, _HEAD, token if source.sizes[2] > 1 else 0])
+    def step(total: Expr, k: Expr) -> Expr:
+        if k.op == "const":
+            value = sx.part(1, k.detail, tokens).load(INDEX[:3])
+        else:
+            value = sx.load([COLUMN, INDEX[1] + k, INDEX[2]])
+        return fma(value, weights.load([COLUMN, k]), total)
 
-    layer = _Layer(node, size, (size, heads, tokens, batch), is_transposed=is_transposed)
-    return layer, initial, [reader(source) for source in sources]
-
-
-@lowers("RWKV_WKV6")
-def rwkv_wkv6(node: Tensor) -> list[Map]:
-    layer, initial, (k, v, r, tf, td) = _shared_axis(node, is_transposed=True)
-    old, new = state(), k(COLUMN) * v(ROW)
-    return layer.tasks(initial, fma(old, td(COLUMN), new), fma(new, tf(COLUMN), old) * r(COLUMN))
-
-
-@lowers("GATED_LINEAR_ATTN")
-def gated_linear_attn(node: Tensor) -> list[Map]:
-    layer, initial, (k, v, q, g) = _shared_axis(node, is_transposed=True)
-    updated = fma(state(), g(COLUMN), k(COLUMN) * v(ROW))
-    return layer.tasks(initial, updated, updated * q(COLUMN), lambda y: y * real(node.params.scale))
-
-
-@lowers("RWKV_WKV7")
-def rwkv_wkv7(node: Tensor) -> list[Map]:
-    layer, initial, (r, w, k, v, a, b) = _shared_axis(node, is_transposed=False)
-    recalled = over_row("sum", state() * a(COLUMN))
-    updated = fma(recalled, b(COLUMN), fma(state(), w(COLUMN), k(COLUMN) * v(ROW)))
-    return layer.tasks(initial, updated, updated * r(COLUMN))
-
-
-@lowers("GATED_DELTA_NET")
-def gated_delta_net(node: Tensor) -> list[Map]:
-    _, q, k, v, g, beta, states = views(node)
-    (size, _, tokens, batch), token = v.sizes, [_HEAD, STEP, _SEQUENCE]
-    query, key = (
-        each.load([COLUMN, _HEAD % arg(each.sizes[1]), STEP, _SEQUENCE // arg(batch // each.sizes[3])])
-        for each in (q, k)
-    )
-    if g.sizes[0] > 1 and tokens:  # all the rows of a head would work out the same decays
-        decays = Strided.scratch("f32", g.sizes)
-        tasks, decay = [elementwise(decays, [g], exp)], decays.load([COLUMN, *token])
-        recalled = over_row("sum", state() * (decay * key))
-    else:
-        tasks, decay = [], exp(g.load([0, *token]))
-        recalled = over_row("sum", state() * key) * decay
-    updated = fma(state(), decay, key * ((v.load([ROW, *token]) - recalled) * beta.load([0, *token])))
-    layer, initial = _Layer(node, size, v.sizes), states.load(INDEX[:4])
-    return tasks + layer.tasks(initial, updated, updated * query, lambda y: y * real(size**-0.5))
-
-
-@lowers("SOLVE_TRI")
-def solve_tri(node: Tensor) -> list[Map]:
-    """Substitution. A row of state is the unknowns for one right-hand side, and each step finds one."""
-    x, a, b = views(node)
-    if node.params.right:
-        x, a, b = x.turned, a.turned, b.turned
-    (sides, n, *batch), outer = b.sizes, INDEX[2:4]
-    is_backward = node.params.upper != node.params.right
-    unknown = arg(n - 1) - STEP if is_backward else STEP
-    is_known = unknown < COLUMN if is_backward else unknown > COLUMN
-    known = over_row("sum", where(is_known, a.load([COLUMN, unknown, *outer]) * state(), 0))
-    value = b.load([ROW, unknown, *outer]) - known
-    if not node.params.uni:
-        value /= a.load([unknown, unknown, *outer])
-    updated = where(COLUMN.equals(unknown), value, state())
-    store = x.store([ROW, unknown, *outer], value)
-    return [Scan((n, sides, *batch), n, real(0), updated, real(0), lambda _: store)]
+    total = long_sum(taps if taps <= _SHORT_FILTER else arg(taps), taps, step)
+    return [*tasks, Map(dst.sizes[:3], dst.store(INDEX[:3], total))]

@@ -1,11 +1,16 @@
-"""The formulas of the ops on one element, and of the gated linear units."""
+"""The ops on one element, and the gradients of two activations."""
 
 import math
 from collections.abc import Callable
 
 from ..codegen import functions as f
+from ..codegen.elementwise import elementwise
 from ..codegen.expr import Expr, fma, maximum, minimum, real, where
+from ..codegen.functions import LARGEST, clamp, exp, fabs
+from ..codegen.map import Map
+from ..codegen.strided import views
 from ..core.tensor import Tensor
+from .table import lowers
 
 
 def _hardsigmoid(x: Expr) -> Expr:
@@ -51,28 +56,26 @@ UNARY: dict[str, Callable[[Tensor, Expr], Expr]] = {
     "SIN": lambda node, x: f.sin(x),
     "COS": lambda node, x: f.cos(x),
     "LEAKY_RELU": lambda node, x: where(x < 0, x * real(node.params.negative_slope), x),
+    "SCALE": lambda node, x: fma(x, real(node.params.s), real(node.params.b)),
+    "CLAMP": lambda node, x: f.clamp(x, real(node.params.min), real(node.params.max)),
 }
 
 
-def _gated_by(activation: str) -> Callable[[Tensor, Expr, Expr], Expr]:
-    return lambda node, gate, value: UNARY[activation](node, gate) * value
+@lowers(" ".join(UNARY))
+def unary(node: Tensor) -> list[Map]:
+    dst, src = views(node)
+    return [elementwise(dst, [src], lambda x: UNARY[node.op.name](node, x))]
 
 
-def _limited_swiglu(node: Tensor, gate: Expr, value: Expr, alpha: Expr | int, bias: int) -> Expr:
-    limit = real(node.params.limit)
-    gate = minimum(limit, gate)
-    return f.gated(gate, f.sigmoid(gate * alpha)) * (f.clamp(value, -limit, limit) + bias)
+@lowers("SILU_BACK SIGMOID_BACK")
+def activation_back(node: Tensor) -> list[Map]:
+    def formula(dy: Expr, x: Expr) -> Expr:
+        small = exp(-fabs(x))
+        larger = 1 / (small + 1)  # of sigmoid(x) and sigmoid(-x)
+        slope = small * larger * larger
+        if node.op.name == "SILU_BACK":
+            slope = fma(clamp(x, -LARGEST, LARGEST), slope, where(x < 0, small * larger, larger))
+        return dy * slope
 
-
-GLU: dict[str, Callable[[Tensor, Expr, Expr], Expr]] = {
-    "REGLU": _gated_by("RELU"),
-    "GEGLU": _gated_by("GELU"),
-    "SWIGLU": _gated_by("SILU"),
-    "GEGLU_ERF": _gated_by("GELU_ERF"),
-    "GEGLU_QUICK": _gated_by("GELU_QUICK"),
-    "SWIGLU_OAI": lambda node, gate, value: _limited_swiglu(node, gate, value, real(node.params.alpha), 1),
-    "SWIGLU_CLAMP": lambda node, gate, value: _limited_swiglu(node, gate, value, 1, 0),
-}
-
-# For gate tables.
-UNARY_OPS, GLU_OPS = " ".join(UNARY), " ".join(GLU)
+    dst, *sources = views(node)
+    return [elementwise(dst, sources, formula)]

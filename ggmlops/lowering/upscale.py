@@ -7,9 +7,11 @@ from functools import cache
 from typing import TypeVar
 
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fma, lift, long_sum, maximum, real, to_float, where
-from ..codegen.strided import Map, Strided, lowers, views
+from ..codegen.map import Map
+from ..codegen.strided import Strided, views
 from ..core.params import Params
 from ..core.tensor import Tensor
+from .table import lowers
 
 Read = Callable[[Expr], Expr]  # the source's element at a position on the axis, or at the nearer edge
 _Position = TypeVar("_Position", Expr, int)

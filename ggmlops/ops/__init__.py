@@ -2,19 +2,19 @@
 
 from .attention import *
 from .binary import *
-from .common.backward import *
 from .conv import *
+from .conv_transpose import *
 from .copy import *
 from .cumsum import *
 from .dsv4_hc import *
 from .fill import *
 from .glu import *
 from .im2col import *
-from .losses import *
+from .indexer import *
+from .linear_attention import *
 from .matmul import *
 from .moe import *
 from .norm import *
-from .overlaps import *
 from .pad import *
 from .pool import *
 from .reduce import *
@@ -22,6 +22,7 @@ from .repeat import *
 from .rope import *
 from .rows import *
 from .set import *
+from .softmax import *
 from .sort import *
 from .ssm import *
 from .train import *
@@ -29,5 +30,4 @@ from .tri import *
 from .unary import *
 from .upscale import *
 from .view import *
-from .volumes import *
 from .window import *

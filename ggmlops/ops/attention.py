@@ -13,8 +13,8 @@ from ..core.types import FLOATS, QUANTISED, Array
 from .common.samples import layouts, permuted, unlisted, windowed
 from .leaves import new_tensor, tensor
 from .matmul import ACCUMULATORS, divides, shared_by_groups
-from .norm import soft_max_of
 from .repeat import tiled
+from .softmax import soft_max_of
 
 __all__ = ["flash_attn_ext", "flash_attn_ext_rows"]
 

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic: the four broadcasting ops, SCALE and CLAMP."""
+"""Arithmetic on two tensors: ADD, SUB, MUL and DIV, which broadcast, and ADD_ID."""
 
 import numbers
 from collections.abc import Callable, Iterator
@@ -6,28 +6,23 @@ from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type, unless_packed
-from ..core.params import Param
+from ..core.descriptors import Draft, Op, Result, registry, require, require_type
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, WRITTEN, Array, require_written
-from .common.samples import ORDINARY, extremes, layouts, permuted, sources, windowed
+from .common.samples import ORDINARY, few_sources, layouts, permuted, sources, unlisted, windowed
 from .leaves import new_tensor, tensor
 from .repeat import repeat, tiled, tiles
+from .unary import scale_bias
 
 __all__ = [
     "add",
     "add_cast",
+    "add_id",
     "add_inplace",
-    "clamp",
-    "clamp_inplace",
     "div",
     "div_inplace",
     "mul",
     "mul_inplace",
-    "scale",
-    "scale_bias",
-    "scale_bias_inplace",
-    "scale_inplace",
     "sub",
     "sub_inplace",
 ]
@@ -143,89 +138,6 @@ def div_inplace(a: Tensor, b: Tensor) -> Tensor:
     return DIV(a, b, in_place=True)
 
 
-def infer_unary(draft: Draft) -> Result:
-    return Result.like(draft.src[0])
-
-
-def _scale_samples() -> Iterator[Tensor]:
-    yield from (scale_bias(a, 1.5, -0.25) for a in sources(FLOATS))
-    yield from (scale_inplace(a, -3) for a in layouts("f32"))
-
-
-SCALE = registry.add(
-    Op(
-        "SCALE",
-        "a * s + b, for numbers s and b.",
-        ("a",),
-        infer_unary,
-        lambda node, a: a * node.params.s + node.params.b,
-        _scale_samples,
-        params=(Param("s", 0, "float", default=1), Param("b", 1, "float", default=0)),
-        beyond_ggml=lambda node: unless_packed(node, rows_only=True),
-        benchmarks=lambda: [scale(new_tensor("f32", [4096, 4096, 2]), 0.125)],
-        has_inplace=True,
-    )
-)
-
-
-def scale(a: Tensor, s: float) -> Tensor:
-    """`a * s`."""
-    return SCALE(a, s=s)
-
-
-def scale_inplace(a: Tensor, s: float) -> Tensor:
-    """`scale`, written into `a`."""
-    return SCALE(a, s=s, in_place=True)
-
-
-def scale_bias(a: Tensor, s: float, b: float) -> Tensor:
-    """`a * s + b`."""
-    return SCALE(a, s=s, b=b)
-
-
-def scale_bias_inplace(a: Tensor, s: float, b: float) -> Tensor:
-    """`scale_bias`, written into `a`."""
-    return SCALE(a, s=s, b=b, in_place=True)
-
-
-def _reference_clamp(node: Tensor, a: Array) -> Array:
-    low, high, x = node.params.min, node.params.max, a.astype(np.float64)
-    return np.where(x < low, low, np.where(x > high, high, x))
-
-
-def _clamp_samples() -> Iterator[Tensor]:
-    yield from (clamp(a, -0.3, 0.6) for a in sources(FLOATS))
-    yield from (clamp_inplace(a, -0.5, 0.5) for a in layouts("f32"))
-    yield from (clamp(extremes(type), -1, np.inf) for type in FLOATS)
-    yield clamp(new_tensor("f32", [40]), 0.5, -0.5)
-
-
-CLAMP = registry.add(
-    Op(
-        "CLAMP",
-        "x < min ? min : x > max ? max : x. NaN stays NaN.",
-        ("a",),
-        infer_unary,
-        _reference_clamp,
-        _clamp_samples,
-        params=(Param("min", 0, "float", default=-np.inf), Param("max", 1, "float", default=np.inf)),
-        tolerance=0,
-        benchmarks=lambda: [clamp(new_tensor("f32", [3072, 4096]), -8, 8)],
-        has_inplace=True,
-    )
-)
-
-
-def clamp(a: Tensor, min: float, max: float) -> Tensor:
-    """Limit each element to the range from `min` to `max`. NaN stays NaN."""
-    return CLAMP(a, min=min, max=max)
-
-
-def clamp_inplace(a: Tensor, min: float, max: float) -> Tensor:
-    """`clamp`, written into `a`."""
-    return CLAMP(a, min=min, max=max, in_place=True)
-
-
 def apply_operator(symbol: str, left: Tensor | float, right: Tensor | float) -> Tensor:
     """What `left + right` and its kin build. Arithmetic with a number is a SCALE where that is exact."""
     op = {"+": ADD, "-": SUB, "*": MUL, "/": DIV}[symbol]
@@ -239,3 +151,57 @@ def apply_operator(symbol: str, left: Tensor | float, right: Tensor | float) -> 
             return DIV(repeat(tensor(float(left), right.type), right), right)
         return scale_bias(right, -1, float(left))
     return op(left, right)  # type: ignore[arg-type]  # the op names whichever is no tensor
+
+
+def _infer_add_id(draft: Draft) -> Result:
+    a, b, ids = draft.src
+    for name, source, types in (("a", a, FLOATS), ("b", b, FLOATS), ("ids", ids, ["i32"])):
+        require_type(name, source.type, types)
+    fits = b.ne[0] == a.ne[0] and b.ne[1] > 0 and b.ne[2:] == (1, 1)
+    require(fits, f"b must be a matrix with rows of {a.ne[0]}, like those of a, got {b.layout}")
+    require(ids.ne == (*a.ne[1:3], 1, 1), f"ids must have ne [{a.ne[1]},{a.ne[2]}], got {ids.layout}")
+    return Result.like(a)
+
+
+def _unknown_id(node: Tensor, index: int) -> str:
+    return f"the id {index} is neither -1 nor one of the {node.src[1].ne[1]} rows of b"
+
+
+def _reference_add_id(node: Tensor, a: Array, b: Array, ids: Array) -> Array:
+    for index in (ids.min(), ids.max()):
+        require(-1 <= index < node.src[1].ne[1], f"ADD_ID: {_unknown_id(node, index)}")
+    return np.where(ids[0, ..., None] == -1, a, a + b[0, 0][ids[0]])
+
+
+def _with_biases(a: Tensor, experts: int = 6) -> Tensor:
+    return add_id(a, new_tensor(a.type, [a.ne[0], experts]), new_tensor("i32", a.ne[1:3]))
+
+
+def _add_id_samples() -> Iterator[Tensor]:
+    yield from map(_with_biases, few_sources())
+    yield add_id(new_tensor("f32", ORDINARY), permuted("f16", [10, 3]), windowed("i32", [5, 4]))
+
+
+ADD_ID = registry.add(
+    Op(
+        "ADD_ID",
+        "Each row of a plus the row of b that its id names; the id -1 adds nothing.",
+        ("a", "b", "ids"),
+        _infer_add_id,
+        _reference_add_id,
+        _add_id_samples,
+        types=(*FLOATS, "i32"),
+        draw=lambda node, random: {2: random.integers(-1, node.src[1].ne[1], node.src[2].ne[::-1])},
+        benchmarks=lambda: [_with_biases(new_tensor("f32", [2880, 4, 2048]), 32)],
+        unread=lambda node, a, b, ids: {1: unlisted(b.shape[2], ids.ravel())[:, None]},
+        fault=_unknown_id,
+    )
+)
+
+
+def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """`a[:, i, t] + b[:, ids[i, t]]`: the biases of the experts that each token uses.
+
+    The id -1 adds nothing. Any other id outside `b` is an error, as in `get_rows`.
+    """
+    return ADD_ID(a, b, ids)

@@ -1,7 +1,12 @@
-"""Convolutions that are one node each."""
+"""Convolutions: those that are one node each, and those that ggml builds from IM2COL and a product.
 
+In those over three axes, channels and the batch share the fourth, with channels fastest.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +16,26 @@ from ..core.tensor import Tensor
 from ..core.types import FLOATS, TYPES, Array
 from .common.samples import layouts, permuted, sources
 from .common.sliding import CHANNELS_LAST, correlated, output_size, under_each_tap
+from .copy import cont
+from .im2col import SAME_3D, STEPS_3D, im2col, im2col_3d, positions_3d, steps_by_name, volumes
 from .leaves import new_tensor
-from .matmul import rounded_to_weights
+from .matmul import mul_mat, rounded_to_weights
+from .view import permute, reshape
 
-__all__ = ["conv_2d_direct", "conv_2d_dw_direct", "conv_transpose_2d_p0"]
+__all__ = [
+    "conv_1d",
+    "conv_1d_dw",
+    "conv_1d_dw_ph",
+    "conv_1d_ph",
+    "conv_2d",
+    "conv_2d_direct",
+    "conv_2d_dw",
+    "conv_2d_dw_direct",
+    "conv_2d_s1_ph",
+    "conv_2d_sk_p0",
+    "conv_3d",
+    "conv_3d_direct",
+]
 
 
 def _infer_depthwise(draft: Draft) -> Result:
@@ -157,54 +178,168 @@ def conv_2d_direct(
     return CONV_2D(a, b, s0=s0, s1=s1, p0=p0, p1=p1, d0=d0, d1=d1)
 
 
-def _infer_transposed(draft: Draft) -> Result:
-    (a, b), stride = draft.src, draft.params.stride
-    require(a.ne[3] == b.ne[2], f"the kernel a must have ne [KW,KH,OC,{b.ne[2]}], got {a.layout}")
-    require(min(a.ne[:2]) >= 1, f"the kernel a is empty: {a.layout}")
-    width, height = (n and (n - 1) * stride + taps for n, taps in zip(b.ne[:2], a.ne[:2], strict=True))
-    return Result("f32", (width, height, a.ne[2], b.ne[3])[: max(b.rank, 3)])
+def require_tensors(builder: str, *given: object) -> None:
+    for name, each in zip("ab", given, strict=True):
+        got = type(each).__name__
+        require(isinstance(each, Tensor), f"{builder}: {name} must be a Tensor, got a {got}; see gg.tensor")
 
 
-def _reference_transposed(node: Tensor, a: Array, b: Array) -> Array:
-    result, stride, (height, width) = np.zeros(node.ne[::-1]), node.params.stride, b.shape[2:]
-    for y, x in np.ndindex(a.shape[2:]):
-        stamped = result[:, :, y::stride, x::stride][:, :, :height, :width]
-        stamped += np.einsum("nchw,co->nohw", b, a[:, :, y, x], optimize=True)
-    return result
+def patch_type(a: Tensor, b: Tensor) -> str:
+    """One that holds every pixel. ggml rounds them to f16, where 1e5 is infinite."""
+    return "f16" if a.type == b.type == "f16" else "f32"
 
 
-def _transposed(type: str, kernel: Sequence[int], image: Sequence[int], stride: int) -> Tensor:
-    return conv_transpose_2d_p0(new_tensor(type, kernel), new_tensor("f32", image), stride)
+def times_filters(patches: Tensor, a: Tensor, filters: int, batch: int) -> Tensor:
+    """Every patch times every filter, packed: [an image's patches, filters, batch]."""
+    taps, count = patches.ne[0], math.prod(patches.ne[1:])
+    rows, weights, each = reshape(patches, [taps, count]), reshape(a, [taps, filters]), count // max(batch, 1)
+    if (a.type, patches.type) == ("f16", "f32"):  # ggml multiplies these two types in this order only
+        return cont(permute(reshape(mul_mat(weights, rows), [filters, each, batch]), 1, 0, 2, 3))
+    return cont(permute(reshape(mul_mat(rows, weights), [each, batch, filters]), 0, 2, 1, 3))
 
 
-def _transposed_samples() -> Iterator[Tensor]:
-    yield from (conv_transpose_2d_p0(new_tensor(b.type, [3, 2, 2, b.ne[2]]), b, 2) for b in sources(FLOATS))
-    image = permuted("f32", [19, 6, 9, 2], CHANNELS_LAST)
-    yield from (conv_transpose_2d_p0(a, image, 2) for a in layouts("f32", (2, 2, 5, 9)))
-    yield from (_transposed("f16", [3, 2, 5, 9], [19, 6, 9], stride) for stride in (1, 3, 4))
-    yield _transposed("f32", [7, 6, 2, 3], [5, 4, 3], 1)
-    yield _transposed("f32", [2, 2, 3, 0], [5, 4, 0], 2)
+def conv_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
+    """Convolve `b` `[L,IC,N]` with `a` `[K,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OL,OC,N]`."""
+    require_tensors("conv_1d", a, b)
+    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
+    (_, length, batch, _), filters = patches.ne, a.ne[2]
+    return reshape(
+        times_filters(patches, a, filters, batch), [length, filters, batch][: min(max(b.rank, 2), 3)]
+    )
 
 
-CONV_TRANSPOSE_2D = registry.add(
+def conv_1d_ph(a: Tensor, b: Tensor, s: int = 1, d: int = 1) -> Tensor:
+    """`conv_1d`, padded by half the kernel."""
+    require_tensors("conv_1d_ph", a, b)
+    return conv_1d(a, b, s, a.ne[0] // 2, d)
+
+
+def conv_1d_dw(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
+    """Convolve each channel of `b` `[L,C,N]` with its own kernel in `a` `[K,1,C]`: f32 `[OL,C,N]`."""
+    require_tensors("conv_1d_dw", a, b)
+    length, channels, batch, _ = b.ne
+    require(a.ne[1:] == (1, channels, 1), f"conv_1d_dw: a must have ne [K,1,{channels}], got {a.layout}")
+    signals = reshape(b, [length, 1, channels * batch])
+    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
+    products = mul_mat(a, reshape(patches, [*patches.ne[:2], channels, batch]))
+    return reshape(products, [patches.ne[1], *b.ne[1 : b.rank]])
+
+
+def conv_1d_dw_ph(a: Tensor, b: Tensor, s0: int = 1, d0: int = 1) -> Tensor:
+    """`conv_1d_dw`, padded by half the kernel."""
+    require_tensors("conv_1d_dw_ph", a, b)
+    return conv_1d_dw(a, b, s0, a.ne[0] // 2, d0)
+
+
+def conv_2d(
+    a: Tensor, b: Tensor, s0: int = 1, s1: int = 1, p0: int = 0, p1: int = 0, d0: int = 1, d1: int = 1
+) -> Tensor:
+    """Convolve `b` `[W,H,IC,N]` with `a` `[KW,KH,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OW,OH,OC,N]`.
+
+    `conv_2d_direct` is one node.
+    """
+    require_tensors("conv_2d", a, b)
+    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
+    (_, width, height, batch), filters = patches.ne, a.ne[3]
+    return reshape(
+        times_filters(patches, a, filters, batch), [width, height, filters, batch][: max(b.rank, 3)]
+    )
+
+
+def conv_2d_sk_p0(a: Tensor, b: Tensor) -> Tensor:
+    """`conv_2d` with the kernel's size as the stride, and no padding: a patch embedding."""
+    require_tensors("conv_2d_sk_p0", a, b)
+    return conv_2d(a, b, *a.ne[:2])
+
+
+def conv_2d_s1_ph(a: Tensor, b: Tensor) -> Tensor:
+    """`conv_2d` with stride 1, padded by half the kernel."""
+    require_tensors("conv_2d_s1_ph", a, b)
+    return conv_2d(a, b, 1, 1, a.ne[0] // 2, a.ne[1] // 2)
+
+
+def conv_2d_dw(
+    a: Tensor, b: Tensor, s0: int = 1, s1: int = 1, p0: int = 0, p1: int = 0, d0: int = 1, d1: int = 1
+) -> Tensor:
+    """Convolve each channel of `b` `[W,H,C,N]` with its own kernel in `a` `[KW,KH,1,C]`, as f32.
+
+    `conv_2d_dw_direct` is one node.
+    """
+    require_tensors("conv_2d_dw", a, b)
+    channels, batch = b.ne[2:]
+    require(a.ne[2] * a.ne[3] == channels, f"conv_2d_dw: a must have ne [KW,KH,1,{channels}], got {a.layout}")
+    kernels, planes = reshape(a, [*a.ne[:2], 1, channels]), reshape(b, [*b.ne[:2], 1, channels * batch])
+    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
+    taps, width, height, _ = patches.ne
+    by_channel = reshape(patches, [taps, width * height, channels, batch])
+    return reshape(mul_mat(reshape(a, [taps, 1, channels]), by_channel), [width, height, *b.ne[2 : b.rank]])
+
+
+def conv_3d(
+    a: Tensor, b: Tensor, IC: int,
+    s0: int = 1, s1: int = 1, s2: int = 1, p0: int = 0, p1: int = 0, p2: int = 0,
+    d0: int = 1, d1: int = 1, d2: int = 1,
+) -> Tensor:  # fmt: skip
+    """Convolve `b` `[W,H,D,IC*N]` with `a` `[KW,KH,KD,IC*OC]`, by IM2COL_3D and MUL_MAT: `[OW,OH,OD,OC*N]`.
+
+    `conv_3d_direct` is one node.
+    """
+    require_tensors("conv_3d", a, b)
+    patches = im2col_3d(a, b, IC, s0, s1, s2, p0, p1, p2, d0, d1, d2, patch_type(a, b))
+    (filters, spare), (batch, left) = divmod(a.ne[3], IC), divmod(b.ne[3], IC)
+    require(not spare and not left, f"conv_3d: IC={IC} must divide ne[3] of a {a.layout} and b {b.layout}")
+    width, height, depth = *patches.ne[1:3], output_size(2, b.ne[2], a.ne[2], s2, p2, d2)
+    return reshape(times_filters(patches, a, filters, batch), [width, height, depth, filters * batch])
+
+
+def _infer_direct(draft: Draft) -> Result:
+    (a, b), (*_, c, n, oc) = draft.src, draft.params.values()
+    require(a.ne[3] == c * oc, f"ne[3] of the kernel a must be c*oc = {c * oc}, got {a.layout}")
+    require(b.ne[3] == c * n, f"ne[3] of b must be c*n = {c * n}, got {b.layout}")
+    return Result("f32", (*positions_3d(draft, least_taps=0), oc * n))
+
+
+def _reference_direct(node: Tensor, a: Array, b: Array) -> Array:
+    *steps, c, n, oc = node.params.values()
+    kernels, volumes = a.reshape(oc, c, *a.shape[1:]), b.reshape(n, c, *b.shape[1:])
+    return correlated(kernels, volumes, node.ne[:3], steps).reshape(node.ne[::-1])
+
+
+def _direct(taps: Sequence[int], b: Tensor, steps: Sequence[Any], c: int = 3, oc: int = 5) -> Tensor:
+    return conv_3d_direct(new_tensor(b.type, [*taps, c * oc]), b, *steps, c, b.ne[3] // c, oc)  # type: ignore[call-arg]
+
+
+def _direct_samples() -> Iterator[Tensor]:
+    yield from (_direct(*each) for each in volumes())
+    yield _direct((0, 1, 1), new_tensor("f32", [2, 2, 2, 3]), SAME_3D)  # a sum of nothing
+
+
+CONV_3D = registry.add(
     Op(
-        "CONV_TRANSPOSE_2D",
-        "Each pixel of b [W,H,IC,N] stamps the kernels a [KW,KH,OC,IC], stride apart: f32 [OW,OH,OC,N].",
+        "CONV_3D",
+        "Correlate the volumes b [W,H,D,c*n] with the kernels a [KW,KH,KD,c*oc]: f32 [OW,OH,OD,oc*n].",
         ("a", "b"),
-        _infer_transposed,
-        _reference_transposed,
-        _transposed_samples,
-        params=(Param("stride", 0, default=1, minimum=1),),
+        _infer_direct,
+        _reference_direct,
+        _direct_samples,
+        params=(
+            *STEPS_3D,
+            *(Param(name, 9 + k, default=1, minimum=0) for k, name in enumerate(("c", "n", "oc"))),
+        ),
         tolerance=5e-4,
         rounds=rounded_to_weights,
-        benchmarks=lambda: [_transposed("f32", [2, 2, 64, 256], [64, 64, 256], 2)],
+        benchmarks=lambda: [_direct((3, 3, 3), new_tensor("f32", [52, 30, 4, 96]), SAME_3D, 96, 96)],
     )
 )
 
 
-def conv_transpose_2d_p0(a: Tensor, b: Tensor, stride: int) -> Tensor:
-    """Transposed convolution of `b` `[W,H,IC,N]` with `a` `[KW,KH,OC,IC]`, with no padding.
+def conv_3d_direct(
+    a: Tensor, b: Tensor,
+    s0: int, s1: int, s2: int, p0: int, p1: int, p2: int, d0: int, d1: int, d2: int, c: int, n: int, oc: int,
+) -> Tensor:  # fmt: skip
+    """Convolve `n` volumes of `c` channels, `b` `[W,H,D,c*n]`, with `a` `[KW,KH,KD,c*oc]`.
 
-    The result is f32 `[(W-1)*stride + KW, (H-1)*stride + KH, OC, N]`.
+    The result is f32 `[OW,OH,OD,oc*n]`. `s` is the stride, `p` the zero padding and `d` the dilation. If `a`
+    is f16 or bf16, `b` may be rounded to that type.
     """
-    return CONV_TRANSPOSE_2D(a, b, stride=stride)
+    return CONV_3D(a, b, c=c, n=n, oc=oc, **steps_by_name(s0, s1, s2, p0, p1, p2, d0, d1, d2))

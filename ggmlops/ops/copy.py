@@ -1,4 +1,4 @@
-"""Copies and conversions."""
+"""Copies and conversions: CPY, CONT, DUP and CONCAT."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,13 +6,14 @@ from itertools import product
 import numpy as np
 
 from ..core.descriptors import Draft, Op, Result, registry, require
+from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, QUANTISED, WRITTEN, Array, require_written
-from .common.samples import BEYOND_32_BITS, extremes, layouts, permuted, sources, windowed
+from .common.samples import BEYOND_32_BITS, ORDINARY, extremes, layouts, permuted, sources, windowed
 from .leaves import new_tensor, tensor
 from .view import require_same_count, transpose
 
-__all__ = ["cast", "cont", "cont_1d", "cont_2d", "cont_3d", "cont_4d", "cpy", "dup", "dup_inplace"]
+__all__ = ["cast", "concat", "cont", "cont_1d", "cont_2d", "cont_3d", "cont_4d", "cpy", "dup", "dup_inplace"]
 
 CONVERTIBLE = (*FLOATS, "i32")
 
@@ -191,3 +192,49 @@ def dup(a: Tensor) -> Tensor:
 def dup_inplace(a: Tensor) -> Tensor:
     """`a` copied onto itself."""
     return DUP(a, in_place=True)
+
+
+def _infer_concat(draft: Draft) -> Result:
+    (a, b), dim = draft.src, draft.params.dim
+    require(dim < 4, f"dim must be 0, 1, 2 or 3, got {dim}")
+    require(a.type == b.type, f"a and b must have one type, got {a.type} and {b.type}")
+    fits = all(a.ne[axis] == b.ne[axis] for axis in range(4) if axis != dim)
+    require(fits, f"a {a.layout} and b {b.layout} may differ only in ne[{dim}]")
+    ne = [n + b.ne[axis] * (axis == dim) for axis, n in enumerate(a.ne)]
+    return Result(a.type, ne[: max(a.rank, b.rank, dim + 1)])
+
+
+def _concat_samples() -> Iterator[Tensor]:
+    def beside(a: Tensor, dim: int, n: int) -> Tensor:
+        return new_tensor(a.type, [n if axis == dim else size for axis, size in enumerate(a.ne)])
+
+    yield from (concat(a, beside(a, 0, 3), 0) for a in sources(PLAIN))
+    for dim in range(4):
+        yield from (concat(beside(b, dim, 2), b, dim) for b in layouts("f32"))
+        a = new_tensor("f16", ORDINARY)
+        yield from (concat(a, a, dim), concat(a, beside(a, dim, 0), dim))
+    yield from (concat(windowed("q8_0", [64, 3]), new_tensor("q8_0", [64, 3]), dim) for dim in (0, 1))
+
+
+CONCAT = registry.add(
+    Op(
+        "CONCAT",
+        "a, then b, along one axis.",
+        ("a", "b"),
+        _infer_concat,
+        lambda node, a, b: np.concatenate([a, b], 3 - node.params.dim),
+        _concat_samples,
+        params=(Param("dim", 0, default=0, minimum=0),),
+        types=PLAIN + QUANTISED,
+        tolerance=0,
+        benchmarks=lambda: [
+            concat(new_tensor("f32", [128, 128, 320]), new_tensor("f32", [128, 128, 320]), dim)
+            for dim in (0, 2)
+        ],
+    )
+)
+
+
+def concat(a: Tensor, b: Tensor, dim: int) -> Tensor:
+    """`a`, then `b`, along the axis `dim`, counted as in `ne`."""
+    return CONCAT(a, b, dim=dim)

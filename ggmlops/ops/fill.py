@@ -8,9 +8,9 @@ from ..core.descriptors import Draft, Op, Result, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
-from .binary import infer_unary
 from .common.samples import few_sources, layouts, windowed
 from .leaves import new_tensor
+from .unary import infer_unary
 
 __all__ = ["arange", "fill", "fill_inplace", "timestep_embedding"]
 

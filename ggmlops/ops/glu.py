@@ -10,9 +10,9 @@ from ..core.descriptors import Draft, Op, Result, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
-from .common.samples import ORDINARY, extremes, few_sources, layouts, sources
+from .common.samples import ORDINARY, extremes, few_sources, layouts, sources, spread
 from .leaves import new_tensor
-from .unary import Builder, logistic, member, spread, sub_op, through
+from .unary import Builder, logistic, member, sub_op, through
 
 # fmt: off
 __all__ = [

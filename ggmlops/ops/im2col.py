@@ -1,4 +1,7 @@
-"""IM2COL, and the convolutions that ggml builds from it and a matrix product."""
+"""Between images and their patches: IM2COL and IM2COL_3D, and the adjoints IM2COL_BACK and COL2IM_1D.
+
+In IM2COL_3D, channels and the batch share the fourth axis, with channels fastest.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,28 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from ..core.descriptors import Draft, Op, Result, registry, require, require_type, unless_packed
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
-from .common.samples import layouts, permuted, sources
-from .common.sliding import CHANNELS_LAST, last_axes, output_size, under_each_tap
-from .copy import cont
+from .common.samples import layouts, permuted, sources, windowed
+from .common.sliding import CHANNELS_LAST, last_axes, output_size, summed_back, under_each_tap
 from .leaves import new_tensor
-from .matmul import mul_mat
-from .view import permute, reshape
 
-__all__ = [
-    "conv_1d",
-    "conv_1d_dw",
-    "conv_1d_dw_ph",
-    "conv_1d_ph",
-    "conv_2d",
-    "conv_2d_dw",
-    "conv_2d_s1_ph",
-    "conv_2d_sk_p0",
-    "im2col",
-]
+__all__ = ["col2im_1d", "im2col", "im2col_3d", "im2col_back"]
+
+STEPS_3D = tuple(
+    Param(f"{name}{axis}", 3 * k + axis, default=least, minimum=least)
+    for k, (name, least) in enumerate((("s", 1), ("p", 0), ("d", 1)))
+    for axis in range(3)
+)
+SAME_3D, UNEVEN_3D = (1,) * 9, (2, 1, 3, 0, 2, 1, 1, 2, 1)
 
 
 def _infer(draft: Draft) -> Result:
@@ -115,98 +112,186 @@ def im2col(
     return IM2COL(a, b, type=dst_type, is_2D=is_2D, **steps)
 
 
-def require_tensors(builder: str, *given: object) -> None:
-    for name, each in zip("ab", given, strict=True):
-        got = type(each).__name__
-        require(isinstance(each, Tensor), f"{builder}: {name} must be a Tensor, got a {got}; see gg.tensor")
+def transposed_length(n: int, taps: int, stride: int, pad: int, dilation: int = 1) -> int:
+    require(taps >= 1, "the kernel is empty")
+    whole = n and (n - 1) * stride + (taps - 1) * dilation + 1
+    require(whole > 2 * pad or not n, f"p0={pad} crops all {whole} elements of the result")
+    return max(whole - 2 * pad, 0)
 
 
-def patch_type(a: Tensor, b: Tensor) -> str:
-    """One that holds every pixel. ggml rounds them to f16, where 1e5 is infinite."""
-    return "f16" if a.type == b.type == "f16" else "f32"
+def _infer_back(draft: Draft) -> Result:
+    (a, b), ne = draft.src, draft.wanted_ne()
+    rows = IM2COL.infer(Draft((b, new_tensor("f32", ne)), draft.params)).ne
+    require(a.ne == (*rows, 1, 1)[:4], f"the gradient a must have IM2COL's ne={list(rows)}, got {a.layout}")
+    return Result("f32", ne)
 
 
-def times_filters(patches: Tensor, a: Tensor, filters: int, batch: int) -> Tensor:
-    """Every patch times every filter, packed: [an image's patches, filters, batch]."""
-    taps, count = patches.ne[0], math.prod(patches.ne[1:])
-    rows, weights, each = reshape(patches, [taps, count]), reshape(a, [taps, filters]), count // max(batch, 1)
-    if (a.type, patches.type) == ("f16", "f32"):  # ggml multiplies these two types in this order only
-        return cont(permute(reshape(mul_mat(weights, rows), [filters, each, batch]), 1, 0, 2, 3))
-    return cont(permute(reshape(mul_mat(rows, weights), [each, batch, filters]), 0, 2, 1, 3))
-
-
-def conv_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
-    """Convolve `b` `[L,IC,N]` with `a` `[K,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OL,OC,N]`."""
-    require_tensors("conv_1d", a, b)
-    patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
-    (_, length, batch, _), filters = patches.ne, a.ne[2]
-    return reshape(
-        times_filters(patches, a, filters, batch), [length, filters, batch][: min(max(b.rank, 2), 3)]
+def _reference_back(node: Tensor, a: Array, b: Array) -> Array:
+    *steps, is_2d = node.params.values()
+    rank = 1 + is_2d
+    taps, positions, shape = node.src[1].ne[:rank], node.src[0].ne[1:], node.ne[: rank + 2][::-1]
+    patches = np.moveaxis(a.reshape(shape[0], *positions[:rank][::-1], shape[1], *taps[::-1]), rank + 1, 1)
+    steps = steps if is_2d else steps[::2]
+    return summed_back(shape, taps, positions, steps, lambda tap: patches[last_axes(tap)]).reshape(
+        node.ne[::-1]
     )
 
 
-def conv_1d_ph(a: Tensor, b: Tensor, s: int = 1, d: int = 1) -> Tensor:
-    """`conv_1d`, padded by half the kernel."""
-    require_tensors("conv_1d_ph", a, b)
-    return conv_1d(a, b, s, a.ne[0] // 2, d)
-
-
-def conv_1d_dw(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
-    """Convolve each channel of `b` `[L,C,N]` with its own kernel in `a` `[K,1,C]`: f32 `[OL,C,N]`."""
-    require_tensors("conv_1d_dw", a, b)
-    length, channels, batch, _ = b.ne
-    require(a.ne[1:] == (1, channels, 1), f"conv_1d_dw: a must have ne [K,1,{channels}], got {a.layout}")
-    signals = reshape(b, [length, 1, channels * batch])
-    patches = im2col(a, signals, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
-    products = mul_mat(a, reshape(patches, [*patches.ne[:2], channels, batch]))
-    return reshape(products, [patches.ne[1], *b.ne[1 : b.rank]])
-
-
-def conv_1d_dw_ph(a: Tensor, b: Tensor, s0: int = 1, d0: int = 1) -> Tensor:
-    """`conv_1d_dw`, padded by half the kernel."""
-    require_tensors("conv_1d_dw_ph", a, b)
-    return conv_1d_dw(a, b, s0, a.ne[0] // 2, d0)
-
-
-def conv_2d(
-    a: Tensor, b: Tensor, s0: int = 1, s1: int = 1, p0: int = 0, p1: int = 0, d0: int = 1, d1: int = 1
+def _gradient(
+    taps: Sequence[int], ne: Sequence[int], *steps: Any, make: Any = new_tensor, type: str = "f32"
 ) -> Tensor:
-    """Convolve `b` `[W,H,IC,N]` with `a` `[KW,KH,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OW,OH,OC,N]`.
-
-    `conv_2d_direct` is one node.
-    """
-    require_tensors("conv_2d", a, b)
-    patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
-    (_, width, height, batch), filters = patches.ne, a.ne[3]
-    return reshape(
-        times_filters(patches, a, filters, batch), [width, height, filters, batch][: max(b.rank, 3)]
+    kernel = new_tensor("f16", [*taps, ne[len(taps)]])
+    params: dict[str, Any] = dict(
+        zip((param.name for param in IM2COL.params), (*steps, len(taps) == 2), strict=True)
     )
+    rows = IM2COL(kernel, new_tensor("f32", ne), **params)
+    return im2col_back(make(type, rows.ne), kernel, ne, **params)
 
 
-def conv_2d_sk_p0(a: Tensor, b: Tensor) -> Tensor:
-    """`conv_2d` with the kernel's size as the stride, and no padding: a patch embedding."""
-    require_tensors("conv_2d_sk_p0", a, b)
-    return conv_2d(a, b, *a.ne[:2])
+def _back_samples() -> Iterator[Tensor]:
+    images = (37, 9, 3, 2)
+    yield from (_gradient((3, 2), images, *steps) for steps in ((1, 1, 1, 1, 1, 1), (3, 2, 4, 0, 2, 3)))
+    yield _gradient((9, 8), images, 8, 8, 0, 0, 1, 1, make=windowed, type="f16")
+    yield _gradient((3,), (40, 5, 2, 1), 2, 0, 3, 0, 1, 0, make=permuted, type="bf16")
+    yield from (_gradient((3, 2), ne, 1, 1, 1, 1, 1, 1) for ne in ((2, 2, 2, 65536), (4, 4, 0, 1)))
 
 
-def conv_2d_s1_ph(a: Tensor, b: Tensor) -> Tensor:
-    """`conv_2d` with stride 1, padded by half the kernel."""
-    require_tensors("conv_2d_s1_ph", a, b)
-    return conv_2d(a, b, 1, 1, a.ne[0] // 2, a.ne[1] // 2)
+IM2COL_BACK = registry.add(
+    Op(
+        "IM2COL_BACK",
+        "The gradient of IM2COL's images, from the gradient a of its rows. b gives the kernel's shape.",
+        ("a", "b"),
+        _infer_back,
+        _reference_back,
+        _back_samples,
+        params=IM2COL.params,
+        benchmarks=lambda: [
+            _gradient((3, 3), ne, 1, 1, 1, 1, 1, 1) for ne in ((64, 64, 256, 1), (56, 56, 64, 32))
+        ],
+    )
+)
 
 
-def conv_2d_dw(
-    a: Tensor, b: Tensor, s0: int = 1, s1: int = 1, p0: int = 0, p1: int = 0, d0: int = 1, d1: int = 1
+def im2col_back(
+    a: Tensor, b: Tensor, ne: Sequence[int], s0: int, s1: int, p0: int, p1: int, d0: int, d1: int, is_2D: bool
 ) -> Tensor:
-    """Convolve each channel of `b` `[W,H,C,N]` with its own kernel in `a` `[KW,KH,1,C]`, as f32.
+    """The f32 gradient of images of the sizes `ne`, given the gradient `a` of `im2col(b, images, ...)`."""
+    steps: dict[str, Any] = {"s0": s0, "s1": s1, "p0": p0, "p1": p1, "d0": d0, "d1": d1}
+    return IM2COL_BACK(a, b, ne=ne, is_2D=is_2D, **steps)
 
-    `conv_2d_dw_direct` is one node.
+
+def _infer_columns(draft: Draft) -> Result:
+    (a,), (stride, channels, pad) = draft.src, draft.params.values()
+    require(
+        a.ne[0] % channels == 0 and a.ne[2:] == (1, 1), f"a must have ne [K*{channels},T], got {a.layout}"
+    )
+    return Result(a.type, (transposed_length(a.ne[1], a.ne[0] // channels, stride, pad), channels))
+
+
+def _reference_columns(node: Tensor, a: Array) -> Array:
+    stride, channels, pad = node.params.values()
+    by_tap = a.reshape(a.shape[2], channels, -1).T
+    return summed_back(node.ne[::-1], [len(by_tap)], [a.shape[2]], (stride, pad, 1), lambda tap: by_tap[tap])
+
+
+def _column_samples() -> Iterator[Tensor]:
+    a = new_tensor("f32", [48, 21])
+    yield from (col2im_1d(a, *steps) for steps in ((8, 3, 4), (3, 8, 1), (1, 16, 0), (5, 24, 0)))
+    yield col2im_1d(windowed("f16", [48, 21]), 2, 12, 1)
+    yield col2im_1d(permuted("bf16", [48, 21]), 2, 12, 1)
+    yield from (col2im_1d(new_tensor("f32", ne), 3, ne[0] // 6) for ne in ([6 * 65536, 2], [12, 0]))
+
+
+COL2IM_1D = registry.add(
+    Op(
+        "COL2IM_1D",
+        "Add the windows in a [K*oc,T] up, s0 apart, and crop p0 at both ends: [(T-1)*s0 + K - 2*p0, oc].",
+        ("a",),
+        _infer_columns,
+        _reference_columns,
+        _column_samples,
+        params=(
+            Param("s0", 0, default=1, minimum=1),
+            Param("oc", 1, default=1, minimum=1),
+            Param("p0", 2, default=0, minimum=0),
+        ),
+        beyond_ggml=unless_packed,
+        benchmarks=lambda: [col2im_1d(new_tensor("f32", [16 * 384, 2048]), 8, 384, 4)],
+    )
+)
+
+
+def col2im_1d(a: Tensor, s0: int, oc: int, p0: int = 0) -> Tensor:
+    """Add up the windows of `oc` channels in `a` `[K*oc,T]`, `s0` apart: `[(T-1)*s0 + K - 2*p0, oc]`.
+
+    After a matrix product, this completes a transposed convolution.
     """
-    require_tensors("conv_2d_dw", a, b)
-    channels, batch = b.ne[2:]
-    require(a.ne[2] * a.ne[3] == channels, f"conv_2d_dw: a must have ne [KW,KH,1,{channels}], got {a.layout}")
-    kernels, planes = reshape(a, [*a.ne[:2], 1, channels]), reshape(b, [*b.ne[:2], 1, channels * batch])
-    patches = im2col(kernels, planes, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
-    taps, width, height, _ = patches.ne
-    by_channel = reshape(patches, [taps, width * height, channels, batch])
-    return reshape(mul_mat(reshape(a, [taps, 1, channels]), by_channel), [width, height, *b.ne[2 : b.rank]])
+    return COL2IM_1D(a, s0=s0, oc=oc, p0=p0)
+
+
+def steps_by_name(*steps: int) -> dict[str, Any]:
+    return {param.name: value for param, value in zip(STEPS_3D, steps, strict=True)}
+
+
+def positions_3d(draft: Draft, least_taps: int = 1) -> list[int]:
+    (a, b), steps = draft.src, list(draft.params.values())[:9]
+    return [output_size(axis, b.ne[axis], a.ne[axis], *steps[axis::3], least=least_taps) for axis in range(3)]
+
+
+def _infer_3d(draft: Draft) -> Result:
+    (a, b), channels, (width, height, depth) = draft.src, draft.params.IC, positions_3d(draft)
+    require_type("dst_type", type := draft.type or b.type, FLOATS)
+    return Result(type, (math.prod(a.ne[:3]) * channels, width, height, depth * (b.ne[3] // channels)))
+
+
+def _reference_3d(node: Tensor, a: Array, b: Array) -> Array:
+    *steps, channels = node.params.values()
+    batch = len(b) // channels
+    volumes = b[: batch * channels].reshape(batch, channels, *b.shape[1:])
+    positions = (*node.ne[1:3], node.ne[3] // batch)
+    return unfolded(volumes, node.src[0].ne[:3], positions, steps).reshape(node.ne[::-1])
+
+
+def volumes() -> Iterator[tuple[Sequence[int], Tensor, Sequence[int]]]:
+    """Taps, volumes of three channels, and steps."""
+    packed = new_tensor("f32", [21, 5, 4, 6])
+    yield from (((3, 2, 3), packed, steps) for steps in (SAME_3D, UNEVEN_3D))
+    yield (9, 1, 2), windowed("f16", [21, 5, 4, 3]), UNEVEN_3D
+    yield (2, 2, 2), permuted("bf16", [6, 5, 4, 6], (3, 0, 1, 2)), SAME_3D
+    yield (1, 1, 1), packed, (1, 1, 1, 0, 0, 0, 1, 1, 1)
+    yield (3, 2, 3), new_tensor("f32", [21, 5, 4, 0]), SAME_3D
+
+
+def _patches_3d(taps: Sequence[int], b: Tensor, steps: Sequence[int], channels: int = 3) -> Tensor:
+    a = new_tensor("f16", [*taps, channels])
+    rest: list[Any] = [*steps, b.type if channels == 3 else "f16"]
+    return im2col_3d(a, b, channels, *rest)
+
+
+IM2COL_3D = registry.add(
+    Op(
+        "IM2COL_3D",
+        "Each window of b [W,H,D,IC*N] as one row: [KW*KH*KD*IC,OW,OH,OD*N]. a gives only its shape.",
+        ("a", "b"),
+        _infer_3d,
+        _reference_3d,
+        lambda: (_patches_3d(*each) for each in volumes()),
+        params=(*STEPS_3D, Param("IC", 9, default=1, minimum=1)),
+        tolerance=0,
+        benchmarks=lambda: [
+            _patches_3d((3, 3, 3), new_tensor("f32", [*plane, 4, 96]), SAME_3D, 96)
+            for plane in ((52, 30), (104, 60))
+        ],
+    )
+)
+
+
+def im2col_3d(
+    a: Tensor, b: Tensor, IC: int,
+    s0: int, s1: int, s2: int, p0: int, p1: int, p2: int, d0: int, d1: int, d2: int, dst_type: str,
+) -> Tensor:  # fmt: skip
+    """Each window that `a` `[KW,KH,KD]` sees in `b` `[W,H,D,IC*N]`, as a row: `[KW*KH*KD*IC,OW,OH,OD*N]`.
+
+    `s` is the stride, `p` the zero padding and `d` the dilation. As in ggml, N is rounded down.
+    """
+    return IM2COL_3D(a, b, type=dst_type, IC=IC, **steps_by_name(s0, s1, s2, p0, p1, p2, d0, d1, d2))

@@ -1,4 +1,4 @@
-"""Padding with zeros, by wrapping round, and by reflection."""
+"""Padding with zeros, by wrapping round and by reflection, and ROLL."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial, reduce
@@ -10,15 +10,17 @@ from ..core.descriptors import Draft, Op, Result, registry, require, unless_pack
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import PLAIN, Array
-from .common.samples import sources
+from .common.samples import ORDINARY, few_sources, sources
+from .copy import concat
 from .leaves import new_tensor
 from .repeat import repeat
-from .rows import concat
+from .unary import infer_unary
 from .view import part
 
-__all__ = ["pad", "pad_circular", "pad_ext", "pad_ext_circular", "pad_reflect_1d"]
+__all__ = ["pad", "pad_circular", "pad_ext", "pad_ext_circular", "pad_reflect_1d", "roll"]
 
 _SIDES = [f"{side}p{axis}" for axis in range(4) for side in "lr"]
+SHIFTS = tuple(f"shift{axis}" for axis in range(4))
 
 
 def _pads(params: Mapping[str, Any]) -> list[tuple[int, int]]:
@@ -187,3 +189,42 @@ PAD_REFLECT_1D = registry.add(
 def pad_reflect_1d(a: Tensor, p0: int = 0, p1: int = 0) -> Tensor:
     """Reflect `p0` elements to the left of each row and `p1` to the right. Each must be below ne0."""
     return PAD_REFLECT_1D(a, p0=p0, p1=p1)
+
+
+def _roll_samples() -> Iterator[Tensor]:
+    yield from (roll(a, 1, -1, 1, -1) for a in few_sources())
+    a = new_tensor("f32", ORDINARY)
+    yield from (roll(a, *shifts) for shifts in ([0], [-9], [0, 4], [3, -2, 1, -1], [-23, 5, 9, 3]))
+    yield roll(new_tensor("i8", ORDINARY), 3)
+
+
+def _roll_beyond_ggml(node: Tensor) -> str | None:
+    if node.src[0].layout.strides[0] != 1:
+        return f"ggml's ROLL needs packed rows, not {node.src[0].layout}"
+    is_short = all(abs(node.params[name]) < n for name, n in zip(SHIFTS, node.ne, strict=True))
+    return None if is_short else "ggml's ROLL needs each shift to be shorter than its axis"
+
+
+ROLL = registry.add(
+    Op(
+        "ROLL",
+        "a, shifted along each axis; what leaves at one end enters at the other.",
+        ("a",),
+        infer_unary,
+        lambda node, a: np.roll(a, list(node.params.values()), (3, 2, 1, 0)),
+        _roll_samples,
+        params=tuple(Param(name, word, default=0) for word, name in enumerate(SHIFTS)),
+        types=PLAIN,
+        tolerance=0,
+        beyond_ggml=_roll_beyond_ggml,
+        benchmarks=lambda: [
+            roll(new_tensor("f32", [192, 96, 96, 8]), 0, -6, -6),
+            roll(new_tensor("f32", [750, 375, 16]), 4),
+        ],
+    )
+)
+
+
+def roll(a: Tensor, shift0: int = 0, shift1: int = 0, shift2: int = 0, shift3: int = 0) -> Tensor:
+    """`y[i] = a[(i - shift) mod n]` on each axis."""
+    return ROLL(a, shift0=shift0, shift1=shift1, shift2=shift2, shift3=shift3)

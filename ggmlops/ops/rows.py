@@ -1,11 +1,10 @@
-"""Joining tensors, and picking rows by index."""
+"""Rows by index: GET_ROWS, SET_ROWS and GET_ROWS_BACK."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..core.descriptors import Draft, Op, Result, registry, require, require_type
-from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, QUANTISED, WRITTEN, Array
 from ..quants import encode
@@ -13,53 +12,7 @@ from .common.samples import ORDINARY, layouts, sources, unlisted, windowed
 from .leaves import new_tensor
 from .repeat import tiles
 
-__all__ = ["concat", "get_rows", "set_rows"]
-
-
-def _infer_concat(draft: Draft) -> Result:
-    (a, b), dim = draft.src, draft.params.dim
-    require(dim < 4, f"dim must be 0, 1, 2 or 3, got {dim}")
-    require(a.type == b.type, f"a and b must have one type, got {a.type} and {b.type}")
-    fits = all(a.ne[axis] == b.ne[axis] for axis in range(4) if axis != dim)
-    require(fits, f"a {a.layout} and b {b.layout} may differ only in ne[{dim}]")
-    ne = [n + b.ne[axis] * (axis == dim) for axis, n in enumerate(a.ne)]
-    return Result(a.type, ne[: max(a.rank, b.rank, dim + 1)])
-
-
-def _concat_samples() -> Iterator[Tensor]:
-    def beside(a: Tensor, dim: int, n: int) -> Tensor:
-        return new_tensor(a.type, [n if axis == dim else size for axis, size in enumerate(a.ne)])
-
-    yield from (concat(a, beside(a, 0, 3), 0) for a in sources(PLAIN))
-    for dim in range(4):
-        yield from (concat(beside(b, dim, 2), b, dim) for b in layouts("f32"))
-        a = new_tensor("f16", ORDINARY)
-        yield from (concat(a, a, dim), concat(a, beside(a, dim, 0), dim))
-    yield from (concat(windowed("q8_0", [64, 3]), new_tensor("q8_0", [64, 3]), dim) for dim in (0, 1))
-
-
-CONCAT = registry.add(
-    Op(
-        "CONCAT",
-        "a, then b, along one axis.",
-        ("a", "b"),
-        _infer_concat,
-        lambda node, a, b: np.concatenate([a, b], 3 - node.params.dim),
-        _concat_samples,
-        params=(Param("dim", 0, default=0, minimum=0),),
-        types=PLAIN + QUANTISED,
-        tolerance=0,
-        benchmarks=lambda: [
-            concat(new_tensor("f32", [128, 128, 320]), new_tensor("f32", [128, 128, 320]), dim)
-            for dim in (0, 2)
-        ],
-    )
-)
-
-
-def concat(a: Tensor, b: Tensor, dim: int) -> Tensor:
-    """`a`, then `b`, along the axis `dim`, counted as in `ne`."""
-    return CONCAT(a, b, dim=dim)
+__all__ = ["get_rows", "get_rows_back", "set_rows"]
 
 
 def _infer_get_rows(draft: Draft) -> Result:
@@ -204,3 +157,73 @@ def set_rows(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     raises a GraphError when it is waited for or its results are read.
     """
     return SET_ROWS(b, c, a)
+
+
+def _infer_rows_back(draft: Draft) -> Result:
+    (a, b), ne = draft.src, draft.wanted_ne()
+    require_type("b", b.type, ["i32"])
+    require(a.ne[2:] == (1, 1), f"a must be a matrix, got {a.layout}")
+    fits = b.ne[1:] == (1, 1, 1) and b.ne[0] <= a.ne[1]
+    require(fits, f"b must be a vector of at most {a.ne[1]} indices, one for each row of a, got {b.layout}")
+    width, rows, *rest = (*ne, 1)
+    require(
+        width == a.ne[0] and set(rest) <= {1}, f"c must be a matrix with rows of {a.ne[0]}, got ne={list(ne)}"
+    )
+    require(rows or not b.ne[0], "c has no rows for b to name")
+    return Result("f32", [width, rows])
+
+
+def _outside_result(node: Tensor, index: int) -> str:
+    return f"the index {index} is outside the {node.ne[1]} rows of c"
+
+
+def _reference_rows_back(node: Tensor, a: Array, b: Array) -> Array:
+    for index in (b.min(initial=0), b.max(initial=0)):
+        require(0 <= index < node.ne[1], f"GET_ROWS_BACK: {_outside_result(node, index)}")
+    result = np.zeros(node.ne[::-1])
+    np.add.at(result[0, 0], b.ravel(), a[0, 0, : b.size])
+    return result
+
+
+def _scattered(a: Tensor, rows: int) -> Tensor:
+    return get_rows_back(a, new_tensor("i32", [a.ne[1]]), [a.ne[0], rows])
+
+
+def _rows_back_samples() -> Iterator[Tensor]:
+    yield from (_scattered(a, 5) for a in layouts("f32", (35, 9, 1, 1)))
+    for width, count, rows in (
+        (1, 4, 70000),
+        (2049, 3, 1),
+        (3, 700, 9),
+        (3, 65536, 999),
+        (4, 0, 3),
+        (0, 2, 3),
+    ):
+        yield _scattered(new_tensor("f32", [width, count]), rows)
+    yield from (_scattered(new_tensor(type, [64, 6]), 4) for type in ("f16", "bf16", "i32", "q8_0"))
+    yield get_rows_back(new_tensor("f32", [35, 9]), windowed("i32", [4]), [35, 3])
+
+
+GET_ROWS_BACK = registry.add(
+    Op(
+        "GET_ROWS_BACK",
+        "GET_ROWS's gradient: each row is the sum of the rows of a whose index in b names it.",
+        ("a", "b"),
+        _infer_rows_back,
+        _reference_rows_back,
+        _rows_back_samples,
+        types=GET_ROWS.types,
+        draw=lambda node, random: {1: random.integers(node.ne[1], size=node.src[1].ne[::-1])},
+        benchmarks=lambda: [_scattered(new_tensor("f32", [576, 2048]), 49152)],
+        fault=_outside_result,
+    )
+)
+
+
+def get_rows_back(a: Tensor, b: Tensor, c: Tensor | Sequence[int]) -> Tensor:
+    """The gradient of the table `c` in `get_rows(c, b)`, from that of the result in `a`.
+
+    `c` gives only the shape, so a list of sizes works too. Rows with equal indices are added in a fixed
+    order. An index outside `c` is an error, as in `get_rows`.
+    """
+    return GET_ROWS_BACK(a, b, ne=c.ne if isinstance(c, Tensor) else c)

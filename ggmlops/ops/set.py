@@ -1,29 +1,19 @@
-"""A tensor with a part replaced or added to: SET, ACC and ADD_ID."""
+"""A tensor with a part replaced or added to: SET and ACC."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from ..core.descriptors import Draft, Op, Result, registry, require
 from ..core.layout import Layout
 from ..core.params import Param, Params
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, TYPES, Array
-from .common.samples import ORDINARY, few_sources, layouts, permuted, unlisted, windowed
+from .common.samples import ORDINARY, few_sources, layouts
 from .leaves import new_tensor
 
-__all__ = [
-    "acc",
-    "acc_inplace",
-    "add_id",
-    "set",
-    "set_1d",
-    "set_1d_inplace",
-    "set_2d",
-    "set_2d_inplace",
-    "set_inplace",
-]
+__all__ = ["acc", "acc_inplace", "set", "set_1d", "set_1d_inplace", "set_2d", "set_2d_inplace", "set_inplace"]
 
 _PARAMS = (
     *(Param(name, word, default=0, minimum=0) for word, name in enumerate(("nb1", "nb2", "nb3", "offset"))),
@@ -153,57 +143,3 @@ def set_2d(a: Tensor, b: Tensor, nb1: int, offset: int) -> Tensor:
 def set_2d_inplace(a: Tensor, b: Tensor, nb1: int, offset: int) -> Tensor:
     """`set_2d`, written into `a`."""
     return set_inplace(a, b, nb1, *_own_strides(a)[1:], offset)
-
-
-def _infer_add_id(draft: Draft) -> Result:
-    a, b, ids = draft.src
-    for name, source, types in (("a", a, FLOATS), ("b", b, FLOATS), ("ids", ids, ["i32"])):
-        require_type(name, source.type, types)
-    fits = b.ne[0] == a.ne[0] and b.ne[1] > 0 and b.ne[2:] == (1, 1)
-    require(fits, f"b must be a matrix with rows of {a.ne[0]}, like those of a, got {b.layout}")
-    require(ids.ne == (*a.ne[1:3], 1, 1), f"ids must have ne [{a.ne[1]},{a.ne[2]}], got {ids.layout}")
-    return Result.like(a)
-
-
-def _unknown_id(node: Tensor, index: int) -> str:
-    return f"the id {index} is neither -1 nor one of the {node.src[1].ne[1]} rows of b"
-
-
-def _reference_add_id(node: Tensor, a: Array, b: Array, ids: Array) -> Array:
-    for index in (ids.min(), ids.max()):
-        require(-1 <= index < node.src[1].ne[1], f"ADD_ID: {_unknown_id(node, index)}")
-    return np.where(ids[0, ..., None] == -1, a, a + b[0, 0][ids[0]])
-
-
-def _with_biases(a: Tensor, experts: int = 6) -> Tensor:
-    return add_id(a, new_tensor(a.type, [a.ne[0], experts]), new_tensor("i32", a.ne[1:3]))
-
-
-def _add_id_samples() -> Iterator[Tensor]:
-    yield from map(_with_biases, few_sources())
-    yield add_id(new_tensor("f32", ORDINARY), permuted("f16", [10, 3]), windowed("i32", [5, 4]))
-
-
-ADD_ID = registry.add(
-    Op(
-        "ADD_ID",
-        "Each row of a plus the row of b that its id names; the id -1 adds nothing.",
-        ("a", "b", "ids"),
-        _infer_add_id,
-        _reference_add_id,
-        _add_id_samples,
-        types=(*FLOATS, "i32"),
-        draw=lambda node, random: {2: random.integers(-1, node.src[1].ne[1], node.src[2].ne[::-1])},
-        benchmarks=lambda: [_with_biases(new_tensor("f32", [2880, 4, 2048]), 32)],
-        unread=lambda node, a, b, ids: {1: unlisted(b.shape[2], ids.ravel())[:, None]},
-        fault=_unknown_id,
-    )
-)
-
-
-def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
-    """`a[:, i, t] + b[:, ids[i, t]]`: the biases of the experts that each token uses.
-
-    The id -1 adds nothing. Any other id outside `b` is an error, as in `get_rows`.
-    """
-    return ADD_ID(a, b, ids)

@@ -1,21 +1,21 @@
-"""Elements kept, moved or zeroed by their position: DIAG, TRI and ROLL."""
+"""Diagonals and triangles: DIAG, TRI and SOLVE_TRI."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
-from ..core.params import Param
+from ..core.descriptors import Draft, Op, Result, registry, require, unless_packed_f32
+from ..core.params import Param, flag
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, Array
-from .binary import infer_unary
-from .common.samples import ORDINARY, few_sources, layouts, windowed
+from .common.samples import few_sources, layouts, permuted, windowed
 from .leaves import new_tensor
+from .unary import infer_unary
 
-__all__ = ["diag", "roll", "tri"]
+__all__ = ["diag", "solve_tri", "tri"]
 
 TRIANGLES = {"upper_diag": 0, "upper": 1, "lower_diag": 2, "lower": 3}
-SHIFTS = tuple(f"shift{axis}" for axis in range(4))
 
 
 def _infer_diag(draft: Draft) -> Result:
@@ -91,40 +91,75 @@ def tri(a: Tensor, type: str) -> Tensor:
     return TRI(a, triangle=type)
 
 
-def _roll_samples() -> Iterator[Tensor]:
-    yield from (roll(a, 1, -1, 1, -1) for a in few_sources())
-    a = new_tensor("f32", ORDINARY)
-    yield from (roll(a, *shifts) for shifts in ([0], [-9], [0, 4], [3, -2, 1, -1], [-23, 5, 9, 3]))
-    yield roll(new_tensor("i8", ORDINARY), 3)
+def _infer_solve(draft: Draft) -> Result:
+    (a, b), axis = draft.src, 0 if draft.params.right else 1
+    require(a.ne[0] == a.ne[1], f"a must be square, got {a.layout}")
+    require(b.ne[axis] == a.ne[0], f"ne[{axis}] of b {b.layout} must be the size of a {a.layout}")
+    require(a.ne[2:] == b.ne[2:], f"a {a.layout} and b {b.layout} must have the same ne[2] and ne[3]")
+    return Result.like(b, "f32")
 
 
-def _roll_beyond_ggml(node: Tensor) -> str | None:
-    if node.src[0].layout.strides[0] != 1:
-        return f"ggml's ROLL needs packed rows, not {node.src[0].layout}"
-    is_short = all(abs(node.params[name]) < n for name, n in zip(SHIFTS, node.ne, strict=True))
-    return None if is_short else "ggml's ROLL needs each shift to be shorter than its axis"
+def _solve_reference(node: Tensor, a: Array, b: Array) -> Array:
+    a = np.triu(a) if node.params.upper else np.tril(a)
+    if node.params.uni:
+        a = np.where(np.eye(a.shape[3], dtype=bool), 1, a)
+    if node.params.right:
+        return np.linalg.solve(a.swapaxes(2, 3), b.swapaxes(2, 3)).swapaxes(2, 3)
+    return np.linalg.solve(a, b)
 
 
-ROLL = registry.add(
+def _draw_triangle(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    """A well-conditioned matrix. The other triangle has noise too, which must not count."""
+    shape, n = node.src[0].ne[::-1], node.src[0].ne[0]
+    diagonal = random.uniform(1, 2, shape) * random.choice([-1, 1], shape)
+    return {0: np.where(np.eye(n, dtype=bool), diagonal, random.uniform(-1, 1, shape) / max(n, 1) ** 0.5)}
+
+
+def _other_triangle(node: Tensor, a: Array, b: Array) -> dict[int, Array]:
+    is_read = np.tri(a.shape[3], k=-1 if node.params.uni else 0, dtype=bool)
+    return {0: ~(is_read.T if node.params.upper else is_read)}
+
+
+def _system(n: int, columns: int, *batch: int) -> Tensor:
+    return solve_tri(new_tensor("f32", [n, n, *batch]), new_tensor("f32", [columns, n, *batch]))
+
+
+def _solve_samples() -> Iterator[Tensor]:
+    yield from (_system(*sizes) for sizes in ((1, 1), (10, 3, 2, 2), (33, 35), (0, 3), (600, 2)))
+    yield solve_tri(windowed("f16", [6, 6, 2]), permuted("bf16", [5, 6, 2]))
+    a = new_tensor("f32", [6, 6])
+    for left, lower in product((True, False), repeat=2):
+        yield solve_tri(a, new_tensor("f32", [5, 6] if left else [6, 5]), left, lower, uni=left != lower)
+
+
+def _solve_beyond_ggml(node: Tensor) -> str | None:
+    if any(node.params.values()):
+        return "ggml solves only with left=True, lower=True and uni=False"
+    return unless_packed_f32(*node.src)
+
+
+SOLVE_TRI = registry.add(
     Op(
-        "ROLL",
-        "a, shifted along each axis; what leaves at one end enters at the other.",
-        ("a",),
-        infer_unary,
-        lambda node, a: np.roll(a, list(node.params.values()), (3, 2, 1, 0)),
-        _roll_samples,
-        params=tuple(Param(name, word, default=0) for word, name in enumerate(SHIFTS)),
-        types=PLAIN,
-        tolerance=0,
-        beyond_ggml=_roll_beyond_ggml,
-        benchmarks=lambda: [
-            roll(new_tensor("f32", [192, 96, 96, 8]), 0, -6, -6),
-            roll(new_tensor("f32", [750, 375, 16]), 4),
-        ],
+        "SOLVE_TRI",
+        "The solution of a triangular system.",
+        ("a", "b"),
+        _infer_solve,
+        _solve_reference,
+        _solve_samples,
+        # ggml builds only the form in which all three are 0.
+        params=tuple(Param(name, word, "bool", False) for word, name in enumerate(("right", "upper", "uni"))),
+        draw=_draw_triangle,
+        unread=_other_triangle,
+        beyond_ggml=_solve_beyond_ggml,
+        benchmarks=lambda: [_system(64, 64, 8, 32)],
     )
 )
 
 
-def roll(a: Tensor, shift0: int = 0, shift1: int = 0, shift2: int = 0, shift3: int = 0) -> Tensor:
-    """`y[i] = a[(i - shift) mod n]` on each axis."""
-    return ROLL(a, shift0=shift0, shift1=shift1, shift2=shift2, shift3=shift3)
+def solve_tri(a: Tensor, b: Tensor, left: bool = True, lower: bool = True, uni: bool = False) -> Tensor:
+    """The f32 `x` for which `a @ x = b` in NumPy's terms, or `x @ a = b` unless `left`.
+
+    Only the lower triangle of `a` counts, or the upper unless `lower`. With `uni` its diagonal is taken as 1.
+    """
+    left, lower = flag(left, "SOLVE_TRI: left"), flag(lower, "SOLVE_TRI: lower")
+    return SOLVE_TRI(a, b, right=not left, upper=not lower, uni=uni)

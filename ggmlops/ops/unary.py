@@ -1,4 +1,4 @@
-"""Functions of one element: activations, roundings, and the usual mathematics."""
+"""Functions of one element: activations and their gradients, roundings, SCALE, CLAMP, and mathematics."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -6,29 +6,33 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.descriptors import ROUNDED_ONCE, Op, registry, require
+from ..core.descriptors import ROUNDED_ONCE, Draft, Op, Result, registry, require, unless_packed
 from ..core.errors import unknown
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
-from .binary import infer_unary
-from .common.samples import ORDINARY, extremes, few_sources, layouts, sources
+from .common.backward import backward_op
+from .common.samples import ORDINARY, extremes, few_sources, layouts, sources, spread
 from .leaves import new_tensor
 
 # fmt: off
 __all__ = [
-    "abs", "abs_inplace", "ceil", "ceil_inplace", "cos", "cos_inplace", "elu", "elu_inplace",
-    "exp", "exp_inplace", "expm1", "expm1_inplace", "floor", "floor_inplace",
-    "gelu", "gelu_erf", "gelu_erf_inplace", "gelu_inplace", "gelu_quick", "gelu_quick_inplace",
-    "hardsigmoid", "hardswish", "leaky_relu", "log", "log_inplace", "neg", "neg_inplace",
-    "relu", "relu_inplace", "round", "round_inplace", "sgn", "sgn_inplace", "sigmoid", "sigmoid_inplace",
-    "silu", "silu_inplace", "sin", "sin_inplace", "softplus", "softplus_inplace", "sqr", "sqr_inplace",
-    "sqrt", "sqrt_inplace", "step", "step_inplace", "tanh", "tanh_inplace", "trunc", "trunc_inplace",
-    "unary", "unary_inplace", "xielu",
+    "abs", "abs_inplace", "ceil", "ceil_inplace", "clamp", "clamp_inplace", "cos", "cos_inplace", "elu",
+    "elu_inplace", "exp", "exp_inplace", "expm1", "expm1_inplace", "floor", "floor_inplace", "gelu",
+    "gelu_erf", "gelu_erf_inplace", "gelu_inplace", "gelu_quick", "gelu_quick_inplace", "hardsigmoid",
+    "hardswish", "leaky_relu", "log", "log_inplace", "neg", "neg_inplace", "relu", "relu_inplace", "round",
+    "round_inplace", "scale", "scale_bias", "scale_bias_inplace", "scale_inplace", "sgn", "sgn_inplace",
+    "sigmoid", "sigmoid_back", "sigmoid_inplace", "silu", "silu_back", "silu_inplace", "sin", "sin_inplace",
+    "softplus", "softplus_inplace", "sqr", "sqr_inplace", "sqrt", "sqrt_inplace", "step", "step_inplace",
+    "tanh", "tanh_inplace", "trunc", "trunc_inplace", "unary", "unary_inplace", "xielu",
 ]
 # fmt: on
 
 _IN_EVERY_LAYOUT = ("RELU", "GELU_ERF")  # these stand for the family: each layout is one more compile
+
+
+def infer_unary(draft: Draft) -> Result:
+    return Result.like(draft.src[0])
 
 
 class Builder(Protocol):
@@ -45,12 +49,6 @@ def member(group: str, name: str) -> Op:
     names = [op.name.lower() for op in registry.values() if op.group == group]
     require(str(name).lower() in names, unknown(f"{group} op", name, names))
     return registry[name]
-
-
-def spread(tensor: Tensor, random: np.random.Generator) -> Array:
-    """Values of many sizes, which reach the bends and the tails of every activation."""
-    shape = tensor.ne[::-1]
-    return np.asarray(random.standard_normal(shape, np.float32) * random.random(shape, np.float32) * 4)
 
 
 def _rows_beyond_ggml(node: Tensor) -> str | None:
@@ -243,3 +241,117 @@ def xielu(a: Tensor, alpha_n: float, alpha_p: float, beta: float, eps: float) ->
     raw = XIELU(a, alpha_n=alpha_n, alpha_p=alpha_p, beta=beta, eps=eps).params
     negative, positive = raw.beta + softplus_in_f32(raw.alpha_n), softplus_in_f32(raw.alpha_p)
     return XIELU(a, alpha_n=negative, alpha_p=positive, beta=beta, eps=eps)
+
+
+def _scale_samples() -> Iterator[Tensor]:
+    yield from (scale_bias(a, 1.5, -0.25) for a in sources(FLOATS))
+    yield from (scale_inplace(a, -3) for a in layouts("f32"))
+
+
+SCALE = registry.add(
+    Op(
+        "SCALE",
+        "a * s + b, for numbers s and b.",
+        ("a",),
+        infer_unary,
+        lambda node, a: a * node.params.s + node.params.b,
+        _scale_samples,
+        params=(Param("s", 0, "float", default=1), Param("b", 1, "float", default=0)),
+        beyond_ggml=lambda node: unless_packed(node, rows_only=True),
+        benchmarks=lambda: [scale(new_tensor("f32", [4096, 4096, 2]), 0.125)],
+        has_inplace=True,
+    )
+)
+
+
+def scale(a: Tensor, s: float) -> Tensor:
+    """`a * s`."""
+    return SCALE(a, s=s)
+
+
+def scale_inplace(a: Tensor, s: float) -> Tensor:
+    """`scale`, written into `a`."""
+    return SCALE(a, s=s, in_place=True)
+
+
+def scale_bias(a: Tensor, s: float, b: float) -> Tensor:
+    """`a * s + b`."""
+    return SCALE(a, s=s, b=b)
+
+
+def scale_bias_inplace(a: Tensor, s: float, b: float) -> Tensor:
+    """`scale_bias`, written into `a`."""
+    return SCALE(a, s=s, b=b, in_place=True)
+
+
+def _reference_clamp(node: Tensor, a: Array) -> Array:
+    low, high, x = node.params.min, node.params.max, a.astype(np.float64)
+    return np.where(x < low, low, np.where(x > high, high, x))
+
+
+def _clamp_samples() -> Iterator[Tensor]:
+    yield from (clamp(a, -0.3, 0.6) for a in sources(FLOATS))
+    yield from (clamp_inplace(a, -0.5, 0.5) for a in layouts("f32"))
+    yield from (clamp(extremes(type), -1, np.inf) for type in FLOATS)
+    yield clamp(new_tensor("f32", [40]), 0.5, -0.5)
+
+
+CLAMP = registry.add(
+    Op(
+        "CLAMP",
+        "x < min ? min : x > max ? max : x. NaN stays NaN.",
+        ("a",),
+        infer_unary,
+        _reference_clamp,
+        _clamp_samples,
+        params=(Param("min", 0, "float", default=-np.inf), Param("max", 1, "float", default=np.inf)),
+        tolerance=0,
+        benchmarks=lambda: [clamp(new_tensor("f32", [3072, 4096]), -8, 8)],
+        has_inplace=True,
+    )
+)
+
+
+def clamp(a: Tensor, min: float, max: float) -> Tensor:
+    """Limit each element to the range from `min` to `max`. NaN stays NaN."""
+    return CLAMP(a, min=min, max=max)
+
+
+def clamp_inplace(a: Tensor, min: float, max: float) -> Tensor:
+    """`clamp`, written into `a`."""
+    return CLAMP(a, min=min, max=max, in_place=True)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def _reference_silu_back(node: Tensor, dy: Array, x: Array) -> Array:
+    return np.asarray(dy * _sigmoid(x) * (1 + x.clip(-1000, 1000) * _sigmoid(-x)))
+
+
+def _draw_arguments(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
+    return {1: spread(node.src[1], random)}
+
+
+SILU_BACK = backward_op(
+    "SILU_BACK", _reference_silu_back, [1536, 8192], {}, draw=_draw_arguments, unbounded=(1,)
+)
+SIGMOID_BACK = backward_op(
+    "SIGMOID_BACK",
+    lambda node, dy, x: dy * _sigmoid(x) * _sigmoid(-x),
+    [1536, 8192],
+    {},
+    draw=_draw_arguments,
+    unbounded=(1,),
+)
+
+
+def silu_back(a: Tensor, b: Tensor) -> Tensor:
+    """The gradient `a`, times the slope of `silu` at `b`."""
+    return SILU_BACK(a, b)
+
+
+def sigmoid_back(a: Tensor, b: Tensor) -> Tensor:
+    """The gradient `a`, times the slope of `sigmoid` at `b`."""
+    return SIGMOID_BACK(a, b)

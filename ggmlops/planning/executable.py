@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from ..codegen.strided import DST, SCRATCH
 from ..core.errors import DeviceError, GraphError, size_text
 from ..core.tensor import Tensor
 from ..runtime.backend import Call, Copy, Device, Region, Replay, Target
 from ..runtime.mapped_files import MappedFile
 from ..runtime.store import Store
+from ..runtime.task import DST, SCRATCH
 from ..runtime.threads import in_turn
 from .arena import Block
 from .bad_indices import Faults, raise_faults_behind

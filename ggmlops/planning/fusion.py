@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..codegen.fusion import formulas, fuse, pair
-from ..codegen.strided import SCRATCH
-from ..lowering.matmul import MatMul
+from ..codegen.matmul import MatMul
 from ..runtime.kernel_table import KernelBackend
+from ..runtime.task import SCRATCH
 from .arena import Block
 from .steps import Move, Run, Step
 

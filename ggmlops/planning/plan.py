@@ -10,7 +10,8 @@ import numpy as np
 from ..core.arrays import checked_bytes, ready_bytes
 from ..core.descriptors import require
 from ..core.errors import FallbackWarning, GraphError, UnsupportedOpError, one_of, unknown
-from ..core.tensor import Tensor, in_order
+from ..core.graph import in_order
+from ..core.tensor import Tensor
 from ..core.types import Array, dtype_of, plain_dtype
 from ..runtime.backend import Target
 from ..runtime.discovery import DEFAULT_DEVICE, DeviceChoice, open_device, targets

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codegen.fusion import formulas
-from ..codegen.strided import Map
+from ..codegen.map import Map
 from ..core.errors import size_text
 from ..core.files import write_text
 from ..core.tensor import Tensor

@@ -7,7 +7,8 @@ so that views of the node and writes into it need no change.
 from dataclasses import dataclass
 
 from ..core.descriptors import require
-from ..core.tensor import Tensor, in_order
+from ..core.graph import in_order
+from ..core.tensor import Tensor
 from ..ops.copy import cont
 from ..runtime.backend import Target
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from ..codegen.strided import DST, SCRATCH
 from ..core.tensor import Tensor
 from ..runtime.backend import Target
+from ..runtime.task import DST, SCRATCH
 from .arena import Block, lay_out
 from .fusion import fused
 from .placement import Placement

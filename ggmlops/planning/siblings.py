@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..codegen.strided import SCRATCH
-from ..lowering.matmul import MatMul
+from ..codegen.matmul import MatMul
 from ..runtime.kernel_table import KernelBackend
+from ..runtime.task import SCRATCH
 from .arena import Block
 from .steps import Place, Run, Step
 

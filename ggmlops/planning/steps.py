@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ..codegen.strided import Task
 from ..core.tensor import Tensor
 from ..runtime.backend import Target
+from ..runtime.task import Task
 from .arena import Block
 
 

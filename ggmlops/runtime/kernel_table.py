@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from ..codegen.strided import SCRATCH, Lowering, Task
 from ..core.descriptors import Op, registry, require
 from ..core.errors import DeviceError, GraphError, UnsupportedOpError, unknown
 from ..core.tensor import Tensor
 from ..core.types import TYPES, in_words, type_info
 from ..lowering import LOWERINGS
 from .backend import YES, Backend, Call, Coverage, Device, DeviceInfo, Verdict
+from .task import SCRATCH, Lowering, Task
 
 _REMEMBERED_NODES = 4096
 

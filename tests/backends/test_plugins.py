@@ -1,63 +1,10 @@
 """A third party's backend: it plugs in as ours do, and `check` catches its faults."""
 
-import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.runtime.backend import Backend, Capabilities, Device, DeviceInfo, Verdict
+from plugin_backend import CASE, Plugin, fails, right, wrong
 from support import ROOT, python, write_cases
-
-CASE = {"op": "ADD", "type": "f32", "ne": [40], "src": [{"type": "f32", "ne": [40]}] * 2}
-
-
-class Plugin(Backend):
-    """ADD of packed f32, by a function of the memory from each tensor's start to its buffer's end."""
-
-    name = "plugin"
-
-    def __init__(self, kernel):
-        super().__init__()
-        self.kernel = kernel
-
-    def supports_op(self, node, which=None):
-        return Verdict(True) if node.op.name == "ADD" else Verdict(False, "plugin only adds")
-
-    def discover(self):
-        yield DeviceInfo("plugin", "plugin", "0", "NumPy", "cpu", Capabilities())
-
-    def connect(self, info):
-        return PluginDevice(self, info)
-
-
-class PluginDevice(Device):
-    def allocate(self, nbytes):
-        return np.zeros(nbytes, np.uint8)
-
-    def write(self, buffer, offset, data):
-        buffer[offset : offset + data.size] = data
-
-    def read(self, buffer, offset, nbytes):
-        return buffer[offset : offset + nbytes].copy()
-
-    def bind(self, steps):
-        def replay():
-            for call in steps:
-                arrays = [buffer[offset:].view(np.float32) for buffer, offset in (call.dst, *call.src)]
-                self.backend.kernel(call.node.layout.count, *arrays)
-
-        return replay
-
-    def wait(self):
-        pass
-
-
-def right(n, out, a, b):
-    out[:n] = a[:n] + b[:n]
-
-
-def wrong(n, out, a, b):
-    right(n, out, a, b)
-    out[17] += 0.01
 
 
 def overruns(n, out, a, b):
@@ -84,10 +31,6 @@ def accumulates(n, out, a, b):
 def spoils_a_source(n, out, a, b):
     b[:n] += a[:n]
     out[:n] = b[:n]
-
-
-def fails(n, out, a, b):
-    raise gg.DeviceError("plugin: the launch failed")
 
 
 def has_a_bug(n, out, a, b):
@@ -129,7 +72,7 @@ def test_a_plan_uses_it_and_falls_back_from_it():
 
 
 def test_entry_points_are_found_and_a_broken_one_breaks_nothing_else(tmp_path):
-    (tmp_path / "mine.py").write_text("from test_plugins import Plugin, right\nbackend = Plugin(right)\n")
+    (tmp_path / "mine.py").write_text("from plugin_backend import Plugin, right\nbackend = Plugin(right)\n")
     (info := tmp_path / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text(

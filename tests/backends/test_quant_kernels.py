@@ -7,10 +7,10 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate, nmse
-from ggmlops.codegen.strided import scratch_end
 from ggmlops.core.types import QUANTISED, WRITTEN
 from ggmlops.lowering import matmul
 from ggmlops.runtime.discovery import open_device
+from ggmlops.runtime.task import scratch_end
 from quant_data import any_bytes, assert_same_floats, hard_values
 from support import INTERPRETER, need_device, run_on
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_plugins import Plugin, right
 
 import ggmlops as gg
-from ggmlops.core.tensor import in_order
+from ggmlops.core.graph import in_order
 from ggmlops.planning.arena import Block, lay_out
 from ggmlops.runtime.discovery import open_device
+from plugin_backend import Plugin, right
 from support import INTERPRETER, backend_of, need_module, python
 
 CHILDREN = """

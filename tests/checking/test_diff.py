@@ -4,7 +4,6 @@ import shlex
 
 import numpy as np
 import pytest
-from test_plugins import Plugin, fails, right, wrong
 
 import ggmlops as gg
 import llama
@@ -18,6 +17,7 @@ from ggmlops.runtime.discovery import backends
 from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from llama_convert import convert
 from llama_text import Vocabulary
+from plugin_backend import Plugin, fails, right, wrong
 from small_models import TEXT
 
 X = np.linspace(-2, 2, 40, dtype=np.float32)

@@ -8,13 +8,13 @@ import shlex
 from pathlib import Path
 
 import pytest
-from test_plugins import CASE as ADD_CASE
-from test_plugins import Plugin, fails, right, wrong
 
 import ggmlops as gg
 from ggmlops.checking.limits import rule_in
 from ggmlops.checking.matrix import columns_of
 from ggmlops.checking.results import read_runs
+from plugin_backend import CASE as ADD_CASE
+from plugin_backend import Plugin, fails, right, wrong
 from support import PAD_CASE, need_device, write_cases
 
 CIRCULAR_CASE = PAD_CASE | {"op_params": [1, 1, 0, 0, 0, 0, 0, 0, 1], "name": "wraps"}

@@ -11,7 +11,7 @@ import pytest
 from ggmlops.checking import workers
 from ggmlops.checking.cases import from_record, read_cases
 from ggmlops.checking.check import Outcome
-from support import PAD_CASE, python, write_cases
+from support import PAD_CASE, ROOT, python, write_cases
 
 
 def pad(width, type="f32", **more):
@@ -121,7 +121,7 @@ def test_a_worker_that_hangs_costs_one_case(tmp_path):
 
 def test_by_default_a_driver_that_aborts_or_prints_spoils_no_result(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import os\nfrom test_plugins import Plugin, right\n"
+        "import os\nfrom plugin_backend import Plugin, right\n"
         "backend = Plugin(lambda n, *xs: os.abort() if n == 2 else (os.write(1, b'noise'), right(n, *xs)))"
     )
     (info := tmp_path / "mine-1.dist-info").mkdir()
@@ -129,7 +129,7 @@ def test_by_default_a_driver_that_aborts_or_prints_spoils_no_result(tmp_path):
     (info / "entry_points.txt").write_text("[ggmlops.backends]\nplugin = mine:backend\n")
     sizes = [{"type": "f32", "ne": [n]} for n in (1, 2, 3)]
     write_cases("cases.jsonl", *({"op": "ADD", **each, "src": [each, each]} for each in sizes))
-    path = os.pathsep.join([os.path.dirname(__file__), os.environ.get("PYTHONPATH", ".")])
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", ".")])
     done = python("-m", "ggmlops", *CHECK.split(), "-d", "plugin", PYTHONPATH=path)
     (run,) = json.loads(done.stdout)["runs"]
     assert [case["status"] for case in run["cases"]] == ["passed", "crashed", "passed"]

@@ -4,13 +4,12 @@ import inspect
 
 import numpy as np
 import pytest
-from test_every_builder import BUILDERS, plausible
 
 import ggmlops as gg
 from ggmlops.checking.cases import from_record, to_record
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.discovery import open_device
-from support import PAD_CASE, iota, need_device
+from support import BUILDERS, PAD_CASE, iota, need_device, plausible
 
 ARRAY = np.ones((2, 2))
 

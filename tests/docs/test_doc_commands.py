@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from test_docs import PAGES
 
 from llama_convert import convert
 from small_models import save_llama, save_sam
-from support import PAD_CASE, ROOT, need_device, need_module, write_cases
+from support import PAD_CASE, PAGES, ROOT, need_device, need_module, write_cases
 
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 STAND_INS = {

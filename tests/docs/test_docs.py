@@ -6,9 +6,8 @@ import re
 import pytest
 
 from ggmlops.checking.cases import from_record
-from support import ROOT, need_device, need_module, python
+from support import PAGES, ROOT, need_device, need_module, python
 
-PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 PYTHON = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 SESSION = re.compile(r"^```console\n\$ ggmlops (.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 END_OF_BLOCK = "\f"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from support import missing, run_on
+from support import BUILDERS, missing, plausible, run_on
 
 LEFT_OUT = {
     "custom callbacks: register an op": r"map_custom\d(_inplace)?|custom_(4d|inplace)",
@@ -57,17 +57,6 @@ def test_leaves_and_views_by_ggmls_names():
     assert (gg.view_tensor(a).layout, gg.view_tensor(a).root) == (a.layout, a.root)
     made = gg.new_tensor_1d("f32", 5), gg.new_tensor_2d("f32", 5, 1), gg.new_tensor_4d("f32", 5, 4, 3, 2, "x")
     assert [each.shape for each in made] == [(5,), (1, 5), (2, 3, 4, 5)]
-
-
-def plausible(parameter):
-    """A value of the right kind, whether or not the node is valid with it."""
-    if parameter.default is not parameter.empty:
-        return parameter.default
-    kinds = {"Tensor": gg.new_tensor("f32", [2, 2]), "Sequence": [2, 2], "str": "f32", "bool": True}
-    return next((value for kind, value in kinds.items() if kind in str(parameter.annotation)), 1)
-
-
-BUILDERS = [each for each in vars(gg.ops).values() if inspect.isfunction(each)]
 
 
 def test_every_builder_refuses_an_array_in_place_of_a_tensor():

@@ -13,7 +13,7 @@ from functools import cache, partial
 import pytest
 
 import ggmlops as gg
-from ggmlops.core.tensor import in_order
+from ggmlops.core.graph import in_order
 from ggmlops.core.types import TYPES
 from ggmlops.ops.common.samples import layouts
 from ggmlops_libggml import library

@@ -14,7 +14,7 @@ import ggmlops as gg
 from ggmlops.core.types import PLAIN, QUANTISED, TYPES
 from ggmlops.interop.gguf_files import LazyArray
 from quant_data import any_bytes
-from support import run_on
+from support import TOKENS, run_on, write_gguf
 
 seeded = settings(
     derandomize=True,
@@ -22,19 +22,7 @@ seeded = settings(
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-TOKENS = [f"tøken {n}" for n in range(1100)]
 WEIGHTS = np.arange(-16, 16, dtype=np.float32) * [[1], [2], [4]]
-
-
-def write(path, fill, **options):
-    path.unlink(missing_ok=True)  # an earlier file may still be mapped
-    writer = gguf.GGUFWriter(path, "test", **options)
-    fill(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.fixture
@@ -46,7 +34,7 @@ def model(tmp_path):
         writer.add_tensor("weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q5_0)
         writer.add_tensor("bias", np.ones(8, np.float32))
 
-    return write(tmp_path / "model.gguf", fill)
+    return write_gguf(tmp_path / "model.gguf", fill)
 
 
 def text(string):
@@ -87,7 +75,9 @@ def test_tensors_are_mapped_and_the_file_is_never_written(model):
 @pytest.mark.parametrize("leading", [(4, 3), (2, 3, 2)])
 def test_the_leading_axes_beyond_four_are_folded(tmp_path, leading):
     kernel = np.arange(12 * 30, dtype=np.float16).reshape(*leading, 2, 3, 5)
-    file = gg.load_gguf(write(tmp_path / "video.gguf", lambda writer: writer.add_tensor("kernel", kernel)))
+    file = gg.load_gguf(
+        write_gguf(tmp_path / "video.gguf", lambda writer: writer.add_tensor("kernel", kernel))
+    )
     assert np.array_equal(file.tensors["kernel"].numpy(), kernel.reshape(12, 2, 3, 5))
 
 
@@ -131,7 +121,7 @@ def test_any_metadata_comes_back(tmp_path, values, alignment):
             writer.add_key_value(key, *value)
         writer.add_tensor("last", np.arange(3, dtype=np.int16))
 
-    file = gg.load_gguf(write(tmp_path / "drawn.gguf", fill))
+    file = gg.load_gguf(write_gguf(tmp_path / "drawn.gguf", fill))
     assert {key: file.metadata[key] for key in values} == {key: value[0] for key, value in values.items()}
     assert file.tensors["last"].numpy().tolist() == [0, 1, 2]
 

@@ -17,9 +17,6 @@ def DIV():
     return gg.div(gg.tensor([1.0, 2.0, 3.0]), gg.tensor([4.0])), [0.25, 0.5, 0.75]
 
 
-def SCALE():
-    return gg.scale_bias(gg.tensor([1.0, 2.0, 3.0]), 2, 0.5), [2.5, 4.5, 6.5]
-
-
-def CLAMP():
-    return gg.clamp(gg.tensor([-2.0, 0.5, 3.0]), 0, 1), [0, 0.5, 1]
+def ADD_ID():
+    a, biases = gg.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]), gg.tensor([[10.0, 20.0], [30.0, 40.0]])
+    return gg.add_id(a, biases, gg.tensor([1, -1, 0])), [[31, 42], [3, 4], [15, 26]]

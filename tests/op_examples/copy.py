@@ -14,9 +14,6 @@ def DUP():
     return gg.dup(gg.tensor([1.0, 2.0])), [1, 2]
 
 
-def REPEAT():
-    return gg.repeat(gg.tensor([1.0, 2.0]), [4, 2]), [[1, 2, 1, 2], [1, 2, 1, 2]]
-
-
-def REPEAT_BACK():
-    return gg.repeat_back(gg.tensor([1.0, 2.0, 10.0, 20.0]), [2]), [11, 22]
+def CONCAT():
+    a, b = gg.tensor([[1, 2], [3, 4]]), gg.tensor([[5], [6]])
+    return gg.concat(a, b, 0), [[1, 2, 5], [3, 4, 6]]

@@ -6,7 +6,5 @@ def MUL_MAT():
     return gg.mul_mat(weights, x), [[21, 43, 65]]
 
 
-def FLASH_ATTN_EXT():
-    q, k = gg.tensor([[1.0, 0.0]]), gg.tensor([[0.0, 5.0], [2.0, 5.0], [9.0, 9.0]])
-    v, mask = gg.tensor([[1.0, 0.0], [0.0, 1.0], [7.0, 7.0]]), gg.tensor([0, 0, float("-inf")], "f16")
-    return gg.flash_attn_ext(q, k, v, mask, scale=0.5), [[[0.2689, 0.7311]]]
+def OUT_PROD():
+    return gg.out_prod(gg.tensor([1.0, 2.0, 3.0]), gg.tensor([1.0, 10.0])), [[1, 2, 3], [10, 20, 30]]

@@ -9,8 +9,3 @@ def ACC():
 def SET():
     a = gg.tensor([[1, 2, 3], [4, 5, 6]])
     return gg.set_1d(a, gg.tensor([8, 9]), offset=8), [[1, 2, 8], [9, 5, 6]]
-
-
-def ADD_ID():
-    a, biases = gg.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]), gg.tensor([[10.0, 20.0], [30.0, 40.0]])
-    return gg.add_id(a, biases, gg.tensor([1, -1, 0])), [[31, 42], [3, 4], [15, 26]]

@@ -1,27 +1,6 @@
 import ggmlops as gg
 
 
-def SILU_BACK():
-    return gg.silu_back(gg.tensor([2.0, 2.0, 2.0]), gg.tensor([-1.0, 0.0, 1.0])), [0.1447, 1, 1.8553]
-
-
-def SIGMOID_BACK():
-    return gg.sigmoid_back(gg.tensor([2.0, 2.0]), gg.tensor([0.0, 1.0])), [0.5, 0.3932]
-
-
-def RMS_NORM_BACK():
-    return gg.rms_norm_back(gg.tensor([1.0, 0.0]), gg.tensor([2.0, 2.0]), eps=0), [0.25, -0.25]
-
-
-def SOFT_MAX_BACK():
-    return gg.soft_max_ext_back(gg.tensor([1.0, 0.0]), gg.tensor([0.25, 0.75]), scale=2), [0.375, -0.375]
-
-
-def GET_ROWS_BACK():
-    gradient = gg.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
-    return gg.get_rows_back(gradient, gg.tensor([2, 0, 2]), [2, 3]), [[3, 4], [0, 0], [6, 8]]
-
-
 def CROSS_ENTROPY_LOSS():
     logits, labels = gg.tensor([[0.0, 0.0], [0.0, 9.0]]), gg.tensor([[1.0, 0.0], [1.0, 0.0]])
     return gg.cross_entropy_loss(logits, labels), 4.8466

@@ -9,6 +9,6 @@ def TRI():
     return gg.tri(gg.tensor([[1.0, 2.0], [3.0, 4.0]]), "lower_diag"), [[1, 0], [3, 4]]
 
 
-def ROLL():
-    a = gg.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
-    return gg.roll(a, 1, -1), [[6, 4, 5], [3, 1, 2]]
+def SOLVE_TRI():
+    a, b = gg.tensor([[2.0, 0.0], [1.0, 4.0]]), gg.tensor([[6.0], [11.0]])
+    return gg.solve_tri(a, b), [[3], [2]]

@@ -112,3 +112,19 @@ def LEAKY_RELU():
 def XIELU():
     x = gg.tensor([-1.0, 0.0, 2.0])
     return gg.xielu(x, alpha_n=0, alpha_p=0, beta=0.5, eps=0), [-0.0611, 0, 3.7726]
+
+
+def SCALE():
+    return gg.scale_bias(gg.tensor([1.0, 2.0, 3.0]), 2, 0.5), [2.5, 4.5, 6.5]
+
+
+def CLAMP():
+    return gg.clamp(gg.tensor([-2.0, 0.5, 3.0]), 0, 1), [0, 0.5, 1]
+
+
+def SILU_BACK():
+    return gg.silu_back(gg.tensor([2.0, 2.0, 2.0]), gg.tensor([-1.0, 0.0, 1.0])), [0.1447, 1, 1.8553]
+
+
+def SIGMOID_BACK():
+    return gg.sigmoid_back(gg.tensor([2.0, 2.0]), gg.tensor([0.0, 1.0])), [0.5, 0.3932]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.lowering import im2col
+from ggmlops.lowering import conv
 from support import need_module, run_on
 
 
@@ -14,7 +14,7 @@ def exact(*shape):
 
 
 def test_conv_3d_is_torchs(monkeypatch):
-    monkeypatch.setattr(im2col, "_BOX_BYTES", 2**14)  # so that a slice is made in parts
+    monkeypatch.setattr(conv, "_BOX_BYTES", 2**14)  # so that a slice is made in parts
     torch, kernels, volumes = need_module("torch"), exact(4, 3, 2, 3, 3), exact(2, 3, 4, 9, 21)
     want = torch.conv3d(*map(torch.from_numpy, (volumes, kernels)), None, (2, 1, 1), (0, 2, 1), (1, 2, 1))
     a, b = (gg.tensor(each.reshape(-1, *each.shape[2:])) for each in (kernels, volumes))

@@ -7,7 +7,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate
-from ggmlops.codegen.strided import Map
+from ggmlops.codegen.map import Map
 from ggmlops.runtime.discovery import open_device
 from support import backend_of, run_on
 

@@ -14,7 +14,7 @@ import pytest
 import ggmlops as gg
 import random_graphs
 from ggmlops.checking.reference import evaluate, stored_results
-from ggmlops.core.tensor import in_order
+from ggmlops.core.graph import in_order
 from ggmlops.interop import own_ops
 from ggmlops.interop.own_ops import NumpyBackend
 from ggmlops.planning import executable

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import ggmlops as gg
 from ggmlops.checking.fixture import noise
 from ggmlops.checking.reference import evaluate
-from ggmlops.core.tensor import in_order
+from ggmlops.core.graph import in_order
 from ggmlops.core.types import FLOATS, round_to
 from ggmlops.ops.window import WIN_PART
 from ggmlops.planning.rewrites import rewrite_of

@@ -12,11 +12,10 @@ from itertools import count
 
 import numpy as np
 import pytest
-from test_gguf_files import TOKENS, write
 
 import ggmlops as gg
 from ggmlops.runtime.threads import in_turn
-from support import INTERPRETER, python
+from support import INTERPRETER, TOKENS, python, write_gguf
 
 
 def interrupted(work, line):
@@ -143,7 +142,7 @@ def save(path, value, size=4096):
         writer.add_array("tokens", TOKENS)
         writer.add_tensor("w", np.full(size, value, np.float32))
 
-    path.write_bytes(write(path.with_suffix(".new"), fill).read_bytes())  # in place
+    path.write_bytes(write_gguf(path.with_suffix(".new"), fill).read_bytes())  # in place
     return path
 
 

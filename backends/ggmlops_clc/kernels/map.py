@@ -8,8 +8,8 @@ import numpy as np
 
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr
 from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.map import Map
 from ggmlops.codegen.printer import OPERATORS, Printer
-from ggmlops.codegen.strided import Map
 
 from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
 

@@ -1,4 +1,4 @@
-"""Programs for MatMul and Attention: the blocking to use, and the header that the .cl files expect."""
+"""Programs for MatMul: the blocking to use, and the header that the .cl files expect."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggmlops.codegen.expr import RUN
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.strided import Strided
-from ggmlops.lowering.matmul import Attention, MatMul
 
 from .program import Program, Tuning, text_of
 
 
-class _Blocking(NamedTuple):
+class Blocking(NamedTuple):
     """See tiles.cl. A GPU's needs under 32 KiB of local memory, which every OpenCL device has."""
 
     width: int
@@ -26,20 +26,18 @@ class _Blocking(NamedTuple):
         return math.ceil(width / self.width) * math.ceil(height / self.height)
 
 
-_GPU_LARGE = _Blocking(128, 128, 16, lanes=8, rows=8, group=256)
-_GPU_SQUARE = _Blocking(64, 64, 16, lanes=4, rows=4, group=256)
-_GPU_NARROW = _Blocking(16, 64, 32, lanes=4, rows=1, group=256)
-_CPU_PRODUCT = _Blocking(192, 192, 64, lanes=16, rows=6, group=1)
-_CPU_ATTENTION = _Blocking(128, 64, 64, lanes=16, rows=4, group=1)
+_GPU_LARGE = Blocking(128, 128, 16, lanes=8, rows=8, group=256)
+GPU_SQUARE = Blocking(64, 64, 16, lanes=4, rows=4, group=256)
+_CPU_PRODUCT = Blocking(192, 192, 64, lanes=16, rows=6, group=1)
 _ENOUGH_GROUPS = 256  # to fill a large GPU
 _FEW_ROWS = 3
 _LONG_SUM = 16 * RUN  # a longer one goes in runs, which takes twice the registers
 _TEAM = 32  # as in mmvf.cl
 
 
-def _program(
+def tiled_program(
     file: str,
-    blocking: _Blocking,
+    blocking: Blocking,
     groups: int,
     tensors: dict[str, Strided],
     numbers: dict[str, int | np.float32],
@@ -83,39 +81,23 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if routes := task.routes:
         tensors["routes"] = routes.table.with_axes([(3, 1), (1, 3), (1, 0), (1, 0)])
         numbers |= {"first_matrix": routes.first, "matrices": routes.matrices, "matrix_step": routes.step}
-    blocking = _GPU_SQUARE if tuning.is_gpu else _CPU_PRODUCT
+    blocking = GPU_SQUARE if tuning.is_gpu else _CPU_PRODUCT
     if is_thin:
         outputs = m * n * matrices
         groups = math.ceil(outputs / max(blocking.group // _TEAM, 1))
         steps = [*a.moves[1:], *b.moves[1:], routes.step if routes else 0]
         is_aligned = a.is_aligned and b.is_aligned and all(step % 8 == 0 for step in steps)
         numbers["outputs"] = outputs
-        return _program("mmvf.cl", blocking, groups, tensors, numbers, is_aligned=int(is_aligned), run=RUN)
+        return tiled_program(
+            "mmvf.cl", blocking, groups, tensors, numbers, is_aligned=int(is_aligned), run=RUN
+        )
     is_long = a.sizes[0] > _LONG_SUM
     if (
         tuning.is_gpu
         and not is_long
-        and min(m, n) > _GPU_SQUARE.width
+        and min(m, n) > GPU_SQUARE.width
         and _GPU_LARGE.blocks(m, n) * matrices >= _ENOUGH_GROUPS
     ):
         blocking = _GPU_LARGE
     groups = blocking.blocks(m, n) * matrices
-    return _program("matmul.cl", blocking, groups, tensors, numbers, is_long=int(is_long), run=RUN)
-
-
-def attention(task: Attention, tuning: Tuning) -> Program:
-    (size, queries, heads, batch), (value_size, keys) = task.q.sizes, task.v.sizes[:2]
-    blocking = _CPU_ATTENTION if not tuning.is_gpu else _GPU_NARROW if queries <= 16 else _GPU_SQUARE
-    parts = 1 if value_size <= blocking.height else 2
-    given = {name: getattr(task, name) for name in ("dst", "q", "k", "v", "mask", "sinks")}
-    whole = 2 ** int(math.log2(heads))
-    numbers: dict[str, Any] = {"size": size, "value_size": value_size, "queries": queries, "keys": keys}
-    numbers |= {"heads": heads, "scale": np.float32(task.scale), "softcap": np.float32(task.softcap)}
-    if task.mask:
-        numbers |= {"mask_heads": task.mask.sizes[2], "mask_batch": task.mask.sizes[3], "whole": whole}
-        numbers["log_of_base"] = np.float32(-max(task.max_bias, 0) / whole)
-    groups = blocking.blocks(queries, math.ceil(value_size / parts)) * heads * batch
-    tensors = {name: tensor for name, tensor in given.items() if tensor}
-    return _program(
-        "attention.cl", blocking, groups, tensors, numbers, parts=parts, has_softcap=int(task.softcap != 0)
-    )
+    return tiled_program("matmul.cl", blocking, groups, tensors, numbers, is_long=int(is_long), run=RUN)

@@ -4,19 +4,18 @@ import math
 
 import numpy as np
 
-from ggmlops.codegen.strided import Map, Strided, Task, views
-from ggmlops.core.tensor import Tensor
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.strided import Strided
 from ggmlops.core.types import TYPES
-from ggmlops.lowering import matmul
 
 from . import map
 from .program import Program, Tuning, text_of
 
-_APART = {"q8_0": 16, "q4_0": 16, "q5_0": 16, "q4_K": 32, "q6_K": 64}
+APART = {"q8_0": 16, "q4_0": 16, "q5_0": 16, "q4_K": 32, "q6_K": 64}
 _ROWS, _TEAM, _GROUP = 2, 32, 64
 
 
-class BlockDots(Map):
+class Mmvq(Map):
     """Its formula serves a CPU."""
 
     def __init__(self, formula: Map, dst: Strided, a: Strided, b: Strided) -> None:
@@ -24,17 +23,7 @@ class BlockDots(Map):
         self.dst, self.a, self.b = dst, a, b
 
 
-def mul_mat(node: Tensor) -> list[Task]:
-    tasks, (dst, a, b) = matmul.mul_mat(node), views(node)
-    is_plain = a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32" and dst.sizes[2:] == (1, 1)
-    is_aligned = a.is_aligned and b.is_aligned and b.moves[1] % 4 == 0
-    has_kernel = a.operand.type in _APART and is_plain and is_aligned and 0 < a.sizes[0] < 2**30
-    if has_kernel and len(tasks) == 1 and isinstance(tasks[0], Map):  # as it is for a few columns
-        return [BlockDots(tasks[0], dst, a, b)]
-    return tasks
-
-
-def program(task: BlockDots, tuning: Tuning) -> Program:
+def program(task: Mmvq, tuning: Tuning) -> Program:
     if not tuning.is_gpu:
         return map.program(task, tuning)
     a, (m, n, *_), type = task.a, task.dst.sizes, task.a.operand.type
@@ -42,7 +31,7 @@ def program(task: BlockDots, tuning: Tuning) -> Program:
     numbers = {"m": m, "n": n, "blocks": a.sizes[0] // a.block}
     numbers |= {"a_step": a.strides[1] * words, "b_step": task.b.strides[1]}
     parameters = ["BUFFER(dst), BUFFER(a), BUFFER(b)", *(f"long {name}" for name in numbers)]
-    defined = {"dot": type, "lanes": a.block // 8, "apart": _APART[type], "words": words}
+    defined = {"dot": type, "lanes": a.block // 8, "apart": APART[type], "words": words}
     defined |= {"rows": _ROWS, "team": _TEAM, "group": _GROUP, "parameters": ", ".join(parameters)}
     header = [f"#define {name.upper()} {value}" for name, value in defined.items()]
     return Program(

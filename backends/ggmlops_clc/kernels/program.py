@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ggmlops.codegen.strided import Operand
+from ggmlops.runtime.task import Operand
 
 ENTRY = "run"  # the kernel's name in every program
 

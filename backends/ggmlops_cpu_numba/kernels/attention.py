@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ggmlops.codegen.attention import Attention
 from ggmlops.codegen.strided import Strided
-from ggmlops.lowering.matmul import Attention
 from ggmlops.runtime.backend import Call
 
 from ..compiler import Launch, has, inline, native

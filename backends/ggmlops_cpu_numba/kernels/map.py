@@ -10,10 +10,10 @@ import numpy as np
 from ggmlops.codegen.blocks import Table
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr
 from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import PRODUCT
 from ggmlops.codegen.printer import OPERATORS, Printer
-from ggmlops.codegen.strided import Map
 from ggmlops.core.types import TYPES
-from ggmlops.lowering.matmul import PRODUCT
 from ggmlops.runtime.backend import Call
 
 from ..compiler import Launch, address_of, inline, native

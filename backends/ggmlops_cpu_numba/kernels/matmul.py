@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.core.types import TYPES
-from ggmlops.lowering.matmul import MatMul
 from ggmlops.runtime.backend import Call
 from ggmlops.runtime.threads import thread_count
 

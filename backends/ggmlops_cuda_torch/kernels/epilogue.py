@@ -8,9 +8,9 @@ import numpy as np
 
 from ggmlops.codegen.expr import INDEX, Expr
 from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import PRODUCT, TWIN_PRODUCT
 from ggmlops.codegen.printer import OPERATORS, Printer
-from ggmlops.codegen.strided import Map
-from ggmlops.lowering.matmul import PRODUCT, TWIN_PRODUCT
 
 _VALUES = {"float": "float", "int": "Index", "bool": "bool"}
 _STORED = {

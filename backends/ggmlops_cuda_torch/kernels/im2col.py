@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from operator import add
 
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, restated
+from ggmlops.codegen.map import Map
 from ggmlops.codegen.sliding import Slide, Term, leaving_axes, overlap, overlap_by_cells
-from ggmlops.codegen.strided import Map, Strided, Task
+from ggmlops.codegen.strided import Strided
 from ggmlops.lowering import im2col
+from ggmlops.runtime.task import Task
 
 from .map_tiles import CYCLE, PLACE, Paired, Periodic, Turned
 

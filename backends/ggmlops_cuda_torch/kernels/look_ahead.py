@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ggmlops.codegen.strided import Task
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call, Copy
+from ggmlops.runtime.task import Task
 
 from ..lowering import BlockProduct
 from ..waves import stored

@@ -8,9 +8,9 @@ from typing import Any
 
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr, arg
 from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import PRODUCT, TWIN_PRODUCT, MatMul
 from ggmlops.codegen.printer import OPERATORS, Printer
-from ggmlops.codegen.strided import Map
-from ggmlops.lowering.matmul import PRODUCT, TWIN_PRODUCT, MatMul
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, jit_source, typed

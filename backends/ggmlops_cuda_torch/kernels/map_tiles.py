@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ggmlops.codegen.blocks import LANES
 from ggmlops.codegen.expr import COLUMN, ROW, Expr, variable
-from ggmlops.codegen.strided import Map
+from ggmlops.codegen.map import Map
 from ggmlops.core.types import TYPES
 
 _FEW_ELEMENTS = 2**15

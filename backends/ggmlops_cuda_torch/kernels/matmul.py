@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from ggmlops.codegen.expr import COLUMN, INDEX
-from ggmlops.codegen.strided import Map, Operand
-from ggmlops.lowering.matmul import MatMul
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.runtime.backend import Call
+from ggmlops.runtime.task import Operand
 
 from ..compiler import KernelLaunch, dot_options, index_type, jit, typed
 from ..lowering import MMVQ_COLUMNS

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from ggmlops.lowering.matmul import MatMul
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.runtime.backend import Call
 
 from ..compiler import jit, typed

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from ggmlops.lowering.matmul import Attention
+from ggmlops.codegen.attention import Attention
 
 from ..compiler import jit
 from .access import converted, hidden

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 
 from ggmlops.codegen.decoders import CODEBOOKS, codebook
-from ggmlops.codegen.strided import Operand
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call
+from ggmlops.runtime.task import Operand
 
 from ..lowering import CHUNK, BlockProduct
 from . import nvrtc

@@ -76,3 +76,9 @@ def unlisted(count: int, indices: Array) -> Array:
     is_unlisted = np.ones((*indices.shape[:-1], count + 1), bool)
     np.put_along_axis(is_unlisted, indices.clip(-1, count), False, axis=-1)
     return is_unlisted[..., :count]
+
+
+def spread(tensor: Tensor, random: np.random.Generator) -> Array:
+    """Values of many sizes, which reach the bends and the tails of every activation."""
+    shape = tensor.ne[::-1]
+    return np.asarray(random.standard_normal(shape, np.float32) * random.random(shape, np.float32) * 4)

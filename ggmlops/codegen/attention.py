@@ -1,0 +1,35 @@
+"""The Attention task, which each backend writes by hand."""
+
+import math
+from dataclasses import dataclass
+
+from ..runtime.task import Operand
+from .strided import Strided
+
+
+@dataclass(frozen=True)
+class Attention:
+    """FLASH_ATTN_EXT at any strides. No size is 0. `dst` has the axes of `q`: size, query, head, batch.
+
+    Neighbouring heads and batches share one of `k` and of `v`, as in MatMul; `mask` is tiled over them.
+    """
+
+    dst: Strided
+    q: Strided
+    k: Strided
+    v: Strided
+    mask: Strided | None
+    sinks: Strided | None
+    scale: float
+    max_bias: float
+    softcap: float
+    precision: str  # q, k, v and the weights may be rounded to this type
+
+    @property
+    def flops(self) -> int:
+        """With nothing masked."""
+        return 2 * (math.prod(self.q.sizes) + math.prod(self.dst.sizes)) * self.k.sizes[1]
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [each.operand for each in (self.dst, self.q, self.k, self.v, self.mask, self.sinks) if each]

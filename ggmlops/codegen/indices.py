@@ -1,0 +1,20 @@
+"""The guard for an index that comes from a tensor's data."""
+
+from ..runtime.backend import FAULT_BYTES
+from ..runtime.task import FAULT, Operand
+from .expr import Expr, arg
+from .functions import clamp
+from .strided import Strided
+
+_RECORD = Strided(Operand(FAULT, "i32", FAULT_BYTES // 4), (FAULT_BYTES // 4,), (1,))
+
+
+def checked(index: Expr, count: int) -> tuple[Expr, list[Expr]]:
+    """Whether an index lies below `count`, and the stores that report one that does not. See `Op.fault`."""
+    limit = arg(count)
+    is_outside = (index < 0) | (index >= limit)
+    report = [
+        _RECORD.store([0], 1, is_outside),
+        _RECORD.store([1], clamp(index, -(2**31), 2**31 - 1), is_outside),
+    ]
+    return (index >= 0) & (index < limit), report

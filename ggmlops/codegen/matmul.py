@@ -1,0 +1,60 @@
+"""The MatMul task, which each backend writes by hand."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ..runtime.task import Operand
+from .expr import INDEX, variable
+from .map import Map
+from .strided import Strided
+
+PRODUCT, TWIN_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
+
+
+class Routes(NamedTuple):
+    """Lets data choose the matrix of `a` for each matrix of the result, and which rows of `b` meet it.
+
+    `table` is packed i32, with three numbers for each (i, j): the matrix, and the start and the stop of the
+    rows. `a` is the matrix numbered `first`, and the others follow it `step` apart. A route to none of those
+    `matrices` does nothing. The second size of `b` and `dst` is only the most rows that a route may have.
+    """
+
+    table: Strided
+    first: int
+    matrices: int
+    step: int
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """`dst[m,n,i,j] = sum over k of a[k,m,i',j'] * b[k,n,i,j]`, summed in f32, at any strides.
+
+    Neighbouring matrices of `b` share one of `a`: i' = i // (b's size / a's size), and j' likewise.
+    No size is 0.
+    """
+
+    dst: Strided
+    a: Strided
+    b: Strided
+    precision: str = "f32"  # both operands may be rounded to this type
+    # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
+    finish: Map | None = None
+    routes: Routes | None = None
+    takes_twin: bool = False
+    # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `finish` as TWIN_PRODUCT.
+    twin: Operand | None = None
+
+    @property
+    def flops(self) -> int:
+        return (4 if self.twin else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
+
+    @cached_property
+    def finishing(self) -> Map:
+        return self.finish or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
+
+    @property
+    def operands(self) -> list[Operand]:
+        table = [self.routes.table.operand] if self.routes else []
+        return [*self.finishing.operands, self.a.operand, self.b.operand, *table, *filter(None, [self.twin])]
