@@ -2,7 +2,7 @@
 
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import INTEGERS
-from ggmlops.lowering import portable
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 
 from . import lowering
@@ -15,7 +15,7 @@ def _integer_conversion(node: Tensor) -> str | None:
 
 between_i32_and_float = Limit("no conversion between i32 and floats", _integer_conversion)
 
-opencl_c = KernelTable(portable.table)
+opencl_c = KernelTable(shared_table)
 opencl_c.relower(
     "MUL_MAT",
     lowering.mul_mat,

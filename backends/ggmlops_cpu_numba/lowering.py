@@ -9,7 +9,7 @@ from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import FLOATS
 from ggmlops.lowering import matmul, moe
 from ggmlops.lowering import sort as shared_sort
-from ggmlops.lowering.table import LOWERINGS
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
@@ -81,4 +81,6 @@ def _banded(task: Scan) -> Task:
 
 
 def scan(node: Tensor) -> list[Task]:
-    return [_banded(task) if isinstance(task, Scan) else task for task in LOWERINGS[node.op.name](node)]
+    shared = shared_table.kernel(node.op)
+    assert shared
+    return [_banded(task) if isinstance(task, Scan) else task for task in shared.lower(node)]

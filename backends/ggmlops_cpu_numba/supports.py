@@ -1,12 +1,12 @@
 """What cpu-numba runs: every valid node. It refuses nothing, since every plan falls back to it."""
 
-from ggmlops.lowering import portable
 from ggmlops.lowering.ssm import SCAN_OPS
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.kernel_table import KernelTable
 
 from . import lowering
 
-table = KernelTable(portable.table)
+table = KernelTable(shared_table)
 
 # Its own lowerings, each with the modes that it handles.
 _PRECISIONS = {

@@ -3,10 +3,10 @@
 from functools import partial
 
 from ggmlops.core.tensor import Tensor
-from ggmlops.lowering import im2col, norm, pool, portable, ssm
+from ggmlops.lowering import im2col, norm, pool, ssm
 from ggmlops.lowering.matmul import out_prod
-from ggmlops.lowering.portable import wide_state
-from ggmlops.lowering.ssm import SCAN_OPS
+from ggmlops.lowering.ssm import SCAN_OPS, wide_state
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 
 from . import lowering
@@ -20,7 +20,7 @@ def _wide_head(node: Tensor) -> str | None:
 
 wide_head = Limit(f"heads of up to {lowering.WIDEST_HEAD} elements", _wide_head)
 
-table = KernelTable(portable.table)
+table = KernelTable(shared_table)
 
 # As in the pull request, so that a graph falls back here where it did in ggml.
 table.refuse("REPEAT_BACK", types_other_than=["f32"], why="as of llama.cpp #16734, ggml's takes f32 only")

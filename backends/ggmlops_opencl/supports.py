@@ -1,7 +1,6 @@
 """What opencl refuses, and why. It runs every other valid node."""
 
-from ggmlops.lowering.portable import wide_state
-from ggmlops.lowering.ssm import SCAN_OPS
+from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.runtime.kernel_table import KernelTable
 from ggmlops_clc.supports import between_i32_and_float, opencl_c
 

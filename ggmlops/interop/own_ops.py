@@ -12,7 +12,7 @@ from ..core.errors import DeviceError
 from ..core.params import WORDS
 from ..core.tensor import Tensor
 from ..core.types import Array
-from ..lowering import portable
+from ..lowering.table import shared_table
 from ..runtime.backend import (
     YES,
     Backend,
@@ -47,7 +47,7 @@ def register_op(op: Op, kernel: Lowering | None = None) -> Op:
     _check_words(op)
     op = registry.add(replace(op, beyond_ggml=lambda node: "it is not one of ggml's ops"))
     if kernel:
-        portable.table.add(name, op.types, kernel, **{p.name: p.modes for p in op.params if p.modes})
+        shared_table.add(name, op.types, kernel, **{p.name: p.modes for p in op.params if p.modes})
     else:
         if not isinstance(host := backends().get(LAST_RESORT), NumpyBackend):
             register_backend(host := NumpyBackend())

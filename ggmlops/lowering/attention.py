@@ -17,7 +17,7 @@ from ..codegen.map import Map
 from ..codegen.quantised import in_lanes
 from ..codegen.strided import Strided, optional_view, views
 from ..core.tensor import Tensor
-from ..core.types import QUANTISED
+from ..core.types import FLOATS, QUANTISED
 from ..runtime.task import Task, scratch_end
 from .matmul import IN_F32, Decoding
 from .table import lowers
@@ -91,7 +91,7 @@ def _is_within_reach(seen: Strided, chunk: Expr) -> Expr:
     return reduce(or_, (seen.load([each], (each >= 0) & (each < count)) for each in neighbours)) > 0
 
 
-@lowers("FLASH_ATTN_EXT")
+@lowers("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=("default", "f32", "bf16", "f16"))
 def flash_attn_ext(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     """The last task is the attention, unless there are no keys."""
     dst, q, k, v, *_ = views(node)

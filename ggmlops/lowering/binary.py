@@ -9,6 +9,7 @@ from ..codegen.map import Map
 from ..codegen.quantised import decode, encode
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS, QUANTISED
 from .table import lowers
 
 # Each takes the node, then a value from each source.
@@ -20,7 +21,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 }
 
 
-@lowers(" ".join(FORMULAS))
+@lowers("ADD", FLOATS + QUANTISED)
+@lowers("SUB MUL DIV", FLOATS)
 def binary(node: Tensor) -> list[Map]:
     def task(*tensors: Strided) -> Map:
         dst, *sources = (in_tiles(tensor, node.src[-1].ne, node.ne) for tensor in tensors)
@@ -34,7 +36,7 @@ def binary(node: Tensor) -> list[Map]:
     return [*before, task(values, first, *others), encode(dst, values)]
 
 
-@lowers("ADD_ID")
+@lowers("ADD_ID", (*FLOATS, "i32"))
 def add_id(node: Tensor) -> list[Map]:
     dst, a, b, ids = views(node)
     row = ids.load(INDEX[1:3])

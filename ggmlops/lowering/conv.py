@@ -14,7 +14,7 @@ from ..codegen.scratch import Steps
 from ..codegen.sliding import Slide, in_memory_order, interior, leaving_axes, slides, sum_window
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from ..core.types import TYPES
+from ..core.types import FLOATS, TYPES
 from ..runtime.task import Task
 from .im2col import WIDE_RUN, gather_patches, patch_axes, split_axis
 from .matmul import product
@@ -78,13 +78,13 @@ def _convolve(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Sl
     return tasks if sums is dst else [*tasks, copy(dst, sums)]
 
 
-@lowers("CONV_2D")
+@lowers("CONV_2D", FLOATS)
 def conv_2d(node: Tensor) -> list[Task]:
     dst, kernel, image = views(node)
     return _convolve(dst, kernel, image, slides(kernel.sizes[:2], list(node.params.values())))
 
 
-@lowers("CONV_3D")
+@lowers("CONV_3D", FLOATS)
 def conv_3d(node: Tensor) -> list[Task]:
     (dst, kernel, image), (*steps, channels, batch, filters) = views(node), node.params.values()
     return _convolve(
@@ -95,7 +95,7 @@ def conv_3d(node: Tensor) -> list[Task]:
     )
 
 
-@lowers("CONV_2D_DW")
+@lowers("CONV_2D_DW", FLOATS)
 def conv_2d_dw(node: Tensor) -> list[Map]:
     dst, kernel, image = views(node)
     window, (sizes, position) = slides(kernel.sizes[:2], list(node.params.values())), in_memory_order(dst)

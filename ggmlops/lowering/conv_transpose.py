@@ -7,6 +7,7 @@ from ..codegen.scratch import Steps
 from ..codegen.sliding import Slide
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from ..runtime.task import Task
 from .conv import for_each_image
 from .im2col import first_axes, fold_back, patch_axes
@@ -28,13 +29,13 @@ def _stamp(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide
     return [*tasks, *fold_back(dst, patches, window)]
 
 
-@lowers("CONV_TRANSPOSE_1D")
+@lowers("CONV_TRANSPOSE_1D", FLOATS)
 def conv_transpose_1d(node: Tensor) -> list[Task]:
     dst, kernel, signal = (first_axes(each, 3) for each in views(node))
     return _stamp(dst, kernel, signal, [Slide(kernel.sizes[0], *node.params.values())])
 
 
-@lowers("CONV_TRANSPOSE_2D")
+@lowers("CONV_TRANSPOSE_2D", FLOATS)
 def conv_transpose_2d(node: Tensor) -> list[Task]:
     dst, kernel, image = views(node)
     return _stamp(dst, kernel, image, [Slide(taps, node.params.stride) for taps in kernel.sizes[:2]])

@@ -4,17 +4,18 @@ from ..codegen.elementwise import copy
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import PLAIN, QUANTISED
 from .table import lowers
 
 
-@lowers("CONCAT")
+@lowers("CONCAT", PLAIN + QUANTISED)
 def concat(node: Tensor) -> list[Map]:
     (dst, a, b), axis = views(node), node.params.dim
     parts = ((a, 0), (b, a.sizes[axis]))
     return [copy(dst.part(axis, start, src.sizes[axis]), src) for src, start in parts if src.sizes[axis]]
 
 
-@lowers("CPY CONT DUP")
+@lowers("CPY CONT DUP", PLAIN + QUANTISED)
 def copy_in_order(node: Tensor) -> list[Map]:
     dst, src, *_ = views(node)
     if dst.operand.type == src.operand.type:

@@ -5,6 +5,7 @@ from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 _BLOCK = 16
@@ -32,7 +33,7 @@ def _running_sum(dst: Strided, src: Strided, offset: int) -> list[Map]:
     return [*tasks, Map(sizes, dst.store([position, *rest], total, exists))]
 
 
-@lowers("CUMSUM")
+@lowers("CUMSUM", FLOATS)
 def cumsum(node: Tensor) -> list[Map]:
     dst, src = views(node)
     return _running_sum(dst, src, 0)

@@ -9,6 +9,7 @@ from ..codegen.functions import exp, sigmoid
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from ..ops.dsv4_hc import STREAMS
 from .table import lowers
 
@@ -26,7 +27,7 @@ def _normalised(matrix: Sequence[Expr], lines: Sequence[range], eps: Expr | int)
     return result
 
 
-@lowers("DSV4_HC_COMB")
+@lowers("DSV4_HC_COMB", FLOATS)
 def comb(node: Tensor) -> list[Map]:
     """A token is a column, and its whole matrix stays in registers."""
     (dst, mixes, scale, base), eps = views(node), real(node.params.eps)
@@ -43,7 +44,7 @@ def comb(node: Tensor) -> list[Map]:
     return [Map([node.ne[2]], *stores)]
 
 
-@lowers("DSV4_HC_PRE")
+@lowers("DSV4_HC_PRE", FLOATS, gated=(False, True))
 def pre(node: Tensor) -> list[Map]:
     dst, x, weights = views(node)
 
@@ -55,7 +56,7 @@ def pre(node: Tensor) -> list[Map]:
     return [Map(dst.sizes[:2], dst.store(INDEX[:2], value))]
 
 
-@lowers("DSV4_HC_POST")
+@lowers("DSV4_HC_POST", FLOATS)
 def post(node: Tensor) -> list[Map]:
     (dst, x, residual, weights, *mixing), (width, streams, tokens, _) = views(node), node.ne
 

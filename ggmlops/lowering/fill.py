@@ -8,22 +8,23 @@ from ..codegen.functions import cos, exp, sin
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 
-@lowers("FILL")
+@lowers("FILL", FLOATS)
 def fill(node: Tensor) -> list[Map]:
     return [elementwise(views(node)[0], [], lambda: real(node.params.c))]
 
 
-@lowers("ARANGE")
+@lowers("ARANGE", FLOATS)
 def arange(node: Tensor) -> list[Map]:
     (dst,) = views(node)
     value = fma(to_float(COLUMN), real(node.params.step), real(node.params.start))
     return [Map(dst.sizes[:1], dst.store([COLUMN], value))]
 
 
-@lowers("TIMESTEP_EMBEDDING")
+@lowers("TIMESTEP_EMBEDDING", FLOATS)
 def timestep_embedding(node: Tensor) -> list[Map]:
     (dst, timesteps), (half, odd) = views(node), divmod(node.params.dim, 2)
     tasks = [elementwise(dst.part(0, 2 * half, 1), [], lambda: 0.0)] if odd else []

@@ -8,6 +8,7 @@ from ..codegen.expr import Expr, minimum, real
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 from .unary import UNARY
 
@@ -33,7 +34,7 @@ GLU: dict[str, Callable[[Tensor, Expr, Expr], Expr]] = {
 }
 
 
-@lowers(" ".join(GLU))
+@lowers(" ".join(GLU), FLOATS, swapped=(False, True))
 def glu(node: Tensor) -> list[Map]:
     dst, *sources = views(node)
     if len(sources) == 1:

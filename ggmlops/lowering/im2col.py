@@ -14,6 +14,7 @@ from ..codegen.scratch import Steps
 from ..codegen.sliding import Slide, in_memory_order, leaving_axes, overlap, slides
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from ..runtime.task import Task
 from .table import lowers
 
@@ -94,19 +95,19 @@ def _as_im2col(
     return patches, first_axes(image, rank + 2), slides(kernel.sizes[:2], steps)[:rank]
 
 
-@lowers("IM2COL")
+@lowers("IM2COL", FLOATS, is_2D=(False, True))
 def im2col(node: Tensor, unfold: Mover = unfold) -> list[Task]:
     return unfold(*_as_im2col(node, *views(node)))
 
 
-@lowers("IM2COL_BACK")
+@lowers("IM2COL_BACK", FLOATS, is_2D=(False, True))
 def im2col_back(node: Tensor, fold_back: Mover = fold_back) -> list[Task]:
     dst, gradient, kernel = views(node)
     patches, image, window = _as_im2col(node, gradient, kernel, dst)
     return fold_back(image, patches, window)
 
 
-@lowers("IM2COL_3D")
+@lowers("IM2COL_3D", FLOATS)
 def im2col_3d(node: Tensor, unfold: Mover = unfold) -> list[Task]:
     (dst, kernel, image), (*steps, channels) = views(node), node.params.values()
     taps, batch = kernel.sizes[:3], image.sizes[3] // channels
@@ -114,7 +115,7 @@ def im2col_3d(node: Tensor, unfold: Mover = unfold) -> list[Task]:
     return unfold(patches, split_axis(image, 3, channels, batch), slides(taps, steps))
 
 
-@lowers("COL2IM_1D")
+@lowers("COL2IM_1D", FLOATS)
 def col2im_1d(node: Tensor) -> list[Task]:
     (dst, columns), (stride, channels, pad) = views(node), node.params.values()
     taps = columns.sizes[0] // channels

@@ -7,7 +7,7 @@ from ..codegen.map import Map
 from ..codegen.scratch import Steps
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from ..core.types import QUANTISED
+from ..core.types import FLOATS, QUANTISED
 from ..runtime.task import Task
 from .matmul import IN_F32, Decoding, product
 from .table import lowers
@@ -27,7 +27,7 @@ def _sum_heads(dst: Strided, scores: Strided, weights: Strided, mask: Strided) -
     return Map(dst.sizes, dst.store(INDEX, where(bias.equals(-math.inf), bias, total + bias)))
 
 
-@lowers("LIGHTNING_INDEXER")
+@lowers("LIGHTNING_INDEXER", FLOATS + QUANTISED)
 def lightning_indexer(node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False) -> list[Task]:
     """With `takes_blocks`, the backend's MatMul takes these quantised keys."""
     (dst, q, k, weights, mask), tasks = views(node), Steps()

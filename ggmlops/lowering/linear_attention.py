@@ -9,6 +9,7 @@ from ..codegen.map import Map
 from ..codegen.scan import STEP, state
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .ssm import HEAD, SEQUENCE, Layer, packed_axes
 from .table import lowers
 
@@ -29,21 +30,21 @@ def _shared_axis(node: Tensor, is_transposed: bool) -> tuple[Layer, Expr, list[C
     return layer, initial, [reader(source) for source in sources]
 
 
-@lowers("RWKV_WKV6")
+@lowers("RWKV_WKV6", (*FLOATS, "i32"))
 def rwkv_wkv6(node: Tensor) -> list[Map]:
     layer, initial, (k, v, r, tf, td) = _shared_axis(node, is_transposed=True)
     old, new = state(), k(COLUMN) * v(ROW)
     return layer.tasks(initial, fma(old, td(COLUMN), new), fma(new, tf(COLUMN), old) * r(COLUMN))
 
 
-@lowers("GATED_LINEAR_ATTN")
+@lowers("GATED_LINEAR_ATTN", (*FLOATS, "i32"))
 def gated_linear_attn(node: Tensor) -> list[Map]:
     layer, initial, (k, v, q, g) = _shared_axis(node, is_transposed=True)
     updated = fma(state(), g(COLUMN), k(COLUMN) * v(ROW))
     return layer.tasks(initial, updated, updated * q(COLUMN), lambda y: y * real(node.params.scale))
 
 
-@lowers("RWKV_WKV7")
+@lowers("RWKV_WKV7", (*FLOATS, "i32"))
 def rwkv_wkv7(node: Tensor) -> list[Map]:
     layer, initial, (r, w, k, v, a, b) = _shared_axis(node, is_transposed=False)
     recalled = over_row("sum", state() * a(COLUMN))
@@ -51,7 +52,7 @@ def rwkv_wkv7(node: Tensor) -> list[Map]:
     return layer.tasks(initial, updated, updated * r(COLUMN))
 
 
-@lowers("GATED_DELTA_NET")
+@lowers("GATED_DELTA_NET", (*FLOATS, "i32"))
 def gated_delta_net(node: Tensor) -> list[Map]:
     _, q, k, v, g, beta, states = views(node)
     (size, _, tokens, batch), token = v.sizes, [HEAD, STEP, SEQUENCE]

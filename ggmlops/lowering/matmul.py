@@ -12,7 +12,7 @@ from ..codegen.matmul import MatMul
 from ..codegen.quantised import panels, row_dot
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from ..core.types import QUANTISED
+from ..core.types import FLOATS, QUANTISED
 from ..runtime.task import Task, scratch_end
 from .table import lowers
 
@@ -79,7 +79,13 @@ def quantised_product(
     return tasks
 
 
-@lowers("MUL_MAT")
+@lowers(
+    "MUL_MAT",
+    FLOATS + QUANTISED,
+    prec_acc=("default", "f32", "bf16", "f16"),
+    prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
+    hint=("none", "hadamard"),
+)
 def mul_mat(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     (dst, a, b), least = views(node), node.params.prec_src
     if a.operand.type in QUANTISED or b.operand.type in QUANTISED:
@@ -95,7 +101,7 @@ def rounding(a: Strided, b: Strided, least: str) -> str:
     return narrow if may_round else "f32"
 
 
-@lowers("OUT_PROD")
+@lowers("OUT_PROD", FLOATS + QUANTISED)
 def out_prod(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     dst, a, b = views(node)
     if a.operand.type not in QUANTISED or a.sizes[1] == 0:

@@ -15,7 +15,7 @@ from ..codegen.quantised import panels, row_dot
 from ..codegen.scratch import Steps
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from ..core.types import QUANTISED
+from ..core.types import FLOATS, QUANTISED
 from ..runtime.task import Task
 from .matmul import IN_F32, Decoding, rounding
 from .table import lowers
@@ -23,7 +23,12 @@ from .table import lowers
 _CHUNK = 256  # pairs that are counted together
 
 
-@lowers("MUL_MAT_ID")
+@lowers(
+    "MUL_MAT_ID",
+    (*FLOATS, *QUANTISED, "i32"),
+    prec_acc=("default", "f32", "bf16", "f16"),
+    prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
+)
 def mul_mat_id(
     node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False, for_many: bool = False
 ) -> list[Task]:

@@ -27,13 +27,14 @@ from ..codegen.squares import moments, offsets, squares, squares_of
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 _PIECE = 4096  # elements that a device keeps at hand for a second pass
 _Origin = Callable[[Strided, Sequence[Value]], Expr]  # what a row's values count from
 
 
-@lowers("NORM RMS_NORM")
+@lowers("NORM RMS_NORM", FLOATS)
 def norm(node: Tensor) -> list[Map]:
     return [_norm_rows(views(node), node.params.eps, _first if node.op.name == "NORM" else None)]
 
@@ -67,7 +68,7 @@ def _norm_rows(tensors: Sequence[Strided], eps: float, origin: _Origin | None) -
     return Map(dst.sizes, dst.store(INDEX, x * (1 / sqrt(found.mean(count, real(eps))))))
 
 
-@lowers("L2_NORM")
+@lowers("L2_NORM", FLOATS)
 def l2_norm(node: Tensor) -> list[Map]:
     dst, src = by_rows(views(node))
     x, eps = src.load(INDEX), real(node.params.eps)
@@ -75,7 +76,7 @@ def l2_norm(node: Tensor) -> list[Map]:
     return [Map(dst.sizes, dst.store(INDEX, x * factor * (1 / maximum(eps * factor, sqrt(total)))))]
 
 
-@lowers("GROUP_NORM")
+@lowers("GROUP_NORM", FLOATS)
 def group_norm(node: Tensor, few_pieces: int = 0) -> list[Map]:
     """Up to `few_pieces` need no launch to merge them, on a device where a tile's rows share that work."""
     channels, tasks = -(-node.ne[2] // node.params.n_groups), []
@@ -145,7 +146,7 @@ def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> 
     return [measure, Map(by_group.sizes[:3], *stores), Map(dst.sizes, scaled)]
 
 
-@lowers("RMS_NORM_BACK")
+@lowers("RMS_NORM_BACK", FLOATS)
 def rms_norm_back(node: Tensor) -> list[Map]:
     dst, *sources = by_rows(views(node))
     (dy, x), count = (each.load(INDEX) for each in sources), real(node.ne[0])

@@ -5,11 +5,12 @@ from ..codegen.expr import COLUMN, INDEX, Expr, arg, near_edges, where
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import PLAIN
 from ..ops.pad import SHIFTS
 from .table import lowers
 
 
-@lowers("PAD")
+@lowers("PAD", PLAIN, circular=(False, True))
 def pad(node: Tensor) -> list[Map]:
     dst, src = views(node)
     pads = [(node.params[f"lp{axis}"], node.params[f"rp{axis}"]) for axis in range(4)]
@@ -33,7 +34,7 @@ def _wrap(position: Expr, left: int, right: int, n: int) -> Expr:
     return near_edges(wrapped, shifted) if position is COLUMN else wrapped
 
 
-@lowers("PAD_REFLECT_1D")
+@lowers("PAD_REFLECT_1D", PLAIN)
 def pad_reflect(node: Tensor) -> list[Map]:
     dst, src = views(node)
     shifted, last = INDEX[0] - arg(node.params.p0), arg(src.sizes[0] - 1)
@@ -42,7 +43,7 @@ def pad_reflect(node: Tensor) -> list[Map]:
     return remap(dst, src, [near_edges(mirrored, shifted), *INDEX[1:4]], interior=interior)
 
 
-@lowers("ROLL")
+@lowers("ROLL", PLAIN)
 def roll(node: Tensor) -> list[Map]:
     (dst, src), index = views(node), list(INDEX[:4])
     shifts = [node.params[name] % n for name, n in zip(SHIFTS, node.ne, strict=True)]

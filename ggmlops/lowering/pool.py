@@ -11,6 +11,7 @@ from ..codegen.map import Map
 from ..codegen.sliding import Slide, in_memory_order, interior, leaving_axes, over_window, overlap, sum_window
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from ..runtime.task import Task
 from .table import lowers
 
@@ -71,7 +72,7 @@ class _Windows:
         return Map(self._sizes, self._dst.store(self.index, value), interior=lean)
 
 
-@lowers("POOL_1D POOL_2D")
+@lowers("POOL_1D POOL_2D", FLOATS, op=("max", "avg"))
 def pool(node: Tensor, clamps: bool = False) -> list[Task]:
     (dst, image), window = views(node), _window(node)
     windows = _Windows(dst, image, window)
@@ -85,7 +86,7 @@ def pool(node: Tensor, clamps: bool = False) -> list[Task]:
     return [windows.task(total / to_float(maximum(count, 1)))]
 
 
-@lowers("POOL_2D_BACK")
+@lowers("POOL_2D_BACK", FLOATS, op=("max", "avg"))
 def pool_2d_back(node: Tensor, overlap: Callable[..., Map] = overlap) -> list[Task]:
     (dst, gradient, image), window = views(node), _window(node)
     if 0 in gradient.sizes:

@@ -9,7 +9,7 @@ from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
-from ..core.types import FLOATS, TYPES
+from ..core.types import FLOATS, INTEGERS, TYPES
 from .table import lowers
 
 # Terms in one partial sum. A long sum goes in stages, which spreads it over the device and keeps it accurate.
@@ -94,7 +94,8 @@ def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:
     )
 
 
-@lowers("SUM SUM_ROWS MEAN COUNT_EQUAL")
+@lowers("SUM SUM_ROWS MEAN", FLOATS)
+@lowers("COUNT_EQUAL", INTEGERS)
 def sums(node: Tensor, along_row: int = ALONG_ROW) -> list[Map]:
     (dst, *sources), name = views(node), node.op.name
     sizes = sources[0].sizes

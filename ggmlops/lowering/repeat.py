@@ -6,16 +6,17 @@ from ..codegen.elementwise import copy, in_tiles, zeros
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import PLAIN
 from .reduce import DOWN_COLUMN, total
 from .table import lowers
 
 
-@lowers("REPEAT")
+@lowers("REPEAT", PLAIN)
 def repeat(node: Tensor) -> list[Map]:
     return [copy(*(in_tiles(tensor, node.src[0].ne, node.ne) for tensor in views(node)))]
 
 
-@lowers("REPEAT_BACK")
+@lowers("REPEAT_BACK", PLAIN)
 def repeat_back(node: Tensor, down_column: Sequence[int] = (DOWN_COLUMN,)) -> list[Map]:
     dst, src = views(node)
     if 0 in src.sizes:

@@ -15,14 +15,19 @@ from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.params import Params
 from ..core.tensor import Tensor
-from ..core.types import Array
+from ..core.types import FLOATS, Array
 from ..ops.rope import SECTIONED, SECTIONS
 from .table import lowers
 
 _TOKEN = INDEX[2]
 
 
-@lowers("ROPE ROPE_BACK")
+@lowers(
+    "ROPE ROPE_BACK",
+    (*FLOATS, "i32"),
+    mode=("normal", "neox", "mrope", "vision", "imrope"),
+    no_trunc=(False, True),
+)
 def rope(node: Tensor, tabulate: bool = True) -> list[Map]:
     """With `tabulate`, a first task works out the cosines and sines that all heads share."""
     (dst, src, *_), p = views(node), node.params

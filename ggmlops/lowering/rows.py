@@ -9,13 +9,15 @@ from ..codegen.map import Map
 from ..codegen.quantised import OUTER, by_spans, encoded, in_lanes
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import PLAIN, QUANTISED, WRITTEN
+from ..ops.rows import GET_ROWS_BACK
 from .table import lowers
 
 # GET_ROWS_BACK compares all pairs of indices within a batch, and each batch is a launch.
 _SMALLEST_BATCH, _MOST_BATCHES = 256, 64
 
 
-@lowers("GET_ROWS")
+@lowers("GET_ROWS", PLAIN + QUANTISED)
 def get_rows(node: Tensor) -> list[Map]:
     dst, table, indices = views(node)
     if table.block > 1:
@@ -34,7 +36,7 @@ def _decode_rows(dst: Strided, table: Strided, indices: Strided) -> Map:
     return Map(by_spans(dst.sizes), *(dst.store([at, *OUTER], value) for at, value in values), *report)
 
 
-@lowers("SET_ROWS")
+@lowers("SET_ROWS", PLAIN + WRITTEN)
 def set_rows(node: Tensor) -> list[Map]:
     dst, src, indices, _ = views(node)
     if 0 in src.sizes:
@@ -51,7 +53,7 @@ def set_rows(node: Tensor) -> list[Map]:
     return [Map(src.sizes, dst.store([COLUMN, *target], src.load(INDEX), exists), *report)]
 
 
-@lowers("GET_ROWS_BACK")
+@lowers("GET_ROWS_BACK", GET_ROWS_BACK.types)
 def get_rows_back(node: Tensor) -> list[Map]:
     """With no atomics: in each batch of rows, the first with a given index adds up all that have it."""
     dst, src, indices = views(node)

@@ -6,12 +6,13 @@ from ..codegen.elementwise import copy, elementwise
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
-from ..core.types import TYPES
+from ..core.types import FLOATS, PLAIN, TYPES
 from ..ops.set import patch_layout
 from .table import lowers
 
 
-@lowers("ACC SET")
+@lowers("ACC", FLOATS, inplace=(False, True))
+@lowers("SET", PLAIN, inplace=(False, True))
 def patch(node: Tensor) -> list[Map]:
     dst, a, b = views(node)
     tasks = [] if node.in_place else [copy(dst, a)]

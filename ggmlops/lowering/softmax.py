@@ -8,6 +8,7 @@ from ..codegen.functions import LARGEST, exp
 from ..codegen.map import Map
 from ..codegen.strided import optional_view, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 
@@ -18,7 +19,7 @@ def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:
     return exp(steps * real(-max_bias / whole * math.log(2)))
 
 
-@lowers("SOFT_MAX")
+@lowers("SOFT_MAX", FLOATS)
 def soft_max(node: Tensor) -> list[Map]:
     dst, src, *_ = by_rows(views(node)) if len(node.src) == 1 else views(node)
     mask, sinks = optional_view(node, 1), optional_view(node, 2)
@@ -39,7 +40,7 @@ def soft_max(node: Tensor) -> list[Map]:
     return [Map(dst.sizes, dst.store(INDEX, weight * (1 / where(total.equals(0), 1, total))))]
 
 
-@lowers("SOFT_MAX_BACK")
+@lowers("SOFT_MAX_BACK", FLOATS)
 def soft_max_back(node: Tensor) -> list[Map]:
     dst, *sources = by_rows(views(node))
     dy, y = (each.load(INDEX) for each in sources)

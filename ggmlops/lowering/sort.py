@@ -9,6 +9,7 @@ from ..codegen.map import Map
 from ..codegen.strided import Strided, optional_view, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 # The bits of a float type without the sign, and those of its infinity.
@@ -116,7 +117,7 @@ def sort_views(node: Tensor) -> tuple[Strided, Strided]:
     return dst.with_axes([(1, 1), *dst.axes[:3]]) if node.op.name == "ARGMAX" else dst, src
 
 
-@lowers("ARGMAX ARGSORT TOP_K")
+@lowers("ARGMAX ARGSORT TOP_K", (*FLOATS, "i32"), order=("asc", "desc"))
 def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
     dst, src = sort_views(node)
     entries, (wanted, *outer) = _Entries.of(src, descends(node)), dst.sizes
@@ -139,7 +140,7 @@ def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
         run, runs = kept, min(_RUNS_MERGED, -(-entries.count // kept))
 
 
-@lowers("TOP_K_MASK")
+@lowers("TOP_K_MASK", (*FLOATS, "i32"))
 def top_k_mask(node: Tensor, ored: type[Map] | None = None) -> list[Map]:
     """Fill with -inf, and then copy the kept cells. Threads that share a cell write the same value.
 

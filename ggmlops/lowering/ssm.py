@@ -12,6 +12,8 @@ from ..codegen.map import Map
 from ..codegen.scan import STEP, WIDEST_STATE, Scan, state
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
+from ..runtime.kernel_table import Limit
 from .table import lowers
 
 SCAN_OPS = "SSM_SCAN RWKV_WKV6 RWKV_WKV7 GATED_LINEAR_ATTN GATED_DELTA_NET SOLVE_TRI"
@@ -23,6 +25,9 @@ def too_wide(node: Tensor) -> str | None:
     """In each of these ops, a row of the first source is as long as a row of state."""
     width = node.src[0].ne[0]
     return f"a row of {width}" if width > WIDEST_STATE else None
+
+
+wide_state = Limit(f"rows of state of up to {WIDEST_STATE} elements", too_wide)  # for a GPU's table
 
 
 def packed_axes(sizes: Sequence[int], step: int = 1) -> list[tuple[int, int]]:
@@ -74,7 +79,7 @@ class Layer:
         return tasks
 
 
-@lowers("SSM_SCAN")
+@lowers("SSM_SCAN", (*FLOATS, "i32"))
 def ssm_scan(node: Tensor) -> list[Map]:
     _, s, x, dt, a, b, c, ids = views(node)
     (size, heads, _, batch), depth, groups = x.sizes, s.sizes[0], b.sizes[1]
@@ -94,7 +99,7 @@ def ssm_scan(node: Tensor) -> list[Map]:
     return [*layer.tasks(initial, updated, updated * c.load(shared)), report]
 
 
-@lowers("SSM_CONV")
+@lowers("SSM_CONV", FLOATS)
 def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
     """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
     dst, sx, weights = views(node)

@@ -9,11 +9,12 @@ from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .reduce import stretched, total
 from .table import lowers
 
 
-@lowers("CROSS_ENTROPY_LOSS")
+@lowers("CROSS_ENTROPY_LOSS", FLOATS)
 def cross_entropy_loss(node: Tensor) -> list[Map]:
     (dst, *sources), rows = views(node), math.prod(node.src[0].ne[1:])
     if 0 in sources[0].sizes:
@@ -28,7 +29,7 @@ def cross_entropy_loss(node: Tensor) -> list[Map]:
     return [Map(sources[0].sizes, by_row.store([0, *INDEX[1:]], loss)), *mean]
 
 
-@lowers("CROSS_ENTROPY_LOSS_BACK")
+@lowers("CROSS_ENTROPY_LOSS_BACK", FLOATS)
 def cross_entropy_loss_back(node: Tensor) -> list[Map]:
     dst, gradient, *sources = views(node)
     dst, *sources = by_rows([dst, *sources])
@@ -37,14 +38,14 @@ def cross_entropy_loss_back(node: Tensor) -> list[Map]:
     return [Map(dst.sizes, dst.store(INDEX, fma(weight, 1 / over_row("sum", weight), -label) * share))]
 
 
-@lowers("OPT_STEP_SGD")
+@lowers("OPT_STEP_SGD", FLOATS)
 def sgd(node: Tensor) -> list[Map]:
     dst, _, gradient, settings = views(node)
     alpha, decay = (settings.load([k]) for k in range(2))
     return [elementwise(dst, [dst, gradient], lambda w, g: fma(-alpha, fma(decay, w, g), w))]
 
 
-@lowers("OPT_STEP_ADAMW")
+@lowers("OPT_STEP_ADAMW", FLOATS)
 def adamw(node: Tensor) -> list[Map]:
     dst, _, *others, settings = views(node)
     alpha, beta1, beta2, eps, decay, unbias1, unbias2 = (settings.load([k]) for k in range(7))

@@ -5,16 +5,17 @@ from ..codegen.map import Map
 from ..codegen.scan import STEP, Scan, state
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS, PLAIN
 from .table import lowers
 
 
-@lowers("DIAG")
+@lowers("DIAG", PLAIN)
 def diag(node: Tensor) -> list[Map]:
     dst, src = (each.bits for each in views(node))
     return [Map(dst.sizes, dst.store(INDEX, where(COLUMN.equals(ROW), src.load([ROW, 0, *INDEX[2:]]), 0)))]
 
 
-@lowers("TRI")
+@lowers("TRI", PLAIN, triangle=("upper_diag", "upper", "lower_diag", "lower"))
 def tri(node: Tensor) -> list[Map]:
     (dst, src), triangle = (each.bits for each in views(node)), node.params.triangle
     gap = arg(not triangle.endswith("diag"))
@@ -22,7 +23,7 @@ def tri(node: Tensor) -> list[Map]:
     return [Map(dst.sizes, dst.store(INDEX, where(is_kept, src.load(INDEX), 0)))]
 
 
-@lowers("SOLVE_TRI")
+@lowers("SOLVE_TRI", (*FLOATS, "i32"), right=(False, True), upper=(False, True), uni=(False, True))
 def solve_tri(node: Tensor) -> list[Map]:
     """Substitution. A row of state is the unknowns for one right-hand side, and each step finds one."""
     x, a, b = views(node)

@@ -10,6 +10,7 @@ from ..codegen.functions import LARGEST, clamp, exp, fabs
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 
@@ -61,13 +62,13 @@ UNARY: dict[str, Callable[[Tensor, Expr], Expr]] = {
 }
 
 
-@lowers(" ".join(UNARY))
+@lowers(" ".join(UNARY), FLOATS)
 def unary(node: Tensor) -> list[Map]:
     dst, src = views(node)
     return [elementwise(dst, [src], lambda x: UNARY[node.op.name](node, x))]
 
 
-@lowers("SILU_BACK SIGMOID_BACK")
+@lowers("SILU_BACK SIGMOID_BACK", FLOATS)
 def activation_back(node: Tensor) -> list[Map]:
     def formula(dy: Expr, x: Expr) -> Expr:
         small = exp(-fabs(x))

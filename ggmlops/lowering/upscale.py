@@ -11,6 +11,7 @@ from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.params import Params
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 Read = Callable[[Expr], Expr]  # the source's element at a position on the axis, or at the nearer edge
@@ -118,7 +119,13 @@ def enlarge_in_bands(node: Tensor) -> Map | None:
     return Map((dst.sizes[0], -(-dst.sizes[1] // band), *dst.sizes[2:]), *stores)
 
 
-@lowers("UPSCALE")
+@lowers(
+    "UPSCALE",
+    FLOATS,
+    mode=("nearest", "bilinear", "bicubic"),
+    align_corners=(False, True),
+    antialias=(False, True),
+)
 def upscale(node: Tensor, in_one_pass: Sequence[str] = ()) -> list[Map]:
     """`in_one_pass` has the modes whose taps a backend gathers faster than it passes over memory again."""
     dst, src = views(node)

@@ -5,10 +5,11 @@ from ..codegen.expr import INDEX, arg, real, to_float, to_int
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
+from ..core.types import FLOATS
 from .table import lowers
 
 
-@lowers("ADD_REL_POS")
+@lowers("ADD_REL_POS", FLOATS, inplace=(False, True))
 def add_rel_pos(node: Tensor) -> list[Map]:
     dst, a, pw, ph = views(node)
     (kw, qw, qh, batch), kh = pw.sizes, ph.sizes[0]
@@ -22,7 +23,7 @@ def add_rel_pos(node: Tensor) -> list[Map]:
     return [elementwise(by_key(dst), [by_key(a), across, down], lambda score, w, h: score + h + w)]
 
 
-@lowers("WIN_PART")
+@lowers("WIN_PART", FLOATS)
 def win_part(node: Tensor) -> list[Map]:
     (dst, src), (nx, ny, w) = views(node), node.params.values()
     channel, u, v, px, py, image = INDEX[:6]
@@ -32,7 +33,7 @@ def win_part(node: Tensor) -> list[Map]:
     return remap(by_window, src, [channel, x, y, image], (x < arg(src.sizes[1])) & (y < arg(src.sizes[2])))
 
 
-@lowers("WIN_UNPART")
+@lowers("WIN_UNPART", FLOATS)
 def win_unpart(node: Tensor) -> list[Map]:
     dst, src = views(node)
     channel, x, y, image = INDEX[:4]
@@ -41,7 +42,7 @@ def win_unpart(node: Tensor) -> list[Map]:
     return remap(dst, src, [channel, x - px * w, y - py * w, (image * ny + py) * nx + px])
 
 
-@lowers("GET_REL_POS")
+@lowers("GET_REL_POS", FLOATS)
 def get_rel_pos(node: Tensor) -> list[Map]:
     dst, src = views(node)
     (channel, k, q), (_, kh, qh, _) = INDEX[:3], dst.sizes

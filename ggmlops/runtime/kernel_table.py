@@ -12,7 +12,6 @@ from ..core.descriptors import Op, registry, require
 from ..core.errors import DeviceError, GraphError, UnsupportedOpError, unknown
 from ..core.tensor import Tensor
 from ..core.types import TYPES, in_words, type_info
-from ..lowering import LOWERINGS
 from .backend import YES, Backend, Call, Coverage, Device, DeviceInfo, Verdict
 from .task import SCRATCH, Lowering, Task
 
@@ -88,17 +87,15 @@ class KernelTable:
         self._kernels: dict[str, Kernel] = {}
         self._refusals: dict[str, list[Refusal]] = {}
 
-    def add(
-        self, ops: str, types: Sequence[str], lower: Lowering | None = None, /, **modes: Sequence[Any]
-    ) -> None:
-        """Run the ops in these types and modes, by `lower` or else by their shared lowering.
+    def add(self, ops: str, types: Sequence[str], lower: Lowering, /, **modes: Sequence[Any]) -> None:
+        """Run the ops by `lower`, in these types and modes.
 
         A flag or an enum that `modes` leaves out is accepted only in its plain value.
         """
         named = [registry[name] for name in ops.split()]
         modes = {name: _checked_modes(named, name, listed) for name, listed in modes.items()}
         for op in named:
-            self._kernels[op.name] = Kernel.of(op, lower or LOWERINGS[op.name], _checked_types(types), modes)
+            self._kernels[op.name] = Kernel.of(op, lower, _checked_types(types), modes)
 
     def relower(self, ops: str, lower: Lowering, /, **modes: Sequence[Any]) -> None:
         """Run the ops by another lowering, in the base's types. It lists its own modes, as for `add`."""

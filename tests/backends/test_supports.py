@@ -10,7 +10,8 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.reference import evaluate
 from ggmlops.codegen.scan import WIDEST_STATE
-from ggmlops.lowering import portable
+from ggmlops.lowering import pool
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.backend import Call
 from ggmlops.runtime.discovery import backends, open_device
 from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
@@ -87,7 +88,7 @@ def test_a_refused_node_is_an_error_when_asked(accelerator):
 
 def test_a_mode_that_a_kernel_does_not_list_is_refused():
     table = KernelTable()
-    table.add("PAD", ["f32"])
+    table.add("PAD", ["f32"], print)
     backend = KernelBackend("plain", table, "no_such_driver", "")
     assert backend.supports_op(gg.pad(iota(3), 1))
     assert "circular=True" in backend.supports_op(gg.pad_circular(iota(3), 1)).reason
@@ -117,15 +118,15 @@ def covered(gap, stated):
 def test_a_new_mode_is_refused_until_the_lowering_lists_it(monkeypatch):
     (op,) = [param for param in gg.registry["POOL_1D"].params if param.name == "op"]
     monkeypatch.setitem(op.choices, "min", 2)
-    shared = runpy.run_path(portable.__file__, {"__package__": "ggmlops"}, "ggmlops.lowering.portable")[
-        "table"
-    ]
-    assert shared.objection(gg.pool_1d(iota(4), "min", 2, 2)) == "has no kernel for op=min"
-    assert shared.objection(gg.pool_1d(iota(4), "avg", 2, 2)) is None
+    monkeypatch.setattr(shared_table, "_kernels", dict(shared_table._kernels))
+    # The entries are made again, now that the op has the mode.
+    runpy.run_path(pool.__file__, {"__package__": pool.__package__}, pool.__name__)
+    assert shared_table.objection(gg.pool_1d(iota(4), "min", 2, 2)) == "has no kernel for op=min"
+    assert shared_table.objection(gg.pool_1d(iota(4), "avg", 2, 2)) is None
 
 
 def test_a_lowering_that_replaces_another_lists_its_own_modes():
-    table = KernelTable(portable.table)
+    table = KernelTable(shared_table)
     table.relower("PAD", lambda node: [])
     assert table.objection(ROWS["pad_circular"][0]) == "has no kernel for circular=True"
     assert table.objection(gg.pad(iota(3, type="i16"), 1)) is None
@@ -134,10 +135,10 @@ def test_a_lowering_that_replaces_another_lists_its_own_modes():
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda table: table.add("PDA", ["f32"]), "did you mean 'PAD'"),
-        (lambda table: table.add("PAD", ["f23"]), "unknown type 'f23'"),
-        (lambda table: table.add("PAD", ["f32"], cirular=(False, True)), "did you mean 'circular'"),
-        (lambda table: table.add("ROPE", ["f32"], mode=["noex"]), "did you mean 'neox'"),
+        (lambda table: table.add("PDA", ["f32"], print), "did you mean 'PAD'"),
+        (lambda table: table.add("PAD", ["f23"], print), "unknown type 'f23'"),
+        (lambda table: table.add("PAD", ["f32"], print, cirular=(False, True)), "did you mean 'circular'"),
+        (lambda table: table.add("ROPE", ["f32"], print, mode=["noex"]), "did you mean 'neox'"),
         (lambda table: table.relower("ROPE", print, mod=["neox"]), "did you mean 'mode'"),
         (lambda table: table.refuse("PDA", why="a test"), "did you mean 'PAD'"),
         (lambda table: table.refuse("PAD", cirular=True, why="a test"), "did you mean 'circular'"),
@@ -149,7 +150,7 @@ def test_a_lowering_that_replaces_another_lists_its_own_modes():
 )
 def test_a_misspelt_entry_is_refused_when_the_table_is_built(build, words):
     with pytest.raises(gg.GraphError, match=words):
-        build(KernelTable(portable.table))
+        build(KernelTable(shared_table))
 
 
 def beyond_the_limits(op):

@@ -11,7 +11,7 @@ from ggmlops.codegen.elementwise import elementwise
 from ggmlops.codegen.expr import maximum
 from ggmlops.codegen.strided import views
 from ggmlops.core.types import FLOATS
-from ggmlops.lowering import portable
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.backend import Capabilities, DeviceInfo
 from ggmlops.runtime.discovery import backends
 from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
@@ -44,7 +44,7 @@ class Faulty(KernelBackend):
             dst, src = views(node)
             return [elementwise(dst, [src], lambda x: maximum(x, node.params.min))]
 
-        kernels = KernelTable(portable.table)
+        kernels = KernelTable(shared_table)
         kernels.add("CLAMP", FLOATS, clamp)
         super().__init__("faulty", kernels, "ggmlops_cpu_numba.device", "")
 

@@ -7,7 +7,7 @@ import ggmlops as gg
 from ggmlops import extend
 from ggmlops.checking.cases import samples
 from ggmlops.checking.check import check_case
-from ggmlops.lowering import portable
+from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.discovery import backends, open_device
 from support import backend_of, python
 
@@ -36,7 +36,7 @@ def graph():
 @pytest.fixture(autouse=True)
 def _forget_registered_ops(monkeypatch):
     monkeypatch.setattr(gg.registry, "_ops", dict(gg.registry._ops))
-    monkeypatch.setattr(portable.table, "_kernels", dict(portable.table._kernels))
+    monkeypatch.setattr(shared_table, "_kernels", dict(shared_table._kernels))
 
 
 def own(name="MINE", reference=lambda node, a: a[..., ::-1], **fields):

@@ -8,7 +8,7 @@ import ggmlops as gg
 from ggmlops import extend
 from ggmlops import tensor as T
 from ggmlops.core.types import TYPES
-from ggmlops.lowering import portable
+from ggmlops.lowering.table import shared_table
 from ggmlops.quants.noise import random_blocks
 from ggmlops.runtime.discovery import open_device
 from ggmlops_clc.kernels import program
@@ -220,7 +220,7 @@ def test_a_large_mean_leaves_the_variance(device):
 
 def test_an_op_of_ones_own_keeps_nan(device, monkeypatch):
     monkeypatch.setattr(gg.registry, "_ops", dict(gg.registry._ops))
-    monkeypatch.setattr(portable.table, "_kernels", dict(portable.table._kernels))
+    monkeypatch.setattr(shared_table, "_kernels", dict(shared_table._kernels))
 
     def kernel(node):
         result, a = extend.views(node)
