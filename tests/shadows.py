@@ -8,7 +8,7 @@ exact.
 
 import numpy as np
 
-from ggmlops.checking.reference import stored_results
+from ggmlops.core.reference import stored_results
 from ggmlops.core.types import FLOATS, QUANTISED
 from ggmlops.quants import decode, encode
 

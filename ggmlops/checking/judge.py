@@ -8,11 +8,12 @@ from typing import Literal
 
 import numpy as np
 
+from ..core.reference import differences, exact_values, operands, rounded
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array, round_to
 from ..quants import decode
 from .known import excused, ggmls_rounding
-from .reference import CHUNK, differences, exact_values, nmse, operands, rounded
+from .reference import CHUNK, nmse
 from .rounding import Rounding, documented_rounding, shaken
 
 _TRIALS = 32  # one trial can leave a short row where it was by chance, but not so many

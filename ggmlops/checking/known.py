@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.reference import differences
 from ..core.tensor import Tensor
 from ..core.types import QUANTISED, TYPES, Array, round_to
 from ..quants import decode
-from .reference import differences
 from .rounding import Rounding
 
 _F16_MAX = 65504

@@ -13,8 +13,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from ..core.errors import DeviceError
-from ..interop.own_ops import load_installed_ops
-from ..runtime.discovery import open_device, target
+from ..runtime.discovery import load_installed_ops, open_device, target
 from ..runtime.threads import thread_count
 from .cases import Case, from_record
 from .check import Outcome, check_case

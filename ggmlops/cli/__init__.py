@@ -11,7 +11,7 @@ import typer
 
 from ..core.errors import DeviceError, GraphError
 from ..core.files import DataFileError
-from ..interop.own_ops import load_installed_ops
+from ..runtime.discovery import load_installed_ops
 from .options import with_libggml
 
 # Each command with its module, which is loaded only if the command is needed.

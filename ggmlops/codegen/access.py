@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..core.types import FLOATS
 from ..runtime.task import Operand
-from .expr import COLUMN, Expr, maximum, to_float, to_int, where
+from .expr import COLUMN, Expr, Kind, Value, lift, maximum, to_float, to_int, where
 
 
 class Access(NamedTuple):
@@ -34,3 +34,14 @@ def converted_to(value: Expr, type: str) -> Expr:
         sticky = (value & -256) | where((value & 255).equals(0), 0, 256)
         value = where((value < 2**24) & (value > -(2**24)), value, sticky)
     return to_float(value)
+
+
+def load_at(operand: Operand, address: Expr, when: Expr | None = None, pitch: Expr | None = None) -> Expr:
+    kind: Kind = "float" if operand.type in FLOATS else "int"
+    return Expr("load", kind, address, *([] if when is None else [when]), detail=Access(operand, pitch))
+
+
+def store_at(operand: Operand, address: Expr, value: Value, when: Expr | None = None) -> Expr:
+    converted = converted_to(lift(value), operand.type)
+    args = (address, converted, *([] if when is None else [when]))
+    return Expr("store", converted.kind, *args, detail=Access(operand))

@@ -1,6 +1,6 @@
 """The fields of a quantised block, and constant tables, as formulas."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,9 +8,8 @@ import numpy as np
 from ..core.types import TYPES, Array, dtype_of
 from ..runtime.backend import Call, Region
 from ..runtime.task import CONSTANT, Operand
-from .access import all_of
+from .access import all_of, load_at, store_at
 from .expr import Expr, Value, apply, from_bits, lift
-from .strided import Strided
 
 LANES = 16  # neighbours that share a scale, and whose codes mostly lie in one run of bytes
 SPAN = 2 * LANES  # every block is a whole number of these
@@ -29,35 +28,35 @@ class Table(Operand):
 
 def table(type: str, size: int, values: Callable[[], Array]) -> Callable[[Expr], Expr]:
     """The look-up of an index. The values are not asked for until a kernel is bound."""
-    strided = Strided(Table(CONSTANT, type, size, values=values), (size,), (1,))
-    return lambda index: strided.load([index])
+    operand = Table(CONSTANT, type, size, values=values)
+    return lambda index: load_at(operand, index)
 
 
 class Block:
-    """One block of a tensor, by an index whose first entry counts blocks. Offsets are in bytes.
+    """One block of an operand, by its number. Offsets are in bytes.
 
     Unless `when` holds, no memory is touched and every field is 0.
     """
 
-    def __init__(self, tensor: Strided, index: Sequence[Value], when: Expr | None = None) -> None:
-        self.type, self._operand = tensor.operand.type, tensor.operand
-        self._number, self._when = tensor.address(index), when
+    def __init__(self, operand: Operand, number: Expr, when: Expr | None = None) -> None:
+        self.type = operand.type
+        self._operand = operand
+        self._number = number
+        self._when = when
 
-    def _field(self, type: str, offset: Value) -> tuple[Strided, list[Expr]]:
+    def _field(self, type: str, offset: Value) -> tuple[Operand, Expr]:
         width = TYPES[type].size
         count = TYPES[self.type].size // width
         operand = replace(self._operand, type=type, size=self._operand.size * count)
         assert not isinstance(offset, float)
-        return Strided(operand, (operand.size,), (1,)), [self._number * count + (offset >> width // 2)]
+        return operand, self._number * count + (offset >> width // 2)
 
     def load(self, type: str, offset: Value, when: Expr | None = None) -> Expr:
         """A field of one or two bytes."""
-        memory, index = self._field(type, offset)
-        return memory.load(index, all_of([self._when, when]))
+        return load_at(*self._field(type, offset), all_of([self._when, when]))
 
     def store(self, type: str, offset: Value, value: Expr, when: Expr | None = None) -> Expr:
-        memory, index = self._field(type, offset)
-        return memory.store(index, value, all_of([self._when, when]))
+        return store_at(*self._field(type, offset), value, all_of([self._when, when]))
 
     def u8(self, offset: Value, when: Expr | None = None) -> Expr:
         return self.load("i8", offset, when) & 0xFF

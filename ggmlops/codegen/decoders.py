@@ -13,7 +13,6 @@ import numpy as np
 from ..core.types import Array
 from .blocks import LANES, SPAN, Block, bits, counted, table
 from .expr import Expr, Value, fma, from_bits, to_float, where
-from .strided import Strided
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _iq4_level = table("f32", 16, lambda: np.array(IQ4_LEVELS))
@@ -230,7 +229,7 @@ def _nvfp4(x: Block, at: Place) -> Expr:
     return where(scale.equals(127), 0, _magnitude(scale & 127, 3, 8)) * _doubled_f4(code)
 
 
-def _f8_e4m3(byte: Expr) -> Expr:
+def from_f8_e4m3(byte: Expr) -> Expr:
     code = byte & 127
     size = where(code < 127, _magnitude(code, 3, 7), float("nan"))
     return where(byte < 0, -size, size)
@@ -263,17 +262,3 @@ DECODERS: dict[str, Callable[[Block, Place], Expr]] = {
     "mxfp4": _mxfp4,
     "nvfp4": _nvfp4,
 }
-
-
-def decoded(tensor: Strided, at: Place, rows: Sequence[Value], when: Expr | None = None) -> Expr:
-    """An element of a row, where `at` counts the spans of the whole row."""
-    spans = tensor.block // SPAN
-    block = Block(tensor, [at.span >> spans.bit_length() - 1, *rows], when)
-    return DECODERS[block.type](block, at._replace(span=at.span & spans - 1))
-
-
-def element(tensor: Strided, index: Sequence[Expr], when: Expr | None) -> Expr:
-    """What `Strided.load` gives. For blocks, `decoded` with the lane as the column is much faster."""
-    if tensor.block == 1:
-        return _f8_e4m3(tensor.bits.load(index, when))
-    return decoded(tensor, Place(index[0] >> 5, bits(index[0], 4, 1), index[0] & 15), index[1:], when)

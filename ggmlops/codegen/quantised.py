@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from .blocks import LANES, SPAN, Block
-from .decoders import Place, decoded
+from .decoders import Place
 from .encoders import ENCODERS
 from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, fma, long_sum, over_row
 from .map import Map
-from .strided import Strided
+from .strided import Strided, decoded
 
 OUTER = INDEX[2:5]  # the row of a tensor, in a task whose sizes come from `by_spans`
 
@@ -30,7 +30,7 @@ def encoded(
     dst: Strided, row: Sequence[Value], value: Callable[[Expr], Expr], when: Expr | None = None
 ) -> list[Expr]:
     """The stores of a task `by_spans` that quantise a row, given its value at each position."""
-    block = Block(dst, [ROW, *row], when)
+    block = Block(dst.operand, dst.address([ROW, *row]), when)
     return ENCODERS[block.type](block, lambda position: value(ROW * SPAN + position))
 
 

@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from ..core.tensor import Tensor
-from ..core.types import FLOATS, QUANTISED, TYPES
+from ..core.types import QUANTISED, TYPES
 from ..runtime.task import DST, SCRATCH, Operand
-from .access import Access, all_of, converted_to
-from .expr import COLUMN, INDEX, ROW, Expr, Kind, Value, arg, lift, maximum, minimum, near_edges, stride
+from .access import all_of, converted_to, load_at, store_at
+from .blocks import SPAN, Block, bits
+from .decoders import DECODERS, Place, from_f8_e4m3
+from .encoders import f8_e4m3
+from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, maximum, minimum, near_edges, stride
 
 
 @dataclass(frozen=True)
@@ -125,13 +128,10 @@ class Strided:
     def load(self, index: Sequence[Value], when: Expr | None = None) -> Expr:
         """The element, as a float or an integer; 0, with no access to memory, unless `when` holds."""
         if self.operand.type in QUANTISED:
-            from .decoders import element  # which is written with this class
-
-            return element(self, [lift(position) for position in index], when)
+            return _element(self, [lift(position) for position in index], when)
         is_transposed = when is None and self._is_transposed(index)
-        access = Access(self.operand, lift(self._steps[0]) if is_transposed else None)
-        kind: Kind = "float" if self.operand.type in FLOATS else "int"
-        return Expr("load", kind, self.address(index), *([] if when is None else [when]), detail=access)
+        pitch = lift(self._steps[0]) if is_transposed else None
+        return load_at(self.operand, self.address(index), when, pitch)
 
     def _is_transposed(self, index: Sequence[Value]) -> bool:
         if len(self.sizes) < 2 or min(self.sizes[:2]) < 8 or self.strides[0] <= 1 or self.strides[1] != 1:
@@ -143,12 +143,8 @@ class Strided:
         """Write the value, converted with one rounding. Blocks are written whole: see `quantised.encoded`."""
         assert self.block == 1
         if self.operand.type in QUANTISED:
-            from .encoders import f8_e4m3  # which is written with this class
-
             return self.bits.store(index, f8_e4m3(converted_to(lift(value), "f32")), when)
-        converted = converted_to(lift(value), self.operand.type)
-        args = (self.address(index), converted, *([] if when is None else [when]))
-        return Expr("store", converted.kind, *args, detail=Access(self.operand))
+        return store_at(self.operand, self.address(index), value, when)
 
 
 def views(node: Tensor) -> list[Strided]:
@@ -159,3 +155,17 @@ def views(node: Tensor) -> list[Strided]:
 def optional_view(node: Tensor, slot: int) -> Strided | None:
     """A source that may be absent."""
     return Strided.of(slot, node.src[slot]) if any(node.src[slot : slot + 1]) else None
+
+
+def decoded(tensor: Strided, at: Place, rows: Sequence[Value], when: Expr | None = None) -> Expr:
+    """An element of a row, where `at` counts the spans of the whole row."""
+    spans = tensor.block // SPAN
+    block = Block(tensor.operand, tensor.address([at.span >> spans.bit_length() - 1, *rows]), when)
+    return DECODERS[block.type](block, at._replace(span=at.span & spans - 1))
+
+
+def _element(tensor: Strided, index: Sequence[Expr], when: Expr | None) -> Expr:
+    """What `Strided.load` gives. For blocks, `decoded` with the lane as the column is much faster."""
+    if tensor.block == 1:
+        return from_f8_e4m3(tensor.bits.load(index, when))
+    return decoded(tensor, Place(index[0] >> 5, bits(index[0], 4, 1), index[0] & 15), index[1:], when)

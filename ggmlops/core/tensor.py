@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..quants import decode
-from ..runtime.store import Store
 from .arrays import checked_bytes
 from .errors import GraphError
 from .layout import Four, Layout
@@ -14,6 +14,7 @@ from .params import Params, encode
 from .types import INTEGERS, Array
 
 if TYPE_CHECKING:
+    from ..runtime.store import Store
     from .descriptors import Op
 
 
@@ -129,31 +130,29 @@ class Tensor:
         return f"<{self.op.name if self.op.name != 'NONE' else 'tensor'}{name} {self.layout}>"
 
     def __add__(self, other: Tensor | float) -> Tensor:
-        return _apply("+", self, other)
+        return OPERATORS["+"](self, other)
 
     def __sub__(self, other: Tensor | float) -> Tensor:
-        return _apply("-", self, other)
+        return OPERATORS["-"](self, other)
 
     def __mul__(self, other: Tensor | float) -> Tensor:
-        return _apply("*", self, other)
+        return OPERATORS["*"](self, other)
 
     def __truediv__(self, other: Tensor | float) -> Tensor:
-        return _apply("/", self, other)
+        return OPERATORS["/"](self, other)
 
     def __rsub__(self, other: float) -> Tensor:
-        return _apply("-", other, self)
+        return OPERATORS["-"](other, self)
 
     def __rtruediv__(self, other: float) -> Tensor:
-        return _apply("/", other, self)
+        return OPERATORS["/"](other, self)
 
     def __neg__(self) -> Tensor:
-        return _apply("*", self, -1)
+        return OPERATORS["*"](self, -1)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
 
-def _apply(symbol: str, left: Tensor | float, right: Tensor | float) -> Tensor:
-    from ..ops.binary import apply_operator  # the ops are built on this module
-
-    return apply_operator(symbol, left, right)
+# What each operator builds. The binary ops, which are built on this module, fill it in.
+OPERATORS: dict[str, Callable[[Tensor | float, Tensor | float], Tensor]] = {}

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from importlib.metadata import entry_points
+from functools import partial
 
-from ..checking.reference import stored_results
 from ..core.arrays import host_memory
 from ..core.descriptors import Op, registry, require
 from ..core.errors import DeviceError
 from ..core.params import WORDS
+from ..core.reference import stored_results
 from ..core.tensor import Tensor
 from ..core.types import Array
 from ..lowering.table import shared_table
@@ -64,18 +63,6 @@ def _check_words(op: Op) -> None:
             require(0 <= place < 32 * WORDS, f"register_op: {param.name} must lie in words 0 to {WORDS - 1}")
             owner = owners.setdefault(place, param.name)
             require(owner == param.name, f"register_op: {owner} and {param.name} share word {place // 32}")
-
-
-@cache
-def load_installed_ops() -> list[str]:
-    """Import the modules of the entry point group `ggmlops.ops`. Gives why some could not be loaded."""
-    problems = []
-    for entry in sorted(entry_points(group="ggmlops.ops"), key=lambda entry: entry.name):
-        try:
-            entry.load()
-        except Exception as error:  # anyone's plug-in, which must not break the rest
-            problems.append(f"the ops of {entry.name} failed to load ({error!r}); reinstall or remove them")
-    return problems
 
 
 class NumpyBackend(Backend):

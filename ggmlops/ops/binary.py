@@ -2,12 +2,13 @@
 
 import numbers
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from ..core.descriptors import Draft, Op, Result, registry, require, require_type
-from ..core.tensor import Tensor
+from ..core.tensor import OPERATORS, Tensor
 from ..core.types import FLOATS, QUANTISED, WRITTEN, Array, require_written
 from .common.samples import ORDINARY, few_sources, layouts, permuted, sources, unlisted, windowed
 from .leaves import new_tensor, tensor
@@ -138,7 +139,7 @@ def div_inplace(a: Tensor, b: Tensor) -> Tensor:
     return DIV(a, b, in_place=True)
 
 
-def apply_operator(symbol: str, left: Tensor | float, right: Tensor | float) -> Tensor:
+def _apply_operator(symbol: str, left: Tensor | float, right: Tensor | float) -> Tensor:
     """What `left + right` and its kin build. Arithmetic with a number is a SCALE where that is exact."""
     op = {"+": ADD, "-": SUB, "*": MUL, "/": DIV}[symbol]
     if isinstance(left, Tensor) and isinstance(right, numbers.Real):
@@ -151,6 +152,9 @@ def apply_operator(symbol: str, left: Tensor | float, right: Tensor | float) -> 
             return DIV(repeat(tensor(float(left), right.type), right), right)
         return scale_bias(right, -1, float(left))
     return op(left, right)  # type: ignore[arg-type]  # the op names whichever is no tensor
+
+
+OPERATORS.update({symbol: partial(_apply_operator, symbol) for symbol in "+-*/"})
 
 
 def _infer_add_id(draft: Draft) -> Result:

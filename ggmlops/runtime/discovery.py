@@ -93,3 +93,15 @@ def devices() -> Devices:
         except Exception as error:  # a driver can fail in any way
             found.unavailable[backend.name] = f"{backend.name} failed to list its devices: {error!r}"
     return found
+
+
+@cache
+def load_installed_ops() -> list[str]:
+    """Import the modules of the entry point group `ggmlops.ops`. Gives why some could not be loaded."""
+    problems = []
+    for entry in sorted(entry_points(group="ggmlops.ops"), key=lambda entry: entry.name):
+        try:
+            entry.load()
+        except Exception as error:  # anyone's plug-in, which must not break the rest
+            problems.append(f"the ops of {entry.name} failed to load ({error!r}); reinstall or remove them")
+    return problems

@@ -10,9 +10,9 @@ from ggmlops.checking.cases import Case, from_record, samples
 from ggmlops.checking.check import check_case
 from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.judge import judge
-from ggmlops.checking.reference import expected
 from ggmlops.checking.shrink import Shrinker
 from ggmlops.checking.values import KINDS, MIXED, UNREAD, kinds_for
+from ggmlops.core.reference import expected
 from ggmlops.core.types import QUANTISED
 from ggmlops.interop.own_ops import NumpyBackend, NumpyDevice
 from ggmlops.quants import decode

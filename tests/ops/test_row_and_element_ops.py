@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ggmlops as gg
-from ggmlops.checking.reference import expected
+from ggmlops.core.reference import expected
 from support import INTERPRETER, iota, run_on
 
 INF, NAN = math.inf, math.nan
