@@ -133,12 +133,12 @@ class Graph:
         return self.leaf(self.noise(ne), type or "f32")
 
     def _view(self, root, ne):
-        is_turned = len(ne) > 1 and self.chance(0.2)
-        ne = (*([ne[1], ne[0], *ne[2:]] if is_turned else ne), 1, 1, 1)[:4]
+        is_transposed = len(ne) > 1 and self.chance(0.2)
+        ne = (*([ne[1], ne[0], *ne[2:]] if is_transposed else ne), 1, 1, 1)[:4]
         size = TYPES[root.type].size
         start = self.choose(0, self.dice.randint(0, root.layout.count - math.prod(ne)))
         view = gg.view_4d(root, *ne, *(size * math.prod(ne[:axis]) for axis in (1, 2, 3)), size * start)
-        return gg.transpose(view) if is_turned else view
+        return gg.transpose(view) if is_transposed else view
 
     def in_blocks(self, a):
         """With rows that quantised weights can have."""

@@ -38,7 +38,7 @@ from .kernels import (
     weights,
 )
 from .kernels.look_ahead import look_ahead
-from .kernels.map_tiles import Ored, Paired, Periodic, Turned
+from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
 from .lowering import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
 from .waves import Work, copy_touches, in_waves, task_touches
 
@@ -52,7 +52,7 @@ def _launch_on_blocks(task: BlockProduct, call: Call) -> Replay:
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: map.launch,
-    Turned: map.launch,
+    Transposing: map.launch,
     Paired: map.launch,
     Ored: map.launch,
     Periodic: periodic.launch,

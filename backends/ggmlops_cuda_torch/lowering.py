@@ -121,7 +121,7 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
         b = tasks.copied(b, "f32")
     product = BlockProduct(task.dst, task.a, b, "f16", routes=task.routes)
     if b.sizes[1] <= MMVQ_COLUMNS:
-        return replace(product, takes_twin=not task.routes)
+        return replace(product, may_pair=not task.routes)
     columns = _all_columns(product)
     k, *counts = columns.sizes
     packed = tasks.scratch("f16", [-(-k // CHUNK) * CHUNK, -(-counts[0] // 8) * 8, *counts[1:]])
@@ -133,7 +133,7 @@ def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
     (m, n, *_), k = task.dst.sizes, task.a.sizes[0]
     if n == 1:
-        return replace(task, takes_twin=not task.routes)
+        return replace(task, may_pair=not task.routes)
     is_large = min(m, n) >= _ROWS_WORTH_A_COPY or m * k >= _WEIGHTS_WORTH_A_COPY or task.routes
     if task.precision in ("f32", task.b.operand.type) or not is_large:
         return task
@@ -143,7 +143,7 @@ def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
     if task.precision == "f16":
         columns, restoring = _scaled_into_f16(tasks, columns)
         factor = restoring.load(INDEX[1 : 2 if task.routes else 4])
-        task = replace(task, finish=Map(task.dst.sizes, task.dst.store(INDEX, PRODUCT * factor)))
+        task = replace(task, epilogue=Map(task.dst.sizes, task.dst.store(INDEX, PRODUCT * factor)))
     return replace(task, b=replace(task.b, operand=columns.operand) if task.routes else columns)
 
 

@@ -173,11 +173,11 @@ def _beside(ours: Outcome, got: Array | None, fixture: Fixture, other: Device, k
     theirs, result = _on_device(case, fixture, other, kind)
     if theirs.is_fault:
         other.backend.start_afresh(other)
-        fault = theirs.detail.removeprefix(f"{other.name}: ")
+        problem = theirs.detail.removeprefix(f"{other.name}: ")
         if not other.backend.is_real_ggml:
-            return replace(theirs, detail=f"{other.name} is the one at fault: {fault}")
+            return replace(theirs, detail=f"{other.name} is the one at fault: {problem}")
         theirs = replace(
-            ours, status="differs", detail=f"meets the reference, and {other.name} does not: {fault}"
+            ours, status="differs", detail=f"meets the reference, and {other.name} does not: {problem}"
         )
     if ours.status == "differs" or theirs.status == "differs":
         return ours if ours.status == "differs" else theirs

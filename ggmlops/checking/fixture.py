@@ -9,7 +9,7 @@ from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, Array, dtype_of
 from ..quants import decode, encode
 from ..quants.noise import random_blocks
-from ..runtime.backend import FAULT_BYTES, Call, Device, Region, Replay
+from ..runtime.backend import BAD_INDEX_BYTES, Call, Device, Region, Replay
 from .values import POISON, UNIFORM, Kind, change
 
 GUARD = 4 * ALIGNMENT  # bytes on each side of every buffer
@@ -75,7 +75,7 @@ class Fixture:
         assert dst
         scratch_bytes = device.backend.scratch_bytes(self.node)
         scratch = put(np.full(scratch_bytes + 2 * GUARD, POISON, np.uint8)) if scratch_bytes else None
-        fault = put(np.zeros(GUARD + FAULT_BYTES, np.uint8)) if self.node.can_fault else None
+        fault = put(np.zeros(GUARD + BAD_INDEX_BYTES, np.uint8)) if self.node.can_fault else None
         return Call(self.node, dst, src, scratch, fault, device=device)
 
     def _ready(self, device: Device) -> tuple[Call, Replay | None]:
@@ -124,7 +124,7 @@ class Fixture:
             ends = (0, GUARD + device.backend.scratch_bytes(node))
             if any((device.read(call.scratch.buffer, end, GUARD) != POISON).any() for end in ends):
                 return result, "wrote outside its scratch memory"
-        if call.fault and device.read(call.fault.buffer, 0, GUARD + FAULT_BYTES).any():
+        if call.fault and device.read(call.fault.buffer, 0, GUARD + BAD_INDEX_BYTES).any():
             return result, "reported an index out of range"
         return result, None
 

@@ -84,6 +84,6 @@ def normal_cdf(x: Expr) -> Expr:
     return where(x < 0, tail, 1 - tail)
 
 
-def gated(x: Expr, gate: Expr) -> Expr:
+def times_gate(x: Expr, gate: Expr) -> Expr:
     """`x * gate`, for a gate that closes as x falls: 0, not NaN, at -inf."""
     return maximum(-LARGEST, x) * gate

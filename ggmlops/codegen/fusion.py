@@ -12,12 +12,12 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..core.types import TYPES
-from ..runtime.task import FAULT, Operand, Task
+from ..runtime.task import BAD_INDEX, Operand, Task
 from .access import Access
 from .affine import Affine, position
 from .expr import Expr, as_f16, from_bits, restated, to_bits
 from .map import Map
-from .matmul import PRODUCT, TWIN_PRODUCT, MatMul
+from .matmul import PRODUCT, SECOND_PRODUCT, MatMul
 from .strided import Strided
 
 _MOST_OPERANDS = 12  # each is a stream through memory and an argument
@@ -25,7 +25,7 @@ _MOST_WEIGHT = 600  # keeps compiling quick, and values in registers
 
 
 class Fused(NamedTuple):
-    """The guest's slots are raised by `shift`, except for the record of faults."""
+    """The guest's slots are raised by `shift`, except for the record of a bad index."""
 
     task: Task
     producer_is_host: bool
@@ -45,7 +45,7 @@ class Reader(Task, Protocol):
 
 def formulas(task: Task) -> Map | None:
     """The part of a task that is written as formulas, and does all its stores."""
-    return task if type(task) is Map else task.finishing if isinstance(task, MatMul) else None
+    return task if type(task) is Map else task.epilogue_or_store if isinstance(task, MatMul) else None
 
 
 @lru_cache(maxsize=4096)
@@ -65,11 +65,11 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
     if not link.is_in("f32", "i32"):
         return None
 
-    if fused := link.into_producer(shift := _first_free_slot(producer) - FAULT):
+    if fused := link.into_producer(shift := _first_free_slot(producer) - BAD_INDEX):
         result = Fused(
-            replace(producer, finish=fused) if isinstance(producer, MatMul) else fused, True, shift
+            replace(producer, epilogue=fused) if isinstance(producer, MatMul) else fused, True, shift
         )
-    elif producer is made and (fused := link.into_consumer(shift := _first_free_slot(consumer) - FAULT)):
+    elif producer is made and (fused := link.into_consumer(shift := _first_free_slot(consumer) - BAD_INDEX)):
         result = Fused(fused, False, shift)
     else:
         return None
@@ -78,21 +78,21 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
 
 @lru_cache(maxsize=4096)
 def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int, int], ...]) -> Fused | None:
-    """As `fuse`, for two products of the same `b`, where the second's finish reads the first's result."""
+    """As `fuse`, for two products of the same `b`, where the second's epilogue reads the first's result."""
     forms = [(x.dst.sizes, x.precision, *map(_without_slot, (x.a, x.b))) for x in (producer, consumer)]
-    if not (producer.takes_twin and consumer.takes_twin) or forms[0] != forms[1]:
+    if not (producer.may_pair and consumer.may_pair) or forms[0] != forms[1]:
         return None
-    made, wanted, skipped = producer.finishing, consumer.finishing, dict(read)
+    made, wanted, skipped = producer.epilogue_or_store, consumer.epilogue_or_store, dict(read)
     loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
-    link, shift = _Link(made, made.stores, wanted, loads, skipped), _first_free_slot(consumer) - FAULT
+    link, shift = _Link(made, made.stores, wanted, loads, skipped), _first_free_slot(consumer) - BAD_INDEX
     if len(made.stores) != 1 or not link.is_in("f32") or not link.is_in_step:
         return None
     if any(x.detail.operand.slot == written for x in made.loads) or consumer.a.operand.slot in skipped:
         return None
-    (value,) = restated(made.stores[0].args[1:], {PRODUCT: TWIN_PRODUCT}, _as_guest(shift))
-    finish = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
-    both = replace(consumer, finish=finish, takes_twin=False, twin=_shifted(producer.a.operand, shift))
-    return Fused(both, False, shift) if _is_light(finish) else None
+    (value,) = restated(made.stores[0].args[1:], {PRODUCT: SECOND_PRODUCT}, _as_guest(shift))
+    epilogue = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
+    both = replace(consumer, epilogue=epilogue, may_pair=False, second_a=_shifted(producer.a.operand, shift))
+    return Fused(both, False, shift) if _is_light(epilogue) else None
 
 
 def _without_slot(tensor: Strided) -> Strided:
@@ -102,7 +102,7 @@ def _without_slot(tensor: Strided) -> Strided:
 def _into_reader(link: _Link, reader: Reader) -> Fused | None:
     if not link.loads or not (link.is_in("f32") or link.is_in("f16")):
         return None
-    formula = link.into_consumer(shift := _first_free_slot(reader) - FAULT)
+    formula = link.into_consumer(shift := _first_free_slot(reader) - BAD_INDEX)
     if formula is None or not _is_light(formula):
         return None
     task = reader.reading_by(formula)
@@ -205,7 +205,7 @@ def _as_guest(shift: int) -> Callable[[Expr], Expr]:
     def moved(expr: Expr) -> Expr:
         if expr.op == "near_edges":  # the host's interior is another
             return expr.args[0]
-        if isinstance(expr.detail, Access) and (operand := expr.detail.operand).slot != FAULT:
+        if isinstance(expr.detail, Access) and (operand := expr.detail.operand).slot != BAD_INDEX:
             return Expr(expr.op, expr.kind, *expr.args, detail=Access(_shifted(operand, shift)))
         return expr
 

@@ -1,12 +1,12 @@
 """The guard for an index that comes from a tensor's data."""
 
-from ..runtime.backend import FAULT_BYTES
-from ..runtime.task import FAULT, Operand
+from ..runtime.backend import BAD_INDEX_BYTES
+from ..runtime.task import BAD_INDEX, Operand
 from .expr import Expr, arg
 from .functions import clamp
 from .strided import Strided
 
-_RECORD = Strided(Operand(FAULT, "i32", FAULT_BYTES // 4), (FAULT_BYTES // 4,), (1,))
+_RECORD = Strided(Operand(BAD_INDEX, "i32", BAD_INDEX_BYTES // 4), (BAD_INDEX_BYTES // 4,), (1,))
 
 
 def checked(index: Expr, count: int) -> tuple[Expr, list[Expr]]:

@@ -10,7 +10,7 @@ from .expr import INDEX, variable
 from .map import Map
 from .strided import Strided
 
-PRODUCT, TWIN_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
+PRODUCT, SECOND_PRODUCT = (variable("float", *INDEX[:4]) for _ in range(2))
 
 
 class Routes(NamedTuple):
@@ -40,21 +40,27 @@ class MatMul:
     b: Strided
     precision: str = "f32"  # both operands may be rounded to this type
     # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
-    finish: Map | None = None
+    epilogue: Map | None = None
     routes: Routes | None = None
-    takes_twin: bool = False
-    # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `finish` as TWIN_PRODUCT.
-    twin: Operand | None = None
+    may_pair: bool = False
+    # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `epilogue` as SECOND_PRODUCT.
+    second_a: Operand | None = None
 
     @property
     def flops(self) -> int:
-        return (4 if self.twin else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
+        return (4 if self.second_a else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
 
     @cached_property
-    def finishing(self) -> Map:
-        return self.finish or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
+    def epilogue_or_store(self) -> Map:
+        return self.epilogue or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
 
     @property
     def operands(self) -> list[Operand]:
         table = [self.routes.table.operand] if self.routes else []
-        return [*self.finishing.operands, self.a.operand, self.b.operand, *table, *filter(None, [self.twin])]
+        return [
+            *self.epilogue_or_store.operands,
+            self.a.operand,
+            self.b.operand,
+            *table,
+            *filter(None, [self.second_a]),
+        ]

@@ -20,7 +20,7 @@ def _gated_by(activation: str) -> Callable[[Tensor, Expr, Expr], Expr]:
 def _limited_swiglu(node: Tensor, gate: Expr, value: Expr, alpha: Expr | int, bias: int) -> Expr:
     limit = real(node.params.limit)
     gate = minimum(limit, gate)
-    return f.gated(gate, f.sigmoid(gate * alpha)) * (f.clamp(value, -limit, limit) + bias)
+    return f.times_gate(gate, f.sigmoid(gate * alpha)) * (f.clamp(value, -limit, limit) + bias)
 
 
 GLU: dict[str, Callable[[Tensor, Expr, Expr], Expr]] = {

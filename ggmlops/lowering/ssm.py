@@ -49,7 +49,7 @@ class Layer:
     is_transposed: bool = False  # whether a state's rows are its fastest axis
 
     def tasks(
-        self, initial: Expr, updated: Expr, term: Expr, finish: Callable[[Expr], Expr] = lambda y: y
+        self, initial: Expr, updated: Expr, term: Expr, epilogue: Callable[[Expr], Expr] = lambda y: y
     ) -> list[Map]:
         (rows, heads, tokens, batch), (row, head, sequence) = self.outputs, self.place
         count, box = self.node.params.get("K", 1), self.box or (self.depth, rows, heads, batch)
@@ -66,7 +66,7 @@ class Layer:
             return states.store([*within, head, sequence, age], value)
 
         def output(total: Expr) -> Expr:
-            return outputs.store([row, head, STEP, sequence], finish(total))
+            return outputs.store([row, head, STEP, sequence], epilogue(total))
 
         if tokens:
             tasks: list[Map] = [

@@ -20,7 +20,7 @@ def _hardsigmoid(x: Expr) -> Expr:
 
 def _gelu(x: Expr) -> Expr:
     twice = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
-    return f.gated(x, f.sigmoid(x * fma(x * x, 0.044715 * twice, twice)))
+    return f.times_gate(x, f.sigmoid(x * fma(x * x, 0.044715 * twice, twice)))
 
 
 def _xielu(node: Tensor, x: Expr) -> Expr:
@@ -38,14 +38,14 @@ UNARY: dict[str, Callable[[Tensor, Expr], Expr]] = {
     "RELU": lambda node, x: maximum(0, x),
     "SIGMOID": lambda node, x: f.sigmoid(x),
     "GELU": lambda node, x: _gelu(x),
-    "GELU_QUICK": lambda node, x: f.gated(x, f.sigmoid(x * 1.702)),
-    "SILU": lambda node, x: f.gated(x, f.sigmoid(x)),
-    "HARDSWISH": lambda node, x: f.gated(x, _hardsigmoid(x)),
+    "GELU_QUICK": lambda node, x: f.times_gate(x, f.sigmoid(x * 1.702)),
+    "SILU": lambda node, x: f.times_gate(x, f.sigmoid(x)),
+    "HARDSWISH": lambda node, x: f.times_gate(x, _hardsigmoid(x)),
     "HARDSIGMOID": lambda node, x: _hardsigmoid(x),
     "EXP": lambda node, x: f.exp(x),
     "EXPM1": lambda node, x: f.expm1(x),
     "SOFTPLUS": lambda node, x: f.softplus(x),
-    "GELU_ERF": lambda node, x: f.gated(x, f.normal_cdf(x)),
+    "GELU_ERF": lambda node, x: f.times_gate(x, f.normal_cdf(x)),
     "XIELU": _xielu,
     "FLOOR": lambda node, x: f.floor(x),
     "CEIL": lambda node, x: -f.floor(-x),

@@ -103,8 +103,8 @@ def _reference(node: Tensor, a: Array, b: Array, c: Array | None = None) -> Arra
         (2 * pair, 2 * pair + 1) if p.mode == "normal" else (pair, pair + pair.size)
     )
     turn = gain * np.exp((1j if node.op is ROPE else -1j) * angles)
-    turned, result = (a[..., first] + 1j * a[..., second]) * turn[:, None], a.copy()
-    result[..., first], result[..., second] = turned.real, turned.imag
+    rotated, result = (a[..., first] + 1j * a[..., second]) * turn[:, None], a.copy()
+    result[..., first], result[..., second] = rotated.real, rotated.imag
     return result
 
 

@@ -1,4 +1,4 @@
-"""Indices that kernels found out of range. A plan with no op that can fault has nothing to check."""
+"""Indices that kernels found out of range. A plan with no op that reads indices has nothing to check."""
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,25 +8,25 @@ import numpy as np
 from ..core.errors import GraphError
 from ..core.tensor import Tensor
 from ..core.types import Array
-from ..runtime.backend import FAULT_BYTES, Device, Region
+from ..runtime.backend import BAD_INDEX_BYTES, Device, Region
 from ..runtime.store import Store
 from ..runtime.threads import Lock
 
 
 class _Records:
-    """A record for each node of one device that can fault, side by side, so that one read serves all."""
+    """A record for each node of one device that reads indices, side by side, so that one read serves all."""
 
     def __init__(self, device: Device, nodes: list[Tensor]) -> None:
-        self.device, self._nodes, self._nbytes = device, nodes, FAULT_BYTES * len(nodes)
+        self.device, self._nodes, self._nbytes = device, nodes, BAD_INDEX_BYTES * len(nodes)
         self._buffer = device.allocate(self._nbytes)
-        self.regions = {node: Region(self._buffer, FAULT_BYTES * k) for k, node in enumerate(nodes)}
+        self.regions = {node: Region(self._buffer, BAD_INDEX_BYTES * k) for k, node in enumerate(nodes)}
         self._clear()
 
     def start_read(self) -> Array:
         return self.device.start_read(self._buffer, 0, self._nbytes)
 
     def take(self, read: Array) -> str | None:
-        """The words for the first node that faulted since the last call, if one did."""
+        """The words for the first node that met a bad index since the last call, if one did."""
         if not np.count_nonzero(read):
             return None
         records = read.view(np.int32).reshape(len(self._nodes), -1)
@@ -88,4 +88,4 @@ def raise_faults_behind(stores: Iterable[Store]) -> None:
     if _unchecked:
         for store in stores:
             if store.unchecked:
-                store.raise_faults()
+                store.raise_bad_indices()

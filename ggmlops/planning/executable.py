@@ -35,8 +35,8 @@ class Executable:
         self._reads_files = any(each.uses_host_memory and schedule.stored(x) for x, each in devices.items())
         written = [root.store for root in schedule.written if root.store]
         self._claims = frozenset(map(id, [*self._stores, *written])), frozenset(map(id, written))
-        self._faults = Faults(
-            {device: schedule.may_fault(target) for target, device in devices.items()}, written
+        self._bad_indices = Faults(
+            {device: schedule.index_readers(target) for target, device in devices.items()}, written
         )
         self.in_turn(self._prepare)
 
@@ -87,7 +87,7 @@ class Executable:
         if self._seen_changes != Store.changes:
             self._prepare()
         self.check_files()
-        self._faults.expect()
+        self._bad_indices.expect()
 
     def check_files(self) -> None:
         for file in self._files:
@@ -96,18 +96,18 @@ class Executable:
     def settle(self) -> None:
         """Before a run, which must not take an earlier fault for its own: raise one that it would read."""
         raise_faults_behind(self._stores)
-        if self._faults.is_unchecked:
-            self._faults.wait()  # it spoilt only outputs, which the run replaces
+        if self._bad_indices.is_unchecked:
+            self._bad_indices.wait()  # it spoilt only outputs, which the run replaces
 
     def wait(self) -> None:
         """Raise, once, if a launch since the last call met an index out of range, or read what one spoilt."""
-        if words := self._faults.wait():
+        if words := self._bad_indices.wait():
             raise GraphError(words)
         raise_faults_behind(self._stores)
 
-    def raise_faults(self) -> None:
-        """As `wait`, but a plan that cannot fault is not waited for."""
-        if self._faults.is_unchecked:
+    def raise_bad_indices(self) -> None:
+        """As `wait`, but a plan that reads no indices is not waited for."""
+        if self._bad_indices.is_unchecked:
             self.wait()
         raise_faults_behind(self._stores)
 
@@ -167,7 +167,7 @@ class Executable:
             return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
         regions = {slot: self.region(block).moved(offset) for slot, (block, offset) in step.places.items()}
         src = [regions.get(slot) for slot in range(max(len(step.nodes[-1].src), max(regions) + 1))]
-        fault = self._faults.regions[step.faulting] if step.faulting else None
+        fault = self._bad_indices.regions[step.index_reader] if step.index_reader else None
         dst, scratch = regions.get(DST, Region(None)), regions.get(SCRATCH)
         return Call(step.nodes[-1], dst, src, scratch, fault, step.task, self._devices[step.device])
 

@@ -76,8 +76,12 @@ def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
         {slot: place.offset for slot, place in each.places.items() if place.block is between}
         for each in (producer, consumer)
     )
-    # Scratch may be written in part, and a launch has one record of faults.
-    if list(written.values()) != [0] or SCRATCH in written or (producer.faulting and consumer.faulting):
+    # Scratch may be written in part, and a launch has one record of a bad index.
+    if (
+        list(written.values()) != [0]
+        or SCRATCH in written
+        or (producer.index_reader and consumer.index_reader)
+    ):
         return None
     join = pair if _share_an_input(producer, consumer) else fuse
     if (both := join(producer.task, *written, consumer.task, tuple(read.items()))) is None:

@@ -127,7 +127,7 @@ class Plan:
         tensor = self._output_named(tensor) if isinstance(tensor, str) else tensor
         require(isinstance(tensor, Tensor) and tensor in outputs, f"{tensor!r} is not an output of this plan")
         require(self._launched, "the plan has not been launched yet")
-        self._executable.in_turn(self._executable.raise_faults)
+        self._executable.in_turn(self._executable.raise_bad_indices)
         block = outputs[tensor]
         return self._executable.device(block).view(self._executable.region(block, tensor), tensor)
 

@@ -79,10 +79,10 @@ class Schedule:
         """The tensors with data that the device holds."""
         return list({block.stored: None for block in self._blocks if block.stored and block.device == device})
 
-    def may_fault(self, device: Target) -> list[Tensor]:
+    def index_readers(self, device: Target) -> list[Tensor]:
         """The device's nodes that read indices from their data."""
         runs = [step for step in self.steps if isinstance(step, Run) and step.device == device]
-        return list({run.faulting: None for run in runs if run.faulting})
+        return list({run.index_reader: None for run in runs if run.index_reader})
 
     def _by_lifetime(self) -> list[Block]:
         """The blocks that need room in an arena, each with its first and last step."""

@@ -54,7 +54,7 @@ def _prepared_once(steps: Sequence[Step]) -> list[Step]:
                 scratch
                 and step.written == [scratch.block]
                 and writers[scratch.block] == 1
-                and not step.faulting
+                and not step.index_reader
             ):
                 sources = [
                     (*place, versions[place.block]) for slot, place in step.places.items() if slot >= 0

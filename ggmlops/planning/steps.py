@@ -37,7 +37,7 @@ class Run(NamedTuple):
         return list(dict.fromkeys(place.block for slot, place in self.places.items() if slot in self.stored))
 
     @property
-    def faulting(self) -> Tensor | None:
+    def index_reader(self) -> Tensor | None:
         """The node that reads indices from its data, of which a step has at most one."""
         return next((node for node in self.nodes if node.can_fault), None)
 

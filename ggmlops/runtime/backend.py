@@ -101,7 +101,7 @@ class Region(NamedTuple):
 
 
 # A kernel that meets an index out of range writes two i32 words into its record: 1, and the index.
-FAULT_BYTES = 16
+BAD_INDEX_BYTES = 16
 
 
 @dataclass(frozen=True)

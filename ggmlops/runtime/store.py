@@ -77,14 +77,14 @@ class Store:
         """What `copy` takes from the current bytes, while nothing writes them."""
 
         def work() -> Array:
-            self.raise_faults()
+            self.raise_bad_indices()
             taken = copy(self._on_host())
             self._check_file()
             return taken
 
         return in_turn(work, {id(self)}, set())
 
-    def raise_faults(self) -> None:
+    def raise_bad_indices(self) -> None:
         for faults in list(self.unchecked):
             faults.raise_earlier()
 

@@ -9,7 +9,7 @@ from ..core.tensor import Tensor
 from ..core.types import TYPES
 from .backend import Call, Region
 
-DST, SCRATCH, FAULT = -1, -2, -3  # slots; a source's slot is its position
+DST, SCRATCH, BAD_INDEX = -1, -2, -3  # slots; a source's slot is its position
 CONSTANT = -(2**20)  # of an operand that brings its own memory; far off, since fusion shifts slots
 
 

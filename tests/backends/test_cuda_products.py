@@ -135,7 +135,7 @@ def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
     (few,), (pack, many) = tasks("q8_0", 8), tasks("q8_0", 512)
     programs = [
         *(mmvq.program(*tasks(type, 1), target, 16) for type in types),
-        mmvq.program(replace(few, twin=few.a.operand), target, 2),
+        mmvq.program(replace(few, second_a=few.a.operand), target, 2),
         mmq.program(many, target, 2),
         mmq.program(tasks("q4_K", 16)[1], target, 16),
         mmq.pack_program(pack),

@@ -105,7 +105,7 @@ def test_a_fused_product_meets_the_right_elements(k, m, n):
     assert nmse(run_on("cpu-numba", node), np.maximum(b.astype(float) @ a.T + bias, 0) + residual) < F32_ERROR
 
 
-BLOCK_DOTS = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
+VEC_DOTS = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
 
 
 def _masked_attention(queries, size):
@@ -123,10 +123,10 @@ def _masked_attention(queries, size):
         _masked_attention(3, 136),
         *(
             gg.mul_mat(gg.new_tensor(type, [1280, 21]), gg.new_tensor("f32", [1280, 2]))
-            for type in BLOCK_DOTS
+            for type in VEC_DOTS
         ),
     ],
-    ids=["dots", "square", "large", "attention", "few queries", *BLOCK_DOTS],
+    ids=["dots", "square", "large", "attention", "few queries", *VEC_DOTS],
 )
 def test_each_blocking_for_a_gpu(monkeypatch, node):
     device = open_device(need_device("opencl"))

@@ -219,14 +219,14 @@ class MapPrinter(Printer):
         return f"lane_{expr.detail}({total}{f' + {earlier}' if earlier else ''})"
 
 
-class _Finisher(MapPrinter):
+class _EpiloguePrinter(MapPrinter):
     """For a product, which calls it with some of its sums. `begin` is the address of the job's words."""
 
-    def __init__(self, task: Map, is_turned: bool) -> None:
+    def __init__(self, task: Map, is_transposed: bool) -> None:
         Printer.__init__(self, task)
         self._staged, self._streamed = {}, _streamed(task)
         self._place = (
-            "(i0 - first) * pitch + (i1 - top)" if is_turned else "i0 + ((i1 - top) * pitch - first)"
+            "(i0 - first) * pitch + (i1 - top)" if is_transposed else "i0 + ((i1 - top) * pitch - first)"
         )
         for index, name in enumerate(("sums", "pitch", "first", "last", "top", "bottom", "i2", "i3")):
             self.line(f"{name} = load(pointer(begin, 'i64'), {index}, True)")
@@ -265,9 +265,9 @@ def _program(task: Map) -> _Program:
 
 
 @lru_cache(maxsize=4096)
-def finisher(task: Map, is_turned: bool) -> tuple[int, list[int]]:
+def epilogue_function(task: Map, is_transposed: bool) -> tuple[int, list[int]]:
     """The function that stores a product's sums, and the numbers that follow its operands."""
-    printer = _Finisher(task, is_turned)
+    printer = _EpiloguePrinter(task, is_transposed)
     return native(function_of, printer.source()), printer.numbers
 
 

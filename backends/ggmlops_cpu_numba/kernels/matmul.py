@@ -45,10 +45,10 @@ _LEAST_ITEM = 2**19  # elements of `a`
 _ITEMS_PER_THREAD = 8
 _BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
 
-# The arguments: two records, numbers, and after the finisher its own arguments.
+# The arguments: two records, numbers, and after the epilogue its own arguments.
 _A, _B = 0, RECORD
 _K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY = range(2 * RECORD, 2 * RECORD + 7)
-_TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _FINISHER = range(_MULTIPLY + 1, _MULTIPLY + 7)
+_TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _EPILOGUE = range(_MULTIPLY + 1, _MULTIPLY + 7)
 
 
 @inline
@@ -78,11 +78,11 @@ def _block(args: Any, item: int) -> tuple[Matrix, Matrix, int, int, int, int, tu
 
 
 @inline
-def _finish(
+def _run_epilogue(
     args: Any, sums: Address, pitch: int, box: tuple[int, int, int, int], batch: tuple[int, int]
 ) -> None:
     job = (address(sums), pitch, box[0], box[1], box[2], box[3], batch[0], batch[1])
-    call_native(args[_FINISHER], address(args) + 8 * (_FINISHER + 1), spill(job), 0)
+    call_native(args[_EPILOGUE], address(args) + 8 * (_EPILOGUE + 1), spill(job), 0)
 
 
 def _by_tiles(block: int) -> Callable[..., None]:
@@ -123,12 +123,12 @@ def _by_tiles(block: int) -> Callable[..., None]:
                         rows,
                     )
                     if k + depth == args[_K]:
-                        _finish(args, sums, pitch, (left, right, row, row + rows), batch)
+                        _run_epilogue(args, sums, pitch, (left, right, row, row + rows), batch)
 
     return by_tiles
 
 
-def _by_rows(is_turned: bool, block: int) -> Callable[..., None]:
+def _by_rows(is_transposed: bool, block: int) -> Callable[..., None]:
     def by_rows(args: Any, begin: int, end: int) -> None:
         sums = stack("f32", _FEW_SUMS)
         for item in range(begin, end):
@@ -142,8 +142,8 @@ def _by_rows(is_turned: bool, block: int) -> Callable[..., None]:
                     right - left,
                     block,
                 )
-            box = (0, height, left, right) if is_turned else (left, right, 0, height)
-            _finish(args, sums, _FEW_WIDTH, box, batch)
+            box = (0, height, left, right) if is_transposed else (left, right, 0, height)
+            _run_epilogue(args, sums, _FEW_WIDTH, box, batch)
 
     return by_rows
 
@@ -168,12 +168,12 @@ def _routing(task: MatMul, call: Call) -> list[int]:
 def launch(task: MatMul, call: Call) -> Launch:
     (m, n, *batch), k = task.dst.sizes, task.a.sizes[0]
     block, type = task.a.block, task.a.operand.type
-    is_turned = m < n and m <= _FEW_ROWS and block == 1 and not task.routes  # then `b` is read in place
-    a, b, m, n = (task.b, task.a, n, m) if is_turned else (task.a, task.b, m, n)
+    is_transposed = m < n and m <= _FEW_ROWS and block == 1 and not task.routes  # then `b` is read in place
+    a, b, m, n = (task.b, task.a, n, m) if is_transposed else (task.a, task.b, m, n)
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
     if n <= _FEW_ROWS:
-        function, inner = native(_by_rows, is_turned, block), 0
+        function, inner = native(_by_rows, is_transposed, block), 0
         readers = native(mmvq.applier, type) if block > 1 else applier(a), row_stager(b)
         # The rows of `b` after the first should find `a` in the cache.
         span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
@@ -190,8 +190,8 @@ def launch(task: MatMul, call: Call) -> Launch:
         levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
         span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
-    finisher, numbers = map.finisher(task.finishing, is_turned)
+    epilogue, numbers = map.epilogue_function(task.epilogue_or_store, is_transposed)
     args = [*record(a, call, readers[0], task.dst), *record(b, call, readers[1], task.dst)]
-    args += [k, m, n, batch[0], span, band, inner, *_routing(task, call), finisher]
-    args += [address_of(operand.region(call)) for operand in task.finishing.operands] + numbers
+    args += [k, m, n, batch[0], span, band, inner, *_routing(task, call), epilogue]
+    args += [address_of(operand.region(call)) for operand in task.epilogue_or_store.operands] + numbers
     return Launch(function, args, math.ceil(m / span) * math.ceil(n / band) * matrices, work * matrices)

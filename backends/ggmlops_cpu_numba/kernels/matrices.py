@@ -78,7 +78,7 @@ def invoke(function: int, words: tuple[Any, ...]) -> None:
 
 def _layout(tensor: Strided) -> str:
     (columns, step), (_, pitch) = tensor.axes[:2]
-    return "packed" if step == 1 or columns == 1 else "turned" if pitch == 1 else "scattered"
+    return "packed" if step == 1 or columns == 1 else "transposed" if pitch == 1 else "scattered"
 
 
 @inline
@@ -94,7 +94,7 @@ def _ramp(first: int, step: int) -> Lanes:
 def stager(tensor: Strided) -> int:
     """The reader for `stage`."""
     layout, type = _layout(tensor), tensor.operand.type
-    return native(_stage_columns, type) if layout == "turned" else native(_stage_rows, type, layout)
+    return native(_stage_columns, type) if layout == "transposed" else native(_stage_rows, type, layout)
 
 
 @inline
@@ -141,7 +141,7 @@ def _stage_columns(type: str) -> Callable[..., None]:
 def applier(tensor: Strided, skips_zeros: bool = False) -> int:
     """The reader for `apply`. With `skips_zeros`, what a zero in the vector would multiply is not read."""
     layout, type = _layout(tensor), tensor.operand.type
-    if layout == "turned":
+    if layout == "transposed":
         return native(_add_columns, type, skips_zeros)
     return native(_add_dots, type, layout, skips_zeros)
 

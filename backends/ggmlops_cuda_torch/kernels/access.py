@@ -124,14 +124,14 @@ def wait_when_ready(OVERLAPS: tl.constexpr, ready: tl.tensor) -> None:
 
 @jit
 def prefetch_rows(
-    a: tl.tensor, twin: tl.tensor, starts: tl.tensor, length: tl.tensor, LINES: tl.constexpr
+    a: tl.tensor, second_a: tl.tensor, starts: tl.tensor, length: tl.tensor, LINES: tl.constexpr
 ) -> None:
     """Their first lines go to the L2 cache, which all kernels share: it is safe before `wait_for_turn`."""
     line: tl.constexpr = 8 * 128 // a.dtype.element_ty.primitive_bitwidth
     places = starts + tl.minimum(tl.arange(0, LINES)[:, None] * line, length - 1)
     _prefetch(a + places)
-    if twin is not None:
-        _prefetch(twin + places)
+    if second_a is not None:
+        _prefetch(second_a + places)
 
 
 @jit

@@ -9,7 +9,7 @@ import numpy as np
 from ggmlops.codegen.expr import INDEX, Expr
 from ggmlops.codegen.functions import PRIMITIVES
 from ggmlops.codegen.map import Map
-from ggmlops.codegen.matmul import PRODUCT, TWIN_PRODUCT
+from ggmlops.codegen.matmul import PRODUCT, SECOND_PRODUCT
 from ggmlops.codegen.printer import OPERATORS, Printer
 
 _VALUES = {"float": "float", "int": "Index", "bool": "bool"}
@@ -91,7 +91,7 @@ class _Printer(Printer):
 def epilogue(task: Map) -> Epilogue:
     printer = _Printer(task)
     for expr, name in zip(
-        (PRODUCT, TWIN_PRODUCT, *INDEX), ("sum", "twin", "i0", "i1", "i2", "i3"), strict=False
+        (PRODUCT, SECOND_PRODUCT, *INDEX), ("sum", "second_sum", "i0", "i1", "i2", "i3"), strict=False
     ):
         printer.bind(expr, name)
     printer.row()
@@ -103,7 +103,7 @@ def epilogue(task: Map) -> Epilogue:
         f"    i64 numbers[{len(printer.numbers) + 1}];",
         "};",
         "__device__ inline auto epilogue(",
-        "    const Operands& operands, float sum, float twin, Index i0, Index i1, Index i2, Index i3",
+        "    const Operands& operands, float sum, float second_sum, Index i0, Index i1, Index i2, Index i3",
         ") {",
         *(f"    {type}* {name} = operands.{name};" for name, type in pointers),
         *printer.lines,

@@ -1,4 +1,4 @@
-"""Between images and patches of few taps in one pass: a tile is turned on its way through shared memory."""
+"""Between images and patches of few taps in one pass: a tile is transposed through shared memory."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ggmlops.codegen.strided import Strided
 from ggmlops.lowering import im2col
 from ggmlops.runtime.task import Task
 
-from .map_tiles import CYCLE, PLACE, Paired, Periodic, Turned
+from .map_tiles import CYCLE, PLACE, Paired, Periodic, Transposing
 
 _LONG_RUN = 8  # taps along a row, from which patches need no turning
 _WORTH_A_KERNEL = 2**19  # elements, from which a kernel is compiled for the very taps
@@ -39,7 +39,7 @@ def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Ta
         image, rows = image.bits, rows.bits
     if rows.operand.size < _WORTH_A_KERNEL:
         value = _pixel(image, window, positions, _digits(COLUMN, [*map(arg, counts)]))
-        return [Turned(rows.sizes, rows.store(INDEX, value))]
+        return [Transposing(rows.sizes, rows.store(INDEX, value))]
     inner = counts[: 2 if math.prod(counts[:2]) <= _LONGEST_PERIOD else 1]
     place = [*_digits(PLACE, inner[:-1]), *_digits(CYCLE, [*map(arg, counts[len(inner) :])])]
     value = _pixel(image, window, positions, place)
@@ -82,7 +82,7 @@ def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list
     )
     lines = min(_LOADS_HELD // len(total.loads), _BAND, image.sizes[1])
     if rank != 2 or lines < 2 or total.has_loops or total.elements < _WORTH_A_KERNEL:
-        return [Turned(total.sizes, *total.stores)]
+        return [Transposing(total.sizes, *total.stores)]
     x, channel, y, batch = INDEX[:4]
     pixel = [x, y, channel, batch]
     store = image.store(
@@ -90,4 +90,4 @@ def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list
     )
     width, channels, height, images = total.sizes
     stores = [restated([store], {y: y * lines + k})[0] for k in range(lines)]
-    return [Turned((width, channels, -(-height // lines), images), *stores)]
+    return [Transposing((width, channels, -(-height // lines), images), *stores)]

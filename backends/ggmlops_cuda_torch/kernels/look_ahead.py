@@ -27,7 +27,7 @@ def look_ahead(launches: Sequence[tuple[Task, Call]], copies: Sequence[Copy]) ->
     stream: list[tuple[int, int, int]] = []  # a launch, and the address and the bytes of its weights
     for index, (task, call) in enumerate(launches):
         if isinstance(task, BlockProduct) and not task.routes:
-            matrices = [each for each in (task.a.operand, task.twin) if each]
+            matrices = [each for each in (task.a.operand, task.second_a) if each]
             if not any(id(each.region(call).buffer) in written for each in matrices):
                 tasks[index] = replace(task, is_constant=True)
                 stream += [

@@ -9,13 +9,13 @@ from typing import Any
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr, arg
 from ggmlops.codegen.functions import PRIMITIVES
 from ggmlops.codegen.map import Map
-from ggmlops.codegen.matmul import PRODUCT, TWIN_PRODUCT, MatMul
+from ggmlops.codegen.matmul import PRODUCT, SECOND_PRODUCT, MatMul
 from ggmlops.codegen.printer import OPERATORS, Printer
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, jit_source, typed
 from . import access
-from .map_tiles import Ored, Paired, Tile, Turned, choose_tile, fill
+from .map_tiles import Ored, Paired, Tile, Transposing, choose_tile, fill
 
 _LOADS_IN_FLIGHT = 8
 _WORTH_A_KERNEL = 2**20
@@ -116,11 +116,11 @@ class MapPrinter(Printer):
             if load.free <= indices:
                 self.emit(load)
 
-    def finish(self) -> str:
+    def epilogue(self) -> str:
         """The source of a function that a product calls with each tile of its sums."""
         given = {
             PRODUCT: "total",
-            TWIN_PRODUCT: "twin",
+            SECOND_PRODUCT: "second_total",
             COLUMN: "i0",
             ROW: "row",
             INDEX[2]: "i2",
@@ -151,7 +151,7 @@ class MapPrinter(Printer):
     def _below(self, index: str, limit: str, is_certain: bool) -> str:
         """A large task that is brief, or loads one by one, is worth a kernel that tests no edge."""
         task, tile = self.task, self._tile
-        is_costly = tile.singly or tile.brief or task.transposed or isinstance(task, Turned)
+        is_costly = tile.singly or tile.brief or task.transposed or isinstance(task, Transposing)
         if is_certain and is_costly and task.elements >= _WORTH_A_KERNEL:
             return f"tl.full({index}.shape, 1, tl.int1)"
         return f"{index} < {limit}"
@@ -220,12 +220,12 @@ class MapPrinter(Printer):
 
     def _place(self, expr: Expr, address: str) -> str:
         pointer, offset = self.pointer(expr.detail.operand), expr.args[0]
-        is_turned = isinstance(self.task, Turned) and expr.op == "load" and ROW in offset.free
-        if not (is_turned or (self._tile.singly and COLUMN in offset.free)):
+        is_transposed = isinstance(self.task, Transposing) and expr.op == "load" and ROW in offset.free
+        if not (is_transposed or (self._tile.singly and COLUMN in offset.free)):
             return f"{pointer} + {address}"
         *shared, address = map(self.emit, _steps(offset))  # a row's pointer then serves many loads
         pointer = " + ".join([pointer, *shared])
-        return f"one_each({pointer}, {address}, {'2, 1' if is_turned else '1, 2'})"
+        return f"one_each({pointer}, {address}, {'2, 1' if is_transposed else '1, 2'})"
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
         place, mask = self._place(expr, address), self._mask(expr, when)
@@ -329,8 +329,8 @@ def function(
     return jitted, (*(typed(operand, call) for operand in task.operands), *numbers)
 
 
-def finishing(product: MatMul, tile: Tile, call: Call) -> tuple[Any, tuple[Any, ...]]:
-    return function(product.finishing, tile, call, MapPrinter.finish)
+def epilogue_function(product: MatMul, tile: Tile, call: Call) -> tuple[Any, tuple[Any, ...]]:
+    return function(product.epilogue_or_store, tile, call, MapPrinter.epilogue)
 
 
 def launch(

@@ -25,14 +25,14 @@ class Tile(NamedTuple):
     registers: int | None = None  # for a thread; left to itself, the assembler saves them by loading late
 
 
-class Turned(Map):
+class Transposing(Map):
     """A Map whose loads lie closest together from row to row."""
 
 
 CYCLE, PLACE = variable("int", COLUMN), variable("int", COLUMN)
 
 
-class Periodic(Turned):
+class Periodic(Transposing):
     """Its formulas may use CYCLE and PLACE: the quotient and the remainder of the column by `period`."""
 
     def __init__(self, sizes: Sequence[int], *stores: Expr, period: int) -> None:
@@ -41,7 +41,7 @@ class Periodic(Turned):
 
 
 class Paired(Map):
-    """A Map in which each store of the second half goes right after its twin of the first half."""
+    """A Map in which each store of the second half goes right after its partner of the first half."""
 
 
 class Ored(Map):
@@ -105,7 +105,7 @@ def choose_tile(task: Map, on_gpu: bool = True) -> Tile:
         return tile._replace(brief=task.elements <= _BRIEF_REDUCTION and width <= tile.columns)
     if task.has_loops and len(task.stores) >= _MANY_STORES:
         return Tile(1, 32, 1)  # an element for each thread, whose registers it fills
-    if isinstance(task, Turned):
+    if isinstance(task, Transposing):
         return Tile(16, 16, 8, registers=128) if len(task.loads) > 1 else Tile(32, 32)
     if task.transposed:
         return Tile(32, 32, registers=128) if len(task.transposed) >= _MANY_TAPS else Tile(64, 64)

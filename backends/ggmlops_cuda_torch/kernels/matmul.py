@@ -72,9 +72,9 @@ def choose_tile(task: MatMul) -> Tile:
 
 @jit
 def _product(
-    b: tl.tensor, a: tl.tensor, twin: tl.tensor, DECODE: tl.constexpr,
+    b: tl.tensor, a: tl.tensor, second_a: tl.tensor, DECODE: tl.constexpr,
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
-    finish_args: tl.tuple, routes: tl.tuple, FINISH: tl.constexpr, IS_ROUTED: tl.constexpr,
+    epilogue_args: tl.tuple, routes: tl.tuple, EPILOGUE: tl.constexpr, IS_ROUTED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
     LINES: tl.constexpr, EVICT: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -93,11 +93,11 @@ def _product(
 
     rows = head // heads_per_a * a_steps[2] + image // images_per_a * a_steps[3] + ms * a_steps[1]
     if OVERLAPS and LINES > 0 and not IS_ROUTED:
-        prefetch_rows(a, twin, tl.where(ms < m, rows, 0), k, LINES)
-    if DECODE is None:  # or else `a` and `twin` are its arguments
+        prefetch_rows(a, second_a, tl.where(ms < m, rows, 0), k, LINES)
+    if DECODE is None:  # or else `a` and `second_a` are its arguments
         a += rows + ks[:, None] * a_steps[0]
-        if twin is not None:  # with one column
-            twin += rows + ks[:, None] * a_steps[0]
+        if second_a is not None:  # with one column
+            second_a += rows + ks[:, None] * a_steps[0]
     b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
     wait_for_turn(OVERLAPS)
     if IS_ROUTED:
@@ -111,7 +111,7 @@ def _product(
         else:
             rows += offset
     total = tl.zeros((TILE_K if TILE_N == 1 else TILE_N, TILE_M), tl.float32)
-    twin_total = total
+    second_total = total
     for start in range(0, k, TILE_K):
         in_k = (ks < k - start) | WHOLE_K
         if DECODE is None:
@@ -126,19 +126,19 @@ def _product(
             total = tl.dot(from_b * 0.5, from_a * 0.5, total, input_precision=METHOD)
         else:
             total = tl.dot(from_b, from_a, total, input_precision=METHOD)
-        if twin is not None:
+        if second_a is not None:
             if DECODE is None:
-                from_twin = converted(tl.load(twin, in_k[:, None] & (ms < m), other=0), OPERAND)
-                twin += tl.cast(a_steps[0], INT) * TILE_K
+                from_second_a = converted(tl.load(second_a, in_k[:, None] & (ms < m), other=0), OPERAND)
+                second_a += tl.cast(a_steps[0], INT) * TILE_K
             else:
-                from_twin = DECODE(start + ks[:, None], 0, rows, in_k[:, None], ms < m, *twin)
-            twin_total = tl.fma(from_twin, tl.reshape(from_b, (TILE_K, 1)), twin_total)
+                from_second_a = DECODE(start + ks[:, None], 0, rows, in_k[:, None], ms < m, *second_a)
+            second_total = tl.fma(from_second_a, tl.reshape(from_b, (TILE_K, 1)), second_total)
         b += tl.cast(b_steps[0], INT) * TILE_K
     if TILE_N == 1:
-        total, twin_total = tl.sum(total, 0)[None, :], tl.sum(twin_total, 0)[None, :]
+        total, second_total = tl.sum(total, 0)[None, :], tl.sum(second_total, 0)[None, :]
     elif METHOD == "bf16x6":
         total *= 4
-    FINISH(total, twin_total, ms, ns, head, image, ms < m, ns < n, *finish_args)
+    EPILOGUE(total, second_total, ms, ns, head, image, ms < m, ns < n, *epilogue_args)
 
 
 def _weights(task: MatMul, operand: Operand | None, call: Call) -> tuple[Any, Any]:
@@ -156,15 +156,15 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     k, _, a_heads, a_images = task.a.sizes
     b = typed(task.b.operand, call)
     decode, a = _weights(task, task.a.operand, call)
-    _, twin = _weights(task, task.twin, call)
+    _, second_a = _weights(task, task.second_a, call)
     numbers = (
         (m, k),
         hidden(n, heads, heads // a_heads, images // a_images),
         *(each.moves for each in (task.a, task.b)),
     )
-    finish, finish_args = map.finishing(task, map_tiles.Tile(tile.n, tile.m), call)
+    epilogue, epilogue_args = map.epilogue_function(task, map_tiles.Tile(tile.n, tile.m), call)
     options = {
-        "FINISH": finish,
+        "EPILOGUE": epilogue,
         "IS_ROUTED": task.routes is not None,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
@@ -181,6 +181,6 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     return KernelLaunch(
         _product,
         (programs,),
-        [b, a, twin, decode, *numbers, finish_args, arguments(task, call)],
+        [b, a, second_a, decode, *numbers, epilogue_args, arguments(task, call)],
         options,
     )

@@ -1,6 +1,6 @@
 // A quantised matrix times up to eight columns, which one `mma` takes at once.
 //
-// A block does TILES tiles of 16 rows, or with a twin one tile of each matrix. Its WARPS warps take the chunks
+// A block does TILES tiles of 16 rows, or with two matrices one tile of each. Its WARPS warps take the chunks
 // in turns, each with STAGES of them on their way, and meet only to add up their sums. A warp rounds its own
 // chunk of the activations to f16, so no launch has to prepare them.
 
@@ -8,7 +8,7 @@ constexpr int COLUMN_BYTES = 2 * CHUNK + 64;  // two neighbouring columns then l
 constexpr int STAGE_BYTES = TILES * TILE_BYTES;
 constexpr int WARP_BYTES = STAGES * STAGE_BYTES + COLUMNS * COLUMN_BYTES;
 constexpr bool EARLY_X = COLUMNS <= 4;  // the next chunk's activations have registers to wait in
-constexpr int ROWS = HAS_TWIN ? 16 : 16 * TILES;
+constexpr int ROWS = IS_PAIRED ? 16 : 16 * TILES;
 static_assert(WARPS * WARP_BYTES == SHARED_BYTES);
 
 // This lane's eight elements of a chunk of each column.
@@ -60,7 +60,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void kernel(Product 
     Tile tiles[TILES];
 #pragma unroll
     for (int i = 0; i < TILES; i++)
-        tiles[i] = Tile(p, (HAS_TWIN && i ? p.twin : p.a) + matrix.a_offset, HAS_TWIN ? top : top + 16 * i);
+        tiles[i] = Tile(p, (IS_PAIRED && i ? p.second_a : p.a) + matrix.a_offset,
+                        IS_PAIRED ? top : top + 16 * i);
     auto start = [&](int chunk, int stage) {
         if (chunk < chunks)
 #pragma unroll
@@ -124,7 +125,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, BLOCKS) void kernel(Product 
             return checked(sum * Type::UNIT, p, matrix, a, row, column);
         };
         int place = column * 16 * TILES + i % ROWS;
-        float twin_sum = HAS_TWIN ? total(p.twin, place + 16) : 0;
-        epilogue(operands, total(p.a, place), twin_sum, row, column, matrix.head, matrix.image)();
+        float second_sum = IS_PAIRED ? total(p.second_a, place + 16) : 0;
+        epilogue(operands, total(p.a, place), second_sum, row, column, matrix.head, matrix.image)();
     }
 }

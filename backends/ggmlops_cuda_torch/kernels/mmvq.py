@@ -26,7 +26,7 @@ def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int, columns: int) -> 
     """Where there are rows enough, a warp takes more of them and more chunks, which spreads its set-up."""
     m, _, *matrices = task.dst.sizes
     bands = triton.cdiv(m, 16) * math.prod(matrices) / gpu.multiprocessors
-    tiles = 2 if task.twin or (columns > 2 and bands > 1.5) else 1
+    tiles = 2 if task.second_a or (columns > 2 and bands > 1.5) else 1
     warps = min(triton.cdiv(task.a.sizes[0], CHUNK), 4 if bands > 4 else 8)
     tile = Tile(warps, tiles, 2, 3 if (warps, tiles, columns) == (8, 1, 1) and task.a.sizes[0] <= 4096 else 1)
     while _shared_bytes(tile, tile_bytes, columns) > gpu.shared_bytes:
@@ -46,9 +46,9 @@ def program(task: BlockProduct, gpu: Gpu, align: int) -> Program:
         "STAGES": tile.stages,
         "BLOCKS": tile.blocks,
         "COLUMNS": columns,
-        "HAS_TWIN": task.twin is not None,
+        "IS_PAIRED": task.second_a is not None,
         "SHARED_BYTES": shared_bytes,
     }
-    blocks = triton.cdiv(m, 16 if task.twin else 16 * tile.tiles) * math.prod(matrices)
+    blocks = triton.cdiv(m, 16 if task.second_a else 16 * tile.tiles) * math.prod(matrices)
     source = weights.source(task, align, constants, text_of("mmvq.cu"))
     return Program(source, blocks, 32 * tile.warps, shared_bytes)

@@ -7,7 +7,7 @@
 // As `Product` in weights.py. The steps of `a` are in bytes, and those of `b` in floats.
 struct Product {
     const u8* a;
-    const u8* twin;
+    const u8* second_a;
     const float* b;
     const u32* codebook;
     const int* routes;

@@ -14,7 +14,7 @@ from . import nvrtc
 from .epilogue import epilogue
 from .nvrtc import Program, source_of, text_of
 
-_POINTERS = ("a", "twin", "b", "codebook", "routes", "packed", "restoring")
+_POINTERS = ("a", "second_a", "b", "codebook", "routes", "packed", "restoring")
 _INTEGERS = (
     "k",
     "m",
@@ -50,7 +50,7 @@ def address(operand: Operand, call: Call) -> int:
 def alignment(task: BlockProduct, call: Call) -> int:
     """Of the start of every row of weights, up to 16 bytes."""
     steps = [*task.a.moves[1:], task.routes.step if task.routes else 0]
-    starts = [address(each, call) for each in (task.a.operand, task.twin) if each]
+    starts = [address(each, call) for each in (task.a.operand, task.second_a) if each]
     return math.gcd(16, *starts, *(step * TYPES[task.a.operand.type].size for step in steps))
 
 
@@ -75,7 +75,7 @@ def source(task: BlockProduct, align: int, constants: Mapping[str, int], *kernel
         text_of("formats.cuh"),
         f"using Type = {task.a.operand.type};",
         text_of("weights.cuh"),
-        epilogue(task.finishing).source,
+        epilogue(task.epilogue_or_store).source,
         *kernel,
     )
 
@@ -87,7 +87,7 @@ def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
     m, n, heads, images = task.dst.sizes
     product = Product(
         a=address(a.operand, call),
-        twin=task.twin and address(task.twin, call),
+        second_a=task.second_a and address(task.second_a, call),
         b=address(task.b.operand, call),
         a_steps=tuple(step * size for step in a.moves[2:]),
         b_steps=task.b.moves[1:],
@@ -114,6 +114,8 @@ def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
         product.packed = address(task.pack.packed.operand, call)
         product.packed_columns = task.pack.b.sizes[1]
         product.restoring = address(task.pack.restoring.operand, call)
-    words = [address(each, call) for each in task.finishing.operands] + epilogue(task.finishing).numbers
+    words = [address(each, call) for each in task.epilogue_or_store.operands] + epilogue(
+        task.epilogue_or_store
+    ).numbers
     memory = [each.region(call).buffer for each in task.operands]
     return nvrtc.Launch(program, [product, (ctypes.c_int64 * len(words))(*words)], memory)
