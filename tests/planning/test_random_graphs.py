@@ -22,7 +22,7 @@ from ggmlops.planning import executable
 from ggmlops.runtime.backend import Backend, Device, Verdict
 from ggmlops.runtime.discovery import open_device
 from ggmlops.runtime.store import Store
-from support import INTERPRETER
+from support import INTERPRETER, need_device
 
 N = 4
 SEEDS = {"cpu-numba": 4, INTERPRETER: 2}  # few, since each new fused chain is a compile
@@ -220,3 +220,8 @@ def test_rounding_passes_and_faults_do_not():
     assert caught(range(20), scaled(1 + 2**-22, slice(None))) == 0
     assert caught(range(20), scaled(1.001, slice(None))) >= 0.8
     assert caught(range(20), scaled(0, slice(-1, None))) >= 0.9
+
+
+def test_a_graph_with_one_row_in_many_planes():
+    """A loop over that row would store to one place, which crashes Intel's compiler."""
+    assert random_graphs.check(816, need_device("sycl-dpctl"))["fused"]

@@ -79,7 +79,7 @@ class MapPrinter(Printer):
         if self._goes_down:
             self.line(_UNROLL)
         rows = "for (index i1 = top; i1 < bottom; i1++) {"
-        is_one_row = task.reduces_rows or (self._stands_still(0) and self._stands_still(1))
+        is_one_row = task.reduces_rows or self._stands_still(1)
         with self.block("{ index i1 = top;" if is_one_row else rows, "}"):
             self.bind(ROW, "i1")
             self.row()
@@ -87,7 +87,7 @@ class MapPrinter(Printer):
     def _stands_still(self, axis: int) -> bool:
         """Whether an axis has one position, which a store's address leaves out. It must then have no loop.
 
-        Intel's compiler crashes when it makes vectors of a loop that calls `exp` and stores to one place.
+        Intel's compiler crashes on vectors of a loop that calls `exp` or `sin` and stores to one place.
         """
         is_left_out = any(INDEX[axis] not in store.args[0].free for store in self.task.stores)
         return self.task.sizes[axis] == 1 and is_left_out and not self._tuning.is_gpu
