@@ -17,6 +17,8 @@ from numba.extending import get_cython_function_address
 from ggmlops.runtime.cache import cached, fingerprint
 from ggmlops_clc.kernels.program import ENTRY
 
+from .worker import Worker
+
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183  # OpenCL's CL_PROGRAM_*
 _EXECUTABLE, _OPENCL = 2, 1  # sycl::bundle_state and sycl::backend
 
@@ -51,7 +53,8 @@ _make_program = ctypes.PYFUNCTYPE(py_object, _P)(
 class Compiler:
     """Kernels for one device, in a context that holds it alone. They last as long as the process."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, device_index: int) -> None:
+        self._worker = Worker(device_index)
         (device,) = context.get_devices()
         self._sycl_context, self._context = context, _native_context(context.addressof_ref())
         self._device = c_void_p(_native_device(device.addressof_ref()))
@@ -70,18 +73,25 @@ class Compiler:
         return self._kernels[source]
 
     def _compile(self, source: str) -> bytes:
-        program, size = self._built(_from_source, byref(c_char_p(source.encode())), None), c_size_t()
+        if isinstance(answer := self._worker.binary(source), str):
+            raise SyclProgramCompilationError(answer)
+        return answer
+
+    def compile_here(self, source: str, options: str) -> bytes:
+        """Only the worker calls this."""
+        program = self._built(_from_source, byref(c_char_p(source.encode())), None, options=options)
+        size = c_size_t()
         _check(_info(program, _BINARY_SIZES, ctypes.sizeof(size), byref(size), None))
         binary = ctypes.create_string_buffer(size.value)
         _check(_info(program, _BINARIES, ctypes.sizeof(_P), byref(ctypes.cast(binary, _P)), None))
         _release(program)
         return binary.raw
 
-    def _built(self, create: Any, *arguments: Any) -> int:
+    def _built(self, create: Any, *arguments: Any, options: str = "") -> int:
         status = c_int32()
         program: int = create(self._context, 1, *arguments, status)
         _check(status.value)
-        if failure := _build(program, 1, byref(self._device), None, None, None):
+        if failure := _build(program, 1, byref(self._device), options.encode() or None, None, None):
             size = c_size_t()
             _build_info(program, self._device, _BUILD_LOG, 0, None, byref(size))
             log = ctypes.create_string_buffer(size.value)

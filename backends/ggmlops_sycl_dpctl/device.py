@@ -71,7 +71,7 @@ class SyclDevice(Device):
         with self._failures():
             context = dpctl.SyclContext([device])
             self._queue = dpctl.SyclQueue(context, device, property="in_order")
-        self._compiler = Compiler(context)
+        self._compiler = Compiler(context, int(info.which))
 
     def allocate(self, nbytes: int) -> Any:
         with self._failures():

@@ -17,7 +17,7 @@ from ggmlops.core.graph import in_order
 from ggmlops.planning.arena import Block, lay_out
 from ggmlops.runtime.discovery import open_device
 from plugin_backend import Plugin, right
-from support import INTERPRETER, backend_of, need_module, python
+from support import INTERPRETER, backend_of, need_device, need_module, python
 
 CHILDREN = """
 import multiprocessing, sys, threading
@@ -260,3 +260,18 @@ def test_triton_is_not_handed_a_library_that_is_cut_short(tmp_path, monkeypatch)
         files.put_group("group", {"a.so": files.put(data, "a.so")})
         assert bool(files.get_file("a.so")) == bool(files.get_group("group")) == is_whole
     assert type(triton_cache.get_cache_manager("00")) is triton_cache.FileCacheManager
+
+
+CRASHING_COMPILER = """
+import numpy as np, ggmlops as gg
+from ggmlops_clc.kernels.map import MapPrinter
+
+MapPrinter._stands_still = lambda *_: False  # which writes the loop that Intel's optimiser dies on
+print(*gg.compute(gg.tanh(gg.pad(gg.tensor(np.ones((3, 1))), 0, 1)), device="sycl-dpctl").ravel().round(4))
+"""
+
+
+def test_a_crash_of_the_compiler_does_not_reach_the_user(tmp_path):
+    need_device("sycl-dpctl")
+    done = python("-c", CRASHING_COMPILER, GGMLOPS_CACHE=str(tmp_path))
+    assert (done.returncode, done.stdout) == (0, "0.7616 0.7616 0.7616 0.0\n"), done.stderr

@@ -222,6 +222,13 @@ def test_rounding_passes_and_faults_do_not():
     assert caught(range(20), scaled(0, slice(-1, None))) >= 0.9
 
 
-def test_a_graph_with_one_row_in_many_planes():
-    """A loop over that row would store to one place, which crashes Intel's compiler."""
-    assert random_graphs.check(816, need_device("sycl-dpctl"))["fused"]
+def test_no_loop_stores_to_one_place(monkeypatch, tmp_path):
+    """Intel's optimiser dies on such a loop, over one column or over one row."""
+    compiler = open_device(device := need_device("sycl-dpctl"))._compiler
+    ask = compiler._worker._ask
+    monkeypatch.setenv("GGMLOPS_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "_kernels", {})
+    monkeypatch.setattr(compiler._worker, "_ask", lambda *args: ask(*args) or pytest.fail("it crashed"))
+    column = gg.tanh(gg.pad(gg.tensor(np.ones((3, 1))), 0, 1))
+    np.testing.assert_allclose(gg.compute(column, device=device).ravel(), np.tanh([1, 1, 1, 0]), rtol=1e-6)
+    assert random_graphs.check(816, device)["fused"]
