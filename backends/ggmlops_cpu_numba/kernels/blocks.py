@@ -28,6 +28,7 @@ class Format(NamedTuple):
     """`units` decodes one block, or two if they have 32 elements."""
 
     units: Callable[[Bytes, Bytes], Iterator[Unit]]
+    largest: int  # size of a code, less the zero
     zero: int = 0
     has_offsets: bool = False
     group: int = GROUP  # elements that share a scale
@@ -82,14 +83,14 @@ def _q6_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
 
 
 FORMATS = {
-    "q8_0": Format(_q8_0, 128),
-    "q4_0": Format(partial(_nibbles, has_offsets=False, has_fifth=False), 8),
-    "q5_0": Format(partial(_nibbles, has_offsets=False, has_fifth=True), 16),
-    "q4_1": Format(partial(_nibbles, has_offsets=True, has_fifth=False), has_offsets=True),
-    "q5_1": Format(partial(_nibbles, has_offsets=True, has_fifth=True), has_offsets=True),
-    "q4_K": Format(partial(_k_nibbles, has_fifth=False), has_offsets=True),
-    "q5_K": Format(partial(_k_nibbles, has_fifth=True), has_offsets=True),
-    "q6_K": Format(_q6_K, 32, group=16),
+    "q8_0": Format(_q8_0, 128, zero=128),
+    "q4_0": Format(partial(_nibbles, has_offsets=False, has_fifth=False), 8, zero=8),
+    "q5_0": Format(partial(_nibbles, has_offsets=False, has_fifth=True), 16, zero=16),
+    "q4_1": Format(partial(_nibbles, has_offsets=True, has_fifth=False), 15, has_offsets=True),
+    "q5_1": Format(partial(_nibbles, has_offsets=True, has_fifth=True), 31, has_offsets=True),
+    "q4_K": Format(partial(_k_nibbles, has_fifth=False), 15, has_offsets=True),
+    "q5_K": Format(partial(_k_nibbles, has_fifth=True), 31, has_offsets=True),
+    "q6_K": Format(_q6_K, 32, zero=32, group=16),
 }
 
 

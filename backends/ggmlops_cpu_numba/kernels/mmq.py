@@ -18,7 +18,7 @@ from .mmvq import step_sizes
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, I64, LANES, builtin, ramp, wide
 from .tiles import ROWS
-from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
+from .vectors import I8, SATURATES, Bytes, Vec, byte_dots, several_byte_dots, signed_dots
 
 DEPTH = 768  # whole blocks of every type
 WIDEST = 576 if has("avx512f") else 192
@@ -126,14 +126,20 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
         dots = {(tile, column): extras[tile].load(I32, LANES) for tile, column in pairs}
         if has_signed_dots(type):
             dots = {pair: start.filled(0) for pair, start in dots.items()}
-        for word in range(format.group // 4):
+        together = format.group // 4 if SATURATES and not has_signed_dots(type) else 1  # words
+        for early in range(0, format.group // 4, together):
             for tile, column in pairs:
-                four = words.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES]
-                weights = codes[tile].load(I32, LANES, word * _VECTOR)
+                operands = [
+                    (
+                        words.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES],
+                        codes[tile].load(I32, LANES, word * _VECTOR),
+                    )
+                    for word in range(early, early + together)
+                ]
                 if has_signed_dots(type):
-                    dots[tile, column] = signed_dots(dots[tile, column], weights, four)
+                    dots[tile, column] = signed_dots(dots[tile, column], *operands[0][::-1])
                 else:
-                    dots[tile, column] = byte_dots(dots[tile, column], four, weights)
+                    dots[tile, column] = several_byte_dots(dots[tile, column], operands, format.largest)
         for tile, column in pairs:
             scale, weight = (
                 floats.load(F32, 1, 4 * _GROUPS * (2 * column + part))[[0] * LANES] for part in range(2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -13,6 +14,7 @@ from .halves import widen
 from .simd import BIT, F32, I16, I32, I64, float_intrinsic, llvm_call
 
 I8 = ir.IntType(8)
+_SHORTS = ir.VectorType(I16, 16)
 SATURATES = has("avx2") and not has("avx512vnni")  # see `byte_dots`
 Operand = Any  # a Vec, a number for every lane, or a list with a number for each
 
@@ -123,14 +125,33 @@ def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     if not has("avx2"):
         products = unsigned.view(I8).cast("zext", I32) * signed.view(I8).cast("sext", I32)
         return sum((products[range(first, 64, 4)] for first in range(4)), total)
-    halves, shorts = [], ir.VectorType(I16, 16)
+    return _widened(total, _pair_sums(unsigned, signed))
+
+
+def several_byte_dots(total: Vec, operands: Sequence[tuple[Vec, Vec]], largest: int) -> Vec:
+    """`byte_dots` of each pair, whose signed bytes are at most that large. Small ones add up in 16 bits."""
+    if not SATURATES:
+        return reduce(lambda so_far, pair: byte_dots(so_far, *pair), operands, total)
+    together = 2**15 // (2 * 255 * largest)
+    for first in range(0, len(operands), together):
+        sums = [_pair_sums(*pair) for pair in operands[first : first + together]]
+        total = _widened(total, [reduce(Vec.__add__, half) for half in zip(*sums, strict=True)])
+    return total
+
+
+def _pair_sums(unsigned: Vec, signed: Vec) -> list[Vec]:
+    """Each half's sums of two neighbouring products, in 16 bits."""
+    halves = []
     for lanes in (range(8), range(8, 16)):
         operands = (each[lanes].view(I8).value for each in (unsigned, signed))
-        pairs = llvm_call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, *operands)
-        halves.append(
-            total.made(llvm_call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, shorts(1)))
-        )
-    return total + halves[0].joined(halves[1])
+        halves.append(signed.made(llvm_call(signed.builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *operands)))
+    return halves
+
+
+def _widened(total: Vec, halves: Sequence[Vec]) -> Vec:
+    name, shape = "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8)
+    low, high = (total.made(llvm_call(total.builder, name, shape, x.value, _SHORTS(1))) for x in halves)
+    return total + low.joined(high)
 
 
 def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
