@@ -19,12 +19,15 @@ from llama_model import Conversation, Llama
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
-BENCH_PROMPT, BENCH_TOKENS, BENCH_RUNS = 512, 128, 5
+BENCH_PROMPT = 512
+BENCH_TOKENS = 128
+BENCH_RUNS = 5
 
 
 def load(model: str, type: str = "q8_0") -> Llama:
     """A GGUF file; or a checkpoint's folder or hub name, which is first written as one in this folder."""
-    path, type = Path(model), type.lower()
+    path = Path(model)
+    type = type.lower()
     if not (path.is_file() or path.suffix.lower() == ".gguf"):
         path = Path(f"{path.resolve().name}-{type}.gguf")
         if not path.exists():
@@ -73,7 +76,8 @@ def bench(model: Llama, capacity: int | None, **plan_options: Any) -> dict[str, 
     tokens = np.random.default_rng(0).integers(model["token_embd.weight"].ne[1], size=BENCH_PROMPT).tolist()
 
     def rate(pieces: Sequence[Sequence[int]]) -> float:
-        conversation.length, start = 0, time.perf_counter()
+        conversation.length = 0
+        start = time.perf_counter()
         for piece in pieces:
             conversation.feed(piece)
         return conversation.length / (time.perf_counter() - start)

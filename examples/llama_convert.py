@@ -79,10 +79,8 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         raise ValueError(
             f"its pre-tokenizer is none of {', '.join(known.values())}; llama.cpp's own converter has more"
         )
-    tokens, added = (
-        [tokenizer.id_to_token(number) for number in range(size)],
-        tokenizer.get_added_tokens_decoder(),
-    )
+    tokens = [tokenizer.id_to_token(number) for number in range(size)]
+    added = tokenizer.get_added_tokens_decoder()
     types = [gguf.TokenType.NORMAL if token else gguf.TokenType.UNUSED for token in tokens]
     for number, token in added.items():
         types[number] = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED

@@ -144,8 +144,11 @@ class Conversation:
     def __init__(
         self, model: Llama, capacity: int, every_position: bool = False, **plan_options: Any
     ) -> None:
-        self.capacity, self.length = capacity, 0
-        self._model, self._every_position, self._plan_options = model, every_position, plan_options
+        self.capacity = capacity
+        self.length = 0
+        self._model = model
+        self._every_position = every_position
+        self._plan_options = plan_options
         self._rows = rows = -(-capacity // SHORT) * SHORT
         self._caches = [
             [

@@ -97,7 +97,8 @@ class Vocabulary:
         merges = [tuple(merge.split(" ")) for merge in self._entry("merges")]
         whole_words = splitter == "llama-bpe"
         tokenizer = Tokenizer(models.BPE(numbers, merges, unk_token=_NO_TOKEN, ignore_merges=whole_words))
-        tokenizer.pre_tokenizer, tokenizer.decoder = splitters[splitter], decoders.ByteLevel()
+        tokenizer.pre_tokenizer = splitters[splitter]
+        tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
     def _of_pieces(self, numbers: dict[str, int]) -> Tokenizer:

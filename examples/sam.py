@@ -75,7 +75,8 @@ def point(text: str) -> tuple[float, float]:
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, some_points = parser.add_argument, dict[str, Any](type=point, action="append", metavar="X,Y")
+    add = parser.add_argument
+    some_points = dict[str, Any](type=point, action="append", metavar="X,Y")
     add("image", nargs="?", type=Path, metavar="IMAGE")
     add("--point", **some_points, default=[], help="a pixel on the object; repeat it for several")
     add("--exclude", **some_points, default=[], help="a pixel that is not on the object")

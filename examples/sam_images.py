@@ -29,7 +29,8 @@ def read(path: Path) -> Image.Image:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # Pillow has all four
         raise BadImage(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would cut these off at 255
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white):
             raise BadImage(f"cannot read {path}: its values are not all between 0 and {white}")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
@@ -66,7 +67,8 @@ def overlay(image: Image.Image, mask: NDArray[np.bool_], points: Sequence[Point]
     """The mask in blue, points on the object in green, and points off it in red."""
     tinted = Image.blend(image, Image.new("RGB", image.size, "dodgerblue"), 0.55)
     picture = Image.composite(tinted, image, mask_picture(mask))
-    pen, radius = ImageDraw.Draw(picture), max(max(image.size) // 100, 2)
+    pen = ImageDraw.Draw(picture)
+    radius = max(max(image.size) // 100, 2)
     for x, y, on_object in points:
         box = (x - radius, y - radius, x + radius, y + radius)
         pen.ellipse(box, "limegreen" if on_object else "red", "white", max(radius // 3, 1))

@@ -44,8 +44,10 @@ def swapped(x: Tensor) -> Tensor:
 
 def image_encoder(model: Model, pixels: Tensor) -> Tensor:
     """Normalised images [1024, 1024, 3, batch] to their embeddings [256, 64, 64, batch]."""
-    w, config = model.weights["vision_encoder"], model.encoder
-    projection, patch = w["patch_embed.projection"], config.patch_size
+    w = model.weights["vision_encoder"]
+    config = model.encoder
+    projection = w["patch_embed.projection"]
+    patch = config.patch_size
     x = features(gg.conv_2d_direct(projection.matrix(), pixels, patch, patch))
     x = gg.set_name(x + projection.exact("bias") + w.exact("pos_embed"), projection.name)
     for index in range(config.num_hidden_layers):
@@ -73,7 +75,8 @@ def encoder_layer(w: Weights, x: Tensor, window: int | None, heads: int, eps: fl
 
 def image_attention(w: Weights, x: Tensor, heads: int) -> Tensor:
     channels, width, height, batch = x.ne
-    size, qkv = channels // heads, linear(w["qkv"], x)
+    size = channels // heads
+    qkv = linear(w["qkv"], x)
     qkv = qkv if qkv.type == w.type else gg.cast(qkv, w.type)
     item, token, _, image = qkv.nb
     q, k, v = (
@@ -109,7 +112,8 @@ def fourier_features(model: Model, places: Tensor) -> Tensor:
 
 def prompt_encoder(model: Model, points: Tensor, labels: Tensor) -> Tensor:
     """Pixels [2, count, batch] and their labels [count, batch], 1 on the object and 0 off it, as tokens."""
-    w, (_, count, batch, _) = model.weights["prompt_encoder"], points.ne
+    w = model.weights["prompt_encoder"]
+    _, count, batch, _ = points.ne
     kinds = gg.concat(w["point_embed.0"].exact(), w["point_embed.1"].exact(), 1)
     tokens = fourier_features(model, (points + 0.5) / model.encoder.image_size)
     tokens += gg.reshape(gg.get_rows(kinds, gg.reshape(labels, [count * batch])), tokens)
@@ -122,7 +126,8 @@ def prompt_encoder(model: Model, points: Tensor, labels: Tensor) -> Tensor:
 
 def mask_decoder(model: Model, embedding: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
     """Three masks' logits [256, 256, 3, batch], and the IoU that the model expects of each [3, batch]."""
-    w, (channels, width, height, batch) = model.weights["mask_decoder"], embedding.ne
+    w = model.weights["mask_decoder"]
+    channels, width, height, batch = embedding.ne
     outputs = gg.concat(w["iou_token"].exact(), w["mask_tokens"].exact(), 1)
     tokens = gg.concat(gg.repeat(outputs, [*outputs.ne[:2], batch]), prompt, 1)
     image = embedding + model.weights["prompt_encoder.no_mask_embed"].exact()
@@ -151,10 +156,12 @@ def mask_decoder(model: Model, embedding: Tensor, prompt: Tensor) -> tuple[Tenso
 
 def two_way_transformer(model: Model, tokens: Tensor, image: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens and the image attend to each other. Both get their positions again at every step."""
-    w, prompt = model.weights["mask_decoder.transformer"], tokens
+    w = model.weights["mask_decoder.transformer"]
+    prompt = tokens
     heads, eps = model.decoder.num_attention_heads, model.decoder.layer_norm_eps
     for index in range(model.decoder.num_hidden_layers):
-        layer, placed_image = w["layers"][index], image + grid
+        layer = w["layers"][index]
+        placed_image = image + grid
         if index == 0:
             tokens = attention(layer["self_attn"], tokens, tokens, tokens, heads)
         else:

@@ -90,7 +90,8 @@ def load(folder: Path, type: str = "f32") -> Model:
 
 
 def _section(config: dict[str, Any], name: str, kind: Any, **assumed: object) -> Any:
-    given, default = config.get(name) or {}, kind()
+    given = config.get(name) or {}
+    default = kind()
     for key, value in assumed.items():
         if given.get(key, value) != value:
             raise ValueError(f"{name}.{key} is {given[key]!r}, and this example has only {value!r}")

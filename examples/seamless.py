@@ -76,7 +76,8 @@ def save(path: Path, left: Pixels, right: Pixels) -> None:
 
 def sharpen(pixels: Pixels, device: str) -> tuple[Pixels, Pixels]:
     """The tiles with zero and with circular padding. Prints the placement and the time of the second."""
-    white, image = np.iinfo(pixels.dtype).max, pixels.astype(np.float32, order="C")
+    white = np.iinfo(pixels.dtype).max
+    image = pixels.astype(np.float32, order="C")
     zero, circular = (
         gg.plan(graph(pixels.shape, white, wraps), device=device, fallback="allow") for wraps in (False, True)
     )

@@ -10,7 +10,8 @@ from .kernels.mmvq import APART, Mmvq
 
 
 def mul_mat(node: Tensor) -> list[Task]:
-    tasks, (dst, a, b) = matmul.mul_mat(node), views(node)
+    tasks = matmul.mul_mat(node)
+    dst, a, b = views(node)
     is_plain = a.strides[0] == b.strides[0] == 1 and b.operand.type == "f32" and dst.sizes[2:] == (1, 1)
     is_aligned = a.is_aligned and b.is_aligned and b.moves[1] % 4 == 0
     has_kernel = a.operand.type in APART and is_plain and is_aligned and 0 < a.sizes[0] < 2**30

@@ -25,7 +25,10 @@ from .kernels.simd import I32, I64, builtin, llvm_call
 
 # A row of the table, which the mailbox starts with a copy of. Its counters get a cache line each.
 _FUNCTION, _ARGS, _ITEMS, _CHUNKS, _ROW = range(5)
-_UNCLAIMED, _FINISHED, _ACTIVE, _MAILBOX = 16, 32, 48, 64
+_UNCLAIMED = 16
+_FINISHED = 32
+_ACTIVE = 48
+_MAILBOX = 64
 _CHUNK_WORK = 100_000  # less is not worth another thread's attention
 _CHUNKS_PER_THREAD = 16
 _IDLE_SPINS = 10_000  # some hundreds of microseconds, which bridges the Python between two replays
@@ -147,7 +150,8 @@ def _copy() -> Callable[..., None]:
 class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._replay, self._help = _NativeFunction(native(_replay)), _NativeFunction(native(_help))
+        self._replay = _NativeFunction(native(_replay))
+        self._help = _NativeFunction(native(_help))
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -163,7 +167,8 @@ class Pool:
             for launch, start in zip(launches, starts, strict=False)
         ]
         table = np.array(rows, np.int64)
-        address, is_shared = table.ctypes.data, any(row[_CHUNKS] > 1 for row in rows)
+        address = table.ctypes.data
+        is_shared = any(row[_CHUNKS] > 1 for row in rows)
 
         def replay(_pointed_to: object = (table, args, keep_alive)) -> None:
             # A second caller runs alone instead of waiting for the helpers.
@@ -201,4 +206,6 @@ class Pool:
         self._mailbox = host_memory(8 * _MAILBOX).view(np.int64)
         self._mailbox[:] = 0
         self._mailbox_address = self._mailbox.ctypes.data
-        self._in_use, self._wanted, self._helpers = threading.Lock(), threading.Event(), 0
+        self._in_use = threading.Lock()
+        self._wanted = threading.Event()
+        self._helpers = 0

@@ -70,11 +70,13 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 def discover() -> Iterator[DeviceInfo]:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu, name = torch.cuda.get_device_properties(index), f"cuda-torch:{index}" if index else "cuda-torch"
+        gpu = torch.cuda.get_device_properties(index)
+        name = f"cuda-torch:{index}" if index else "cuda-torch"
         limits = Capabilities(gpu.total_memory, gpu.total_memory)
         yield DeviceInfo(name, "cuda-torch", str(index), gpu.name, "gpu", limits)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    description, limits = f"Triton {triton.__version__} interpreter, no GPU", Capabilities(memory, memory)
+    description = f"Triton {triton.__version__} interpreter, no GPU"
+    limits = Capabilities(memory, memory)
     yield DeviceInfo("cuda-torch:interpreter", "cuda-torch", "interpreter", description, "emulated", limits)
     if not torch.cuda.is_available():
         cure = "check the GPU and its driver" if torch.version.cuda else "install a CUDA build of torch"
@@ -89,7 +91,8 @@ class CudaDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
         self._require_own_process = backend.require_own_process
-        self._tasks, self._is_gpu = backend.launches, info.kind == "gpu"
+        self._tasks = backend.launches
+        self._is_gpu = info.kind == "gpu"
         self._device = torch.device(f"cuda:{info.which}" if self._is_gpu else "cpu")
 
     def allocate(self, nbytes: int) -> torch.Tensor:

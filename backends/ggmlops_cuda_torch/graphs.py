@@ -54,7 +54,8 @@ def capture_waves(waves: Sequence[Sequence[Replay]], device: torch.device) -> Re
 
 
 def _side_by_side(launches: Sequence[Replay]) -> None:
-    main, others = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in launches[1:]]
+    main = torch.cuda.current_stream()
+    others = [torch.cuda.Stream() for _ in launches[1:]]
     for stream in others:
         stream.wait_stream(main)
     try:

@@ -38,9 +38,12 @@ DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
 CHUNK = 256  # elements of a row that mmvq and mmq take at a time
 MMVQ_COLUMNS = 8
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
-_ROWS_WORTH_A_COPY, _WEIGHTS_WORTH_A_COPY = 256, 2**22
+_ROWS_WORTH_A_COPY = 256
+_WEIGHTS_WORTH_A_COPY = 2**22
 _FEW_QUERIES = 16
-_BLOCK_ELEMENTS, _MOST_SPLITS, _ENOUGH_SPLITS = 8192, 64, 512
+_BLOCK_ELEMENTS = 8192
+_MOST_SPLITS = 64
+_ENOUGH_SPLITS = 512
 _ELEMENTS_WORTH_A_TABLE = 2**19
 _SMALL_REDUCTION = 2**18
 _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
@@ -98,7 +101,8 @@ def _is_read_in_place(a: Strided) -> bool:
 
 def _for_tensor_cores(tasks: Sequence[Task]) -> list[Task]:
     """Each product, after the tasks that bring its activations into the form that its kernel reads."""
-    prepared, free = Steps(), scratch_end(tasks)
+    prepared = Steps()
+    free = scratch_end(tasks)
     for task in tasks:
         prepared.taken = free
         if isinstance(task, MatMul):
@@ -131,7 +135,8 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
 
 def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
-    (m, n, *_), k = task.dst.sizes, task.a.sizes[0]
+    m, n, *_ = task.dst.sizes
+    k = task.a.sizes[0]
     if n == 1:
         return replace(task, may_pair=not task.routes)
     is_large = min(m, n) >= _ROWS_WORTH_A_COPY or m * k >= _WEIGHTS_WORTH_A_COPY or task.routes
@@ -267,7 +272,8 @@ def _sources(node: Tensor, task: Attention, keys: int) -> Sources:
     def formula(slot: int, staged: Strided) -> Map:
         given = Strided.of(slot, node.src[slot])
         source = given if given.operand.type in QUANTISED else staged
-        at, exists = row, None
+        at = row
+        exists = None
         if listed and source is given:
             at = listed.load([row, image])
             exists = (at >= 0) & (at < arg(given.sizes[1]))
@@ -296,7 +302,8 @@ class TiledAttention:
     @property
     def reading(self) -> Map | None:
         """The mask by key, block of keys, query, head and image, unless heads or images share it."""
-        mask, (blocks, rest) = self.task.mask, divmod(self.task.k.sizes[1], self.tile.keys)
+        mask = self.task.mask
+        blocks, rest = divmod(self.task.k.sizes[1], self.tile.keys)
         if not mask or rest or self.mask_formula or mask.sizes[1:] != self.task.q.sizes[1:]:
             return None
         key = ROW * stride(self.tile.keys) + COLUMN
@@ -349,7 +356,8 @@ def flash_attn_ext(node: Tensor) -> list[Task]:
         return [task]
     if task.q.sizes[1] <= _FEW_QUERIES:
         return [*staging, _split(node, task, scratch_end(staging))]
-    tile, marks = choose_tile(task), None
+    tile = choose_tile(task)
+    marks = None
     if task.mask:
         blocks = -(-task.k.sizes[1] // tile.keys), -(-task.q.sizes[1] // tile.queries)
         marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]], scratch_end(staging))

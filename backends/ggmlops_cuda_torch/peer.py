@@ -29,13 +29,15 @@ def _repeat_back(node: Tensor, out: torch.Tensor, a: torch.Tensor) -> torch.Tens
 
 
 def _win_part(node: Tensor, out: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
-    (nx, ny, w), (batch, height, width, channels) = node.params.values(), a.shape
+    nx, ny, w = node.params.values()
+    batch, height, width, channels = a.shape
     padded = F.pad(a, (0, 0, 0, nx * w - width, 0, ny * w - height))
     return padded.view(batch, ny, w, nx, w, channels).transpose(2, 3).contiguous()
 
 
 def _win_unpart(node: Tensor, out: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
-    w, (batch, height, width, channels) = node.params.w, out.shape
+    w = node.params.w
+    batch, height, width, channels = out.shape
     nx, ny = -(-width // w), -(-height // w)
     whole = a.view(batch, ny, nx, w, w, channels).transpose(2, 3).reshape(batch, ny * w, nx * w, channels)
     return out.copy_(whole[:, :height, :width])
@@ -105,7 +107,8 @@ _TYPE_GIVER = {"MUL_MAT": 0, "FLASH_ATTN_EXT": 1}
 
 
 def _noise(tensor: Tensor, device: torch.device) -> torch.Tensor:
-    count, dtype = tensor.layout.nbytes // TYPES[tensor.type].size, DTYPES[tensor.type]
+    count = tensor.layout.nbytes // TYPES[tensor.type].size
+    dtype = DTYPES[tensor.type]
     flat = (
         torch.rand(count, dtype=dtype, device=device)
         if tensor.type in FLOATS

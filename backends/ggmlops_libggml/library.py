@@ -45,7 +45,8 @@ class Library:
             found = [each for each in ("bin", "lib", "build/bin") if os.path.isfile(folder / each / _FILE)]
             cure = f"did you mean {folder / found[0]}?" if found else f"{_CURE}, from a shared-library build"
             raise DeviceError(f"there is no {_FILE} in {folder}; {cure}")
-        self.folder, self._lock = folder, threading.RLock()
+        self.folder = folder
+        self._lock = threading.RLock()
         self._workers: dict[str | None, Worker] = {}
         self._types: dict[str, bool] = {}
         self.memory: dict[str, int] = {}  # of each device that has been opened
@@ -82,7 +83,8 @@ class Library:
 
 
 def _open(worker: Worker, which: str) -> int:
-    address, threads = endpoint(which), thread_count()
+    address = endpoint(which)
+    threads = thread_count()
     try:
         return int(
             worker.ask("open", which, address, threads, patience=_CONNECT_SECONDS if address else None)

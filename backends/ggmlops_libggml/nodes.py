@@ -34,7 +34,8 @@ class Specs:
 
 
 def node_spec(node: Tensor, numbering: Numbering, call: Call | None = None) -> NodeSpec:
-    specs, regions = Specs(), call.src if call else [None] * len(node.src)
+    specs = Specs()
+    regions = call.src if call else [None] * len(node.src)
     sources = [source and specs.add(source, region) for source, region in zip(node.src, regions, strict=True)]
     result = specs.add(node, call.dst if call else None)
     return (*numbering.encode(node), specs.tensors, result, sources)

@@ -44,15 +44,20 @@ class Handle:
     """A buffer or a program in a worker, released with its last reference."""
 
     def __init__(self, worker: "Worker", number: int, needs: object) -> None:
-        self.worker, self.number, self._needs = worker, number, needs
+        self.worker = worker
+        self.number = number
+        self._needs = needs
 
 
 class Worker:
     """One process with the library loaded. `label` starts each of its errors."""
 
     def __init__(self, folder: Path, label: str, setup: str = "server = Server()") -> None:
-        self.label, self._owner, self._end = label, os.getpid(), ""
-        self._lock, self._numbers = threading.Lock(), count(1)
+        self.label = label
+        self._owner = os.getpid()
+        self._end = ""
+        self._lock = threading.Lock()
+        self._numbers = count(1)
         self._released: deque[int] = deque()
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115

@@ -23,7 +23,8 @@ def verdict(library: Library, which: str, node: Tensor) -> Verdict:
 
 def cpu_fault(node: Tensor) -> str | None:
     """What ggml 1.0.0's CPU does with some nodes that models need, though its gate says yes."""
-    name, types = node.op.name, [source.type for source in node.parents]
+    name = node.op.name
+    types = [source.type for source in node.parents]
     if name in ("ADD", "SUB", "MUL", "DIV") and _has_strided_rows(node.src[0]):
         return "ggml aborts unless the rows of a are contiguous"
     if name == "CONV_TRANSPOSE_2D" and any(map(_has_strided_rows, node.parents)):

@@ -57,7 +57,8 @@ class OpenClDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
         self._require_own_process = backend.require_own_process
-        self._tasks, self._device = backend.launches, _devices()[int(info.which)]
+        self._tasks = backend.launches
+        self._device = _devices()[int(info.which)]
         self._tuning = tuning_for(_is_cpu(self._device), self._device.platform.name)
         name_unknown_cpu(self._device)
         self._programs: dict[str, Any] = {}

@@ -30,7 +30,8 @@ def _function(library: Any, name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
 
-_P, _STATUS = c_void_p, POINTER(c_int32)
+_P = c_void_p
+_STATUS = POINTER(c_int32)
 _from_source = _function(_opencl, "clCreateProgramWithSource", _P, _P, c_int32, _P, _P, _STATUS)
 _from_binary = _function(_opencl, "clCreateProgramWithBinary", _P, _P, c_int32, _P, _P, _P, _P, _STATUS)
 _build = _function(_opencl, "clBuildProgram", c_int32, _P, c_int32, _P, _P, _P, _P)
@@ -56,7 +57,8 @@ class Compiler:
     def __init__(self, context: Any, device_index: int) -> None:
         self._worker = Worker(device_index)
         (device,) = context.get_devices()
-        self._sycl_context, self._context = context, _native_context(context.addressof_ref())
+        self._sycl_context = context
+        self._context = _native_context(context.addressof_ref())
         self._device = c_void_p(_native_device(device.addressof_ref()))
         # Virtual CPUs of one name can differ in their instructions.
         self._target = device.name, device.driver_version, get_host_cpu_features().flatten()

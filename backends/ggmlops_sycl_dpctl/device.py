@@ -65,7 +65,8 @@ class SyclDevice(Device):
     def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
         super().__init__(backend, info)
         self._require_own_process = backend.require_own_process
-        self._tasks, device = backend.launches, sycl_devices()[int(info.which)]
+        self._tasks = backend.launches
+        device = sycl_devices()[int(info.which)]
         self._tuning = tuning_for(device.is_cpu, device.sycl_platform.name)
         self._in_flight: dict[int, object] = {}  # USM is freed at once, even under a running kernel
         with self._failures():
@@ -112,7 +113,8 @@ class SyclDevice(Device):
 
     def wait(self) -> None:
         with self._failures():
-            finishing, self._in_flight = self._in_flight, {}
+            finishing = self._in_flight
+            self._in_flight = {}
             self._queue.wait()
         finishing.clear()
 

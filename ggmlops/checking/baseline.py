@@ -90,7 +90,8 @@ def losses(baseline: Baseline, columns: Sequence[Column], partial: bool = False)
 
 def _losses(before: dict[str, dict[str, str]], column: Column, partial: bool) -> Iterator[Loss]:
     for op in sorted({*before, *column.cells}):
-        known, changed = before.get(op, {}), defaultdict(list)
+        known = before.get(op, {})
+        changed = defaultdict(list)
         trials = column.cells[op].trials if op in column.cells else ()
         for trial in trials:
             if change := _change(known.get(_key(trial)), trial.status):

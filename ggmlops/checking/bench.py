@@ -67,7 +67,8 @@ def bench_case(case: Case, device: Device, against: Device | None = None, rounds
         assert node is not None
         if node.layout.count == 0:
             return Timing(case, "skipped: an empty result needs no launch")
-        fixture, note = Fixture(node), ""
+        fixture = Fixture(node)
+        note = ""
         call = fixture.upload(device)
         once = _timer(device, call, 1)
         repeats = int(np.clip(_BATCH_SECONDS / min(once(), once()), 1, _MOST_REPEATS))

@@ -74,7 +74,8 @@ def read_cases(path: Path) -> list[Case]:
 
 def parse_cases(text: str, origin: str) -> list[Case]:
     """Lines of either format. A malformed line is an error; an unknown node is not."""
-    cases, numbered = [], {}
+    cases = []
+    numbered = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             if len(line) > LONGEST_LINE and len(_DATA.sub("", line)) > LONGEST_LINE:
@@ -99,7 +100,8 @@ def _fits(record: Record) -> bool:
 
 def write_cases(path: Path, cases: Iterable[Case]) -> Counter[str]:
     """Write ggml's lines if the name ends in .txt, else JSON lines. Counts why cases were left out."""
-    lines, left_out = [], Counter[str]()
+    lines = []
+    left_out = Counter[str]()
     numbers = numbering() if path.name.lower().removesuffix(".gz").endswith(".txt") else None
     for case in cases:
         if case.node is None:
@@ -118,7 +120,8 @@ def write_cases(path: Path, cases: Iterable[Case]) -> Counter[str]:
 def from_line(line: str, numbers: Numbering = RELEASED, origin: str = "") -> Case:
     """A line carries no version, so one that makes no sense may be in another version's numbers."""
     record = ops_format.to_record(line, numbers)
-    case, op = from_record(record, origin, knows_strides=False), record["op"]
+    case = from_record(record, origin, knows_strides=False)
+    op = record["op"]
     if case.node:
         return case
     hint = f"numbers were read as ggml {numbers.version}'s; --libggml names the library that wrote the file"
@@ -170,10 +173,12 @@ def _layout(record: Record) -> Layout:
 
 
 def _source(record: Record) -> Tensor:
-    layout, offset = _layout(record), record.get("offset") or 0
+    layout = _layout(record)
+    offset = record.get("offset") or 0
     if record.get("data") is None:
         return strided(layout, offset)
-    data, info = np.frombuffer(base64.b64decode(record["data"], validate=True), np.uint8), TYPES[layout.type]
+    data = np.frombuffer(base64.b64decode(record["data"], validate=True), np.uint8)
+    info = TYPES[layout.type]
     require(data.size == layout.nbytes, f"data for {layout} must have {layout.nbytes} bytes, got {data.size}")
     root = new_tensor(layout.type, [data.size // info.size * info.block])
     return VIEW(replace(root, store=Store(data)), ne=layout.ne, nb=layout.nb)
@@ -181,7 +186,8 @@ def _source(record: Record) -> Tensor:
 
 def build(record: Record, knows_strides: bool = True) -> Tensor:
     """The node that a record describes, with stand-ins for its sources."""
-    op, wanted = registry[record["op"]], _layout(record)
+    op = registry[record["op"]]
+    wanted = _layout(record)
     src = [source and _source(source) for source in record.get("src") or ()]
     try:
         params = decode(op.params, record.get("op_params") or ())
@@ -215,7 +221,8 @@ def _layout_record(layout: Layout) -> Record:
 
 
 def _source_record(source: Tensor, with_data: bool) -> Record:
-    record, start = _layout_record(source.layout), source.view_offs
+    record = _layout_record(source.layout)
+    start = source.view_offs
     if with_data and source.root.store:
         data = source.root.store.read()[start : start + source.layout.nbytes]
         return record | {"data": base64.b64encode(data.tobytes()).decode()}

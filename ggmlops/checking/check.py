@@ -46,7 +46,8 @@ class Outcome:
     @property
     def ggml_line(self) -> str | None:
         """The case for `test-backend-ops --test-file`, if a line can stand for it."""
-        node, numbers = self.case.node, numbering()
+        node = self.case.node
+        numbers = numbering()
         return ops_format.to_line(node, numbers) if node and not ops_format.obstacle(node, numbers) else None
 
     def to_json(self) -> dict[str, Any]:

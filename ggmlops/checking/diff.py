@@ -35,7 +35,8 @@ class _Crash(Exception):
             str(error).removeprefix(f"{side.name}: ") if is_reported else f"{type(error).__name__}: {error}"
         )
         super().__init__(words)
-        self.side, self.error = side, error
+        self.side = side
+        self.error = error
 
 
 class _Side:
@@ -94,7 +95,8 @@ class _Walk:
 
     def visit(self, index: int, node: Tensor) -> NodeDiff:
         single = alone(node, self.theirs)
-        (device, reason), (against, other_reason) = self.tested.place(single), self.trusted.place(single)
+        device, reason = self.tested.place(single)
+        against, other_reason = self.trusted.place(single)
         status: Status = "passed" if (device, against) == (self.tested.name, self.trusted.name) else "refused"
         limit = tolerance(node, self.max_nmse)
         found = NodeDiff(index, node, device, against, limit, status, reason or other_reason)
@@ -106,7 +108,8 @@ class _Walk:
             return self._fault(found, "crashed", str(crash), crash.side.name, self.theirs)
 
     def _compare(self, found: NodeDiff) -> NodeDiff:
-        node, roots = found.node, [source.root for source in found.node.parents]
+        node = found.node
+        roots = [source.root for source in found.node.parents]
         right = self.trusted.step(node, self.theirs)
         own = right if found.device == found.against else _shared(self.tested.step(node, self.theirs), right)
         error = drift = 0.0 if own is right else nmse(values(node, own), values(node, right))
@@ -204,11 +207,13 @@ def _as_one_plan(
         results = walk.tested.run([copies[each] for each in outputs], [copies[each] for each in effects])
         detail = ""
     except _Crash as crash:
-        results, detail = [None] * len(outputs), str(crash)
+        results = [None] * len(outputs)
+        detail = str(crash)
     found = []
     for output, result in zip(outputs, results, strict=True):
         ours, theirs = (values(output, memory[output.root]) for memory in (walk.ours, walk.theirs))
-        drift, error = nmse(ours, theirs), math.inf if result is None else nmse(result, theirs)
+        drift = nmse(ours, theirs)
+        error = math.inf if result is None else nmse(result, theirs)
         limit = max(loosest, _DRIFT_MARGIN * drift)
         found.append(OutputDiff(nodes.index(output), output, drift, error, limit, detail))
     return found
@@ -251,7 +256,8 @@ def diff(
     last_use = {each.root: node for _, node in steps for each in (node, *node.parents)}
     kept = {output.root for output in wanted}
 
-    walk, rows = _Walk(tested, trusted, dict(leaves), dict(leaves), max_nmse), []
+    walk = _Walk(tested, trusted, dict(leaves), dict(leaves), max_nmse)
+    rows = []
     for index, node in progress(steps):
         rows.append(walk.visit(index, node))
         if rows[-1].status == "crashed":

@@ -16,7 +16,8 @@ GUARD = 4 * ALIGNMENT  # bytes on each side of every buffer
 
 
 def noise(tensor: Tensor, random: np.random.Generator) -> Array:
-    shape, dtype = tensor.layout.blocks[::-1], dtype_of(tensor.type)
+    shape = tensor.layout.blocks[::-1]
+    dtype = dtype_of(tensor.type)
     if tensor.type in QUANTISED:
         return random_blocks(tensor.type, shape, random)
     if tensor.type in FLOATS:

@@ -58,7 +58,8 @@ def judge(
     far when the sources are shaken by the rounding that the op allows. `as_whole` also demands the tolerance
     of the whole result, with no such floor. Only a result `by_ggml` can get "differs".
     """
-    limit, found = tolerance(node, max_nmse), []
+    limit = tolerance(node, max_nmse)
+    found = []
     exact = exact_values(node, operands(node, sources))
     for slot, got in enumerate((result, *updated)):
         answer = _Answer(node, sources, slot, exact[slot], limit)
@@ -136,7 +137,9 @@ class _Answer:
         rows, errors = self._suspects(got, want, exact)
         if not rows.size:
             return None
-        got, want, exact = got[rows], want[rows], exact[rows]
+        got = got[rows]
+        want = want[rows]
+        exact = exact[rows]
         unmatched = differences(got, want) & ~(np.isfinite(got) & np.isfinite(want))
         floors = self._least_floors(rows)
         for trial in trials:
@@ -160,7 +163,8 @@ class _Answer:
         step = max(CHUNK // got.shape[1], 1)
         for part in (slice(start, start + step) for start in range(0, rows.size, step)):
             mine, right = (each[rows[part]].astype(np.float64) for each in (got, want))
-            is_finite, differs = np.isfinite(mine) & np.isfinite(right), differences(mine, right)
+            is_finite = np.isfinite(mine) & np.isfinite(right)
+            differs = differences(mine, right)
             beyond = np.abs(mine - exact[rows[part]]) - _half_step(mine, self.target.type)
             errors[part] = np.square(np.where(is_finite & differs, beyond.clip(0), 0)).sum(1)
             sizes = np.square(np.where(is_finite, right, 0)).sum(1)
@@ -175,7 +179,8 @@ class _Answer:
         return np.asarray(self.limit * np.square(sizes).sum(1))
 
     def _trials(self, rounding: Mapping[int, Rounding]) -> Iterator[Array]:
-        given, random = operands(self.node, self.sources), np.random.default_rng(0)
+        given = operands(self.node, self.sources)
+        random = np.random.default_rng(0)
         for trial in count():
             moved = shaken(self.node, given, rounding, random, by_value=trial % 2 == 1)
             yield exact_values(self.node, moved)[self.slot]

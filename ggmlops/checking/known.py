@@ -75,9 +75,11 @@ def select_alike(a: Array, got: Array, want: Array, *, in_order: bool = True) ->
 
 
 def _unwritten_states(node: Tensor, got: Array, *_: Array) -> Array:
-    is_ssm, count = node.op.name == "SSM_SCAN", node.params.K
+    is_ssm = node.op.name == "SSM_SCAN"
+    count = node.params.K
     values = node.src[1 if is_ssm else 2]
-    outputs, tokens = values.layout.count, values.ne[2]
+    outputs = values.layout.count
+    tokens = values.ne[2]
     written = min(tokens, count if is_ssm or tokens <= count else 1)
     end: int = outputs + written * (got.size - outputs) // count
     return np.arange(got.size).reshape(got.shape) >= end
@@ -114,7 +116,8 @@ def excused(node: Tensor, sources: Sequence[Array | None], got: Array, want: Arr
     """ggml's result with our answer wherever a known difference explains its own, and that difference."""
     is_encoding_q8 = node.type == "q8_0" and any(source.type != "q8_0" for source in node.parents)
     listed = [DIFFERENCES[name] for name in (node.op.group, node.op.name) if name in DIFFERENCES]
-    rest, words = got, []
+    rest = got
+    words = []
     for difference in [_Q8_TIES] if is_encoding_q8 else listed:
         given = zip(node.src, sources, strict=True)
         values = [decode(each, source.type) for source, each in given if each is not None]
@@ -141,7 +144,8 @@ def ggmls_rounding(node: Tensor) -> tuple[dict[int, Rounding], str]:
         found = {activations: Rounding(2**-11, 1, 2**-25, _F16_MAX) if weights == "f16" else Rounding(2**-8)}
         words = [f"rounds activations to {weights}"]
     else:
-        found, words = {}, []
+        found = {}
+        words = []
     if node.op.name == "FLASH_ATTN_EXT" and node.src[2].type == "f16":
         keys = max(node.src[2].ne[1], 1)
         found[2] = Rounding(2**-11 * keys**0.5, 1, 2**-25 * keys**0.5, _F16_MAX / keys)

@@ -46,7 +46,8 @@ def nmse(got: Array, want: Array) -> float:
         if not (finite := np.isfinite(mine) & np.isfinite(right)).all():
             if differences(mine[~finite], right[~finite]).any():
                 return float("inf")
-            mine, right = mine[finite], right[finite]
+            mine = mine[finite]
+            right = right[finite]
         error += float(np.square(mine - right).sum())
         energy += float(np.square(right).sum())
     return error / energy if energy else float("inf") if error else 0.0

@@ -140,7 +140,9 @@ def _laid_like(layout: Layout, ne: Sequence[int]) -> Layout:
     """Other sizes, with the axes in the same order in memory and gaps between the same ones."""
     if layout.is_contiguous:
         return Layout.of(layout.type, ne)
-    size, blocks, nb = TYPES[layout.type].size, Layout.of(layout.type, ne).blocks, [0] * 4
+    size = TYPES[layout.type].size
+    blocks = Layout.of(layout.type, ne).blocks
+    nb = [0] * 4
     stride = gapless = size
     for axis in sorted(range(4), key=lambda axis: (layout.nb[axis], layout.ne[axis] > 1)):
         nb[axis] = stride + (size if layout.nb[axis] > gapless else 0)

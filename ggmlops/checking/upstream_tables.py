@@ -55,7 +55,8 @@ def _rows(path: Path, text: str) -> Iterator[dict[str, str]]:
                 raise DataFileError(
                     f"{path}:{reader.line_num}: `supported` must be 0 or 1, got {row['supported']!r:.40}"
                 )
-            op, mode = row["op_name"].upper(), row["test_mode"].lower()
+            op = row["op_name"].upper()
+            mode = row["test_mode"].lower()
             yield row | {"op_name": op, "test_mode": mode, "supported": supported}
     except csv.Error as error:
         raise DataFileError(f"{path}:{reader.line_num}: {error}") from None

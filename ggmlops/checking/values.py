@@ -132,7 +132,8 @@ def change(node: Tensor, sources: Sequence[Array | None], kind: Kind, random: np
         if stored is not None and index in changed:  # only now, since sources may share memory
             stored[...] = changed[index]
     for index, where in _unread(node, sources).items() if kind.poisons and node.layout.count else ():
-        source, stored = node.src[index], sources[index]
+        source = node.src[index]
+        stored = sources[index]
         if (
             stored is not None
             and source is not node
@@ -155,7 +156,8 @@ def _changed(
     widths = sorted({source.ne[0] for source in node.parents} - {0})
     columns = {width: random.integers(width, size=-(-width // 100)) for width in widths}
     for index in free_sources(node):
-        tensor, stored = node.src[index], sources[index]
+        tensor = node.src[index]
+        stored = sources[index]
         assert stored is not None
         is_narrow = tensor.type not in ("f32", "bf16") or node.type in QUANTISED
         is_weights = index not in rounded and any(node.src[each].ne[0] == tensor.ne[0] for each in rounded)
@@ -176,7 +178,8 @@ def _changed_blocks(stored: Array, type: str, kind: Kind, source: Source) -> Arr
         if step is _runs:
             stored = _runs(stored, source)
         elif step in (_small, _scaled_rows):
-            blocks, factors = stored.view(FORMATS[type]), step(np.ones(stored.shape), source)
+            blocks = stored.view(FORMATS[type])
+            factors = step(np.ones(stored.shape), source)
             for name in {"d", "m"} & set(blocks.dtype.names or ()):
                 blocks[name] = blocks[name] * factors
             if type == "mxfp4":

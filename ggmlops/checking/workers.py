@@ -59,7 +59,8 @@ class Checker:
 
     @cached_property
     def check(self) -> Callable[[Case], Outcome]:
-        device, other = open_device(self.device), open_device(self.against) if self.against else None
+        device = open_device(self.device)
+        other = open_device(self.against) if self.against else None
         return partial(check_case, device=device, against=other, seed=self.seed, large=self.large)
 
     @cached_property
@@ -76,7 +77,8 @@ class Checker:
         self, cases: Sequence[Case], indices: Sequence[int], jobs: int, timeout: float = TIMEOUT
     ) -> Iterator[tuple[int, Outcome]]:
         """As `here`, in the order of finishing. A worker that dies or hangs costs the case that it was on."""
-        waiting, small = deque(batches(cases, indices, jobs)), dict[str, Outcome]()
+        waiting = deque(batches(cases, indices, jobs))
+        small = dict[str, Outcome]()
         with _threads_each(max(thread_count() // jobs, 1)):
             workers = [_Worker(self, cases, waiting, small, timeout) for _ in range(min(jobs, len(waiting)))]
             try:
@@ -124,7 +126,10 @@ class _Worker:
         small: dict[str, Outcome],
         timeout: float,
     ) -> None:
-        self._checker, self._cases, self._waiting, self._small = replace(checker), cases, waiting, small
+        self._checker = replace(checker)
+        self._cases = cases
+        self._waiting = waiting
+        self._small = small
         self._timeout = timeout
         self._process: WatchedProcess | None = None
 

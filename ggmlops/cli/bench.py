@@ -44,7 +44,8 @@ def _peers(timings: list[Timing]) -> list[str]:
 
 
 def _table(timings: list[Timing]) -> Table:
-    peers, rows = _peers(timings), []
+    peers = _peers(timings)
+    rows = []
     for timing in timings:
         cells = [""] * (3 + len(peers))
         if seconds := timing.seconds:

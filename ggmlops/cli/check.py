@@ -80,9 +80,13 @@ def check(
     require(not (cases and case is not None), "give --cases or --case, but not both")
     require_own_files([cases], [save_cases, save_faults, out])
     load = partial(select_cases, read_text(cases) if cases else case, str(cases or "--case"), op, samples)
-    chosen, other = load(), open_device(against) if against else None
+    chosen = load()
+    other = open_device(against) if against else None
     devices = [open_device(name) for name in device or [DEFAULT_DEVICE]]
-    indices, selection, runs, saved = workers.shard(chosen, number, count), selection_of(chosen), [], []
+    indices = workers.shard(chosen, number, count)
+    selection = selection_of(chosen)
+    runs = []
+    saved = []
     write_chosen(save_cases, [chosen[index] for index in indices])
     for opened in devices:
         checker = workers.Checker(load, opened.name, other.name if other else None, seed, large, shrink)

@@ -64,7 +64,8 @@ def diff(
         seed=seed,
         progress=partial(progress, label=device),
     )
-    first, lines = found.first, found.findings()
+    first = found.first
+    lines = found.findings()
     is_brief = format in (Format.table, Format.md) and not all
     if is_brief:
         lines = [*(f"{line}; --all lists them" for line in found.left_out()), *lines]

@@ -89,12 +89,15 @@ def _explain_graph(
 
 
 def _explain_cases(file: str, cases: list[Case], choice: DeviceChoice, rewrite: bool, format: str) -> bool:
-    nodes, devices = [], targets(choice)
+    nodes = []
+    devices = targets(choice)
     for case in cases:
-        device, reason = None, case.problem
+        device = None
+        reason = case.problem
         if case.node:
             placement = place(in_order([case.node]), devices, rewrite)
-            device, reason = placement.devices[case.node].name, placement.reason(case.node)
+            device = placement.devices[case.node].name
+            reason = placement.reason(case.node)
         nodes.append({"op": case.op, "name": case.name, "device": device, "reason": reason})
     first = sum(node["device"] == devices[0].name for node in nodes)
     unanswered = sum(node["device"] is None for node in nodes)
@@ -116,7 +119,8 @@ def _explain_by_results(graph: str, cases: list[Case], files: Sequence[Path], fo
     nodes, lines = [], []
     computing = [case for case in cases if case.node is None or case.node.computes]
     for label, column in zip(labels_of(columns), columns, strict=True):
-        recall, counted = Recall(column), Counter[str]()
+        recall = Recall(column)
+        counted = Counter[str]()
         for case in computing:
             status, reason = recall.answer(case.node) if case.node else (UNSEEN, case.problem)
             nodes.append(

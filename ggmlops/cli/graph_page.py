@@ -78,7 +78,8 @@ class _Drawing:
         self._widest = 0
 
     def _number_splits(self, schedule: Schedule) -> None:
-        copied, launched = 0, dict[Tensor, int]()
+        copied = 0
+        launched = dict[Tensor, int]()
         for split in schedule.splits:
             if not split.device:
                 copied = sum(step.dst.nbytes for step in split.steps if isinstance(step, Move))
@@ -143,12 +144,14 @@ class _Drawing:
         split = -1
         for node in self._rows:
             if self._splits and split != (split := self._split_of[node]):
-                rails, heading = _svg(*self._passing()), tag("span", "", self._splits[split])
+                rails = _svg(*self._passing())
+                heading = tag("span", "", self._splits[split])
                 yield tag("div", f"row split {self._colour(node)}", rails, heading)
             yield self._row(node)
 
     def _row(self, node: Tensor) -> Element:
-        about, notes = self._about[node], list[Element]()
+        about = self._about[node]
+        notes = list[Element]()
         if about["fused_into"] is not None:
             notes.append(tag("span", "faint", "fused into ", self._link(about["fused_into"])))
         if node in self._outputs:
@@ -166,7 +169,8 @@ class _Drawing:
 
     def _source(self, source: Tensor) -> Element:
         origin = _behind_views(source)
-        about, view = self._about[origin], "" if origin is source else "view of "
+        about = self._about[origin]
+        view = "" if origin is source else "view of "
         if origin.computes:
             return tag("span", "", view, self._link(about["index"]), title=source.layout)
         label = f"{view}{about['op']} {origin.name or origin.layout}"
@@ -186,7 +190,8 @@ class _Drawing:
         }
         freed = [self._rails.pop(each) for each in sources if self._last_reader[each] is node]
         free = [rail for rail in range(_MOST_RAILS) if rail not in self._rails.values()]
-        rail, shapes = min(freed or free or [_MOST_RAILS]), self._passing()
+        rail = min(freed or free or [_MOST_RAILS])
+        shapes = self._passing()
         for source, start in sources.items():
             curve = f"M{_x(start)} 0Q{_x(start)} {_DOT_Y} {_x(rail)} {_DOT_Y}"
             shapes.append(tag("path", self._colour(source), d=curve))

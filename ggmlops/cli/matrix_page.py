@@ -31,7 +31,8 @@ class _Cases:
 
 
 def matrix_page(columns: Sequence[Column], lost: Table, notes: Sequence[str]) -> str:
-    cases, labels = _Cases(), labels_of(columns)
+    cases = _Cases()
+    labels = labels_of(columns)
 
     def shown(cell: Cell | None, title: str) -> Element:
         if cell is None:

@@ -224,7 +224,8 @@ def _mxfp4(x: Block, at: Place) -> Expr:
 
 
 def _nvfp4(x: Block, at: Place) -> Expr:
-    scale, start = x.u8(at.group), at.group * 8 + at.lane
+    scale = x.u8(at.group)
+    start = at.group * 8 + at.lane
     code = x.u8(start + 4, at.lane < 8) & 15 | x.u8(start - 4, at.lane >= 8) >> 4
     return where(scale.equals(127), 0, _magnitude(scale & 127, 3, 8)) * _doubled_f4(code)
 

@@ -18,7 +18,8 @@ def simplify(tensors: Sequence[Strided]) -> list[Strided]:
     sizes = tensors[0].sizes
     axes: list[tuple[int, list[int]]] = []
     for axis in sorted(range(len(sizes)), key=lambda axis: tensors[0].strides[axis]):
-        n, steps = sizes[axis], [tensor.strides[axis] for tensor in tensors]
+        n = sizes[axis]
+        steps = [tensor.strides[axis] for tensor in tensors]
         if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
             axes[-1] = (axes[-1][0] * n, axes[-1][1])
         elif n != 1:
@@ -55,7 +56,8 @@ def in_tiles(tensor: Strided, tile: Sequence[int], whole: Sequence[int]) -> Stri
 def copy(dst: Strided, src: Strided) -> Map:
     """Moves, converts, decodes or quantises, between tensors of equal sizes."""
     if dst.operand.type == src.operand.type:
-        dst, src = dst.bits, src.bits
+        dst = dst.bits
+        src = src.bits
     if dst.block > 1:
         return encode(dst, src)
     if src.block > 1:

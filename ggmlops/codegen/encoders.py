@@ -76,7 +76,8 @@ def _centred(width: int, block: Block, x: Source) -> list[Expr]:
 
 
 def _from_minimum(width: int, block: Block, x: Source) -> list[Expr]:
-    lowest, highest = _best(x, Expr.__neg__), _top(*map(x, _HALVES))
+    lowest = _best(x, Expr.__neg__)
+    highest = _top(*map(x, _HALVES))
     d = quotient(highest - lowest + 0.0, 2**width - 1)
     codes = [to_int((x(position) - lowest) * _inverse(d) + 0.5) for position in _HALVES]
     return [*_packed(block, 4, codes, width), block.store("f16", 0, d), block.store("f16", 2, lowest)]
@@ -102,7 +103,8 @@ _iq4_level = table("f32", 512, lambda: np.take(IQ4_LEVELS, _iq4_codes()))
 
 def _iq4_nl(block: Block, x: Source) -> list[Expr]:
     extreme = _extreme(x)
-    is_empty, inverse = fabs(extreme) < 1e-15, quotient(1.0, quotient(extreme, IQ4_LEVELS[0]))
+    is_empty = fabs(extreme) < 1e-15
+    inverse = quotient(1.0, quotient(extreme, IQ4_LEVELS[0]))
 
     def half_of(value: Expr) -> Expr:
         return to_int(floor(minimum(maximum(value * inverse * 2, -256), 255))) + 256

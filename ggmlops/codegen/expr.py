@@ -22,7 +22,10 @@ class Expr:
     __slots__ = ("args", "detail", "free", "kind", "op")
 
     def __init__(self, op: str, kind: Kind, *args: Expr, detail: Any = None) -> None:
-        self.op, self.kind, self.args, self.detail = op, kind, args, detail
+        self.op = op
+        self.kind = kind
+        self.args = args
+        self.detail = detail
         self.free: frozenset[Expr] = frozenset().union(*(arg.free for arg in args))
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
@@ -229,7 +232,8 @@ def fold_several(
         for k in range(count):
             totals = step(totals, lift(k))
         return totals
-    counter, carried = variable(), [variable(total.kind, COLUMN) for total in totals]
+    counter = variable()
+    carried = [variable(total.kind, COLUMN) for total in totals]
     loop = Expr("fold", totals[0].kind, count, *totals, *step(carried, counter), detail=(counter, carried))
     loop.free = (loop.free | {COLUMN}) - {counter, *carried}
     return [Expr("folded", total.kind, loop, detail=which) for which, total in enumerate(totals)]
@@ -242,7 +246,8 @@ def long_sum(count: int | Expr, most: int, step: Callable[[Expr, Expr], Expr], i
     last_of_run = arg((1 << most.bit_length() // 2) - 1)
 
     def add(totals: Sequence[Expr], k: Expr) -> Sequence[Expr]:
-        starts_run, (earlier, recent) = (k & last_of_run).equals(0), totals
+        starts_run = (k & last_of_run).equals(0)
+        earlier, recent = totals
         return [where(starts_run, earlier + recent, earlier), step(where(starts_run, 0, recent), k)]
 
     earlier, recent = fold_several(count, [initial, 0.0], add)

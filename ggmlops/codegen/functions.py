@@ -77,7 +77,8 @@ def softplus(x: Expr) -> Expr:
 def normal_cdf(x: Expr) -> Expr:
     """(1 + erf(x / sqrt(2))) / 2."""
     a = minimum(_TAIL_END, fabs(x))
-    t, half = 3 / (a + 3), a * -0.5
+    t = 3 / (a + 3)
+    half = a * -0.5
     exponent = a * half
     rough = exp(exponent) * (t * polynomial(t, _TAIL))
     tail = fma(rough, fma(a, half, -exponent), rough)  # exp would magnify the square's rounding

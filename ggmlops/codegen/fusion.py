@@ -51,7 +51,8 @@ def formulas(task: Task) -> Map | None:
 @lru_cache(maxsize=4096)
 def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, int], ...]) -> Fused | None:
     """The producer fills its slot `written`. `read` has the consumer's slots in that memory, with offsets."""
-    made, skipped = formulas(producer), dict(read)
+    made = formulas(producer)
+    skipped = dict(read)
     wanted = consumer if type(consumer) is Map else consumer.reading if isinstance(consumer, Reader) else None
     if made is None or wanted is None or any(x.detail.operand.slot == written for x in made.loads):
         return None
@@ -82,9 +83,12 @@ def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int
     forms = [(x.dst.sizes, x.precision, *map(_without_slot, (x.a, x.b))) for x in (producer, consumer)]
     if not (producer.may_pair and consumer.may_pair) or forms[0] != forms[1]:
         return None
-    made, wanted, skipped = producer.epilogue_or_store, consumer.epilogue_or_store, dict(read)
+    made = producer.epilogue_or_store
+    wanted = consumer.epilogue_or_store
+    skipped = dict(read)
     loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
-    link, shift = _Link(made, made.stores, wanted, loads, skipped), _first_free_slot(consumer) - BAD_INDEX
+    link = _Link(made, made.stores, wanted, loads, skipped)
+    shift = _first_free_slot(consumer) - BAD_INDEX
     if len(made.stores) != 1 or not link.is_in("f32") or not link.is_in_step:
         return None
     if any(x.detail.operand.slot == written for x in made.loads) or consumer.a.operand.slot in skipped:
@@ -158,7 +162,8 @@ class _Link(NamedTuple):
         producer, consumer = self.producer, self.consumer
         if producer.has_loops or producer.transposed or len(producer.stores) != 1:
             return None
-        (store,), values = self.stores, {}
+        (store,) = self.stores
+        values = {}
         numbering = self._address(store, producer)
         if numbering is None or not numbering.fills(self._count) or consumer.elements > self._count:
             return None
@@ -185,7 +190,8 @@ class _Link(NamedTuple):
 
 def _is_plain(access: Expr) -> bool:
     """Whether a load or a store always happens, and no integer wraps in it."""
-    type, is_store = access.detail.operand.type, access.op == "store"
+    type = access.detail.operand.type
+    is_store = access.op == "store"
     if len(access.args) > 1 + is_store:  # a condition could hide an address that is out of range
         return False
     if is_store and type == "i32":

@@ -70,7 +70,8 @@ class Printer(ABC):
 
     def over_some_rows(self, expr: Expr, when: str) -> str:
         """`over_row`, for the rows where a condition holds. Returns the name of the result."""
-        result, zero = self.fresh(), lift(0, expr.kind)
+        result = self.fresh()
+        zero = lift(0, expr.kind)
         self.declare(result, self.emit(zero), expr)
         with self.only_if(when):
             self.hoist(expr.args[:1])
@@ -129,7 +130,8 @@ class Printer(ABC):
 
     def hoist(self, exprs: Sequence[Expr]) -> None:
         """Print the parts whose variables are all bound already."""
-        pending, seen = list(reversed(exprs)), set()
+        pending = list(reversed(exprs))
+        seen = set()
         while pending:
             if (expr := pending.pop()) not in seen:
                 seen.add(expr)
@@ -187,10 +189,12 @@ class Printer(ABC):
 
     def _fold(self, expr: Expr) -> str:
         """The names of its totals, separated by spaces."""
-        (count, *values), (counter, carried) = expr.args, expr.detail
+        count, *values = expr.args
+        counter, carried = expr.detail
         initial, steps = values[: len(carried)], values[len(carried) :]
         self.hoist(steps)
-        totals, k = [self.fresh() for _ in carried], self.fresh()
+        totals = [self.fresh() for _ in carried]
+        k = self.fresh()
         for total, value in zip(totals, initial, strict=True):
             self.declare(total, self.spread(self.emit(value), value), value)
         with self.counted_loop(k, self.trips(count)):

@@ -43,7 +43,9 @@ class Scan(Map):
         saved_steps: int = 1,
         has_packed_rows: bool = False,  # whether `initial` and `save` are contiguous along the columns
     ) -> None:
-        self.steps, self.initial, self.has_packed_rows = steps, initial, has_packed_rows
+        self.steps = steps
+        self.initial = initial
+        self.has_packed_rows = has_packed_rows
         self.total = over_row("sum", Expr("update", "float", updated, term))
         self.output = output(self.total)
         self.saves = [save(state())] if save else []
@@ -56,7 +58,8 @@ class Scan(Map):
 
         def change(expr: Expr) -> Expr:
             if expr.op == "update":
-                (updated, term), save = expr.args, self.saves[0]
+                updated, term = expr.args
+                save = self.saves[0]
                 return Expr("storing", "float", save.with_args([save.args[0], updated]), term)
             return self.initial if expr.op == "state" else expr
 

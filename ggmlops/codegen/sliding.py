@@ -119,7 +119,8 @@ def sum_window(taps: Sequence[int], step: Callable[..., Expr]) -> Expr:
         return over_window(taps, 0.0, step)
 
     def within(*outer: Expr) -> Expr:
-        n, is_line = taps[-1 - len(outer)], len(outer) == len(taps) - 1
+        n = taps[-1 - len(outer)]
+        is_line = len(outer) == len(taps) - 1
         if is_line:
             return long_sum(arg(n), n, lambda total, k: step(total, k, *outer))
         return long_sum(arg(n), n, lambda total, k: total + within(k, *outer))
@@ -161,16 +162,16 @@ def overlap_by_cells(dst: Strided, window: Sequence[Slide], positions: Sequence[
 
     Which taps reach which pixel of a cell is known before compiling, and the pixels share their loads.
     """
-    rank, limits, stores = len(window), [arg(n) for n in positions], []
+    rank = len(window)
+    limits = [arg(n) for n in positions]
+    stores = []
     if (
         math.prod(slide.stride for slide in window) > _CELL
         or max(slide.taps for slide in window) > _UNROLLED_TAPS
     ):
         return overlap(dst, window, positions, term)
-    outer, cells = (
-        INDEX[rank : len(dst.sizes)],
-        [-(-n // each.stride) for n, each in zip(dst.sizes, window, strict=False)],
-    )
+    outer = INDEX[rank : len(dst.sizes)]
+    cells = [-(-n // each.stride) for n, each in zip(dst.sizes, window, strict=False)]
     ragged = [axis for axis, slide in enumerate(window) if dst.sizes[axis] % slide.stride]
     for phases in product(*(range(slide.stride) for slide in window)):
         total = lift(0.0)

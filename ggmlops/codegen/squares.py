@@ -9,7 +9,8 @@ from typing import NamedTuple
 from .expr import Expr, Value, fma, over_row, where
 from .functions import LARGEST, fabs
 
-_SHRINK, _GROW = 2.0**-80, 2.0**90
+_SHRINK = 2.0**-80
+_GROW = 2.0**90
 _FAINT = 2.0**-100  # below this, squares that vanished may have counted
 
 

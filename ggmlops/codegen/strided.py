@@ -51,7 +51,8 @@ class Strided:
         if self.block > 1:
             size = TYPES[self.operand.type].size
             width = math.gcd(size, 4)
-            count, sizes = size // width, (self.sizes[0] // self.block, *self.sizes[1:])
+            count = size // width
+            sizes = (self.sizes[0] // self.block, *self.sizes[1:])
             operand = replace(self.operand, type=f"i{8 * width}", size=self.operand.size * count)
             return Strided(operand, (count, *sizes), (1, *(count * n for n in self.strides)), self.is_aligned)
         return replace(self, operand=replace(self.operand, type=f"i{8 * TYPES[self.operand.type].size}"))
@@ -59,7 +60,8 @@ class Strided:
     @property
     def words(self) -> Strided | None:
         """Packed rows of a narrow type as i32, if each is whole words: moves of those are wider."""
-        per_word, (width, *heights) = 4 // TYPES[self.operand.type].size, self.sizes
+        per_word = 4 // TYPES[self.operand.type].size
+        width, *heights = self.sizes
         if per_word < 2 or self.strides[0] != 1 or not self.is_aligned:
             return None
         if any(count % per_word for count in (width, *self.strides[1:])):
@@ -75,7 +77,8 @@ class Strided:
 
     def part(self, axis: int, start: int, size: int) -> Strided:
         """`size` positions of one axis, from `start` on."""
-        skipped, whole = (start if axis else start // self.block) * self.strides[axis], self.operand
+        skipped = (start if axis else start // self.block) * self.strides[axis]
+        whole = self.operand
         nbytes = skipped * TYPES[whole.type].size
         operand = replace(whole, size=whole.size - skipped, offset=whole.offset + nbytes)
         sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])

@@ -132,8 +132,10 @@ class Op:
                 require_type(name.rstrip("?"), source.type, self.types)
 
     def _build(self, draft: Draft, in_place: bool) -> Tensor:
-        result, src = self.infer(draft), draft.src
-        layout, rank = Layout.of(result.type, result.ne or [1], result.nb), len(result.ne)
+        result = self.infer(draft)
+        src = draft.src
+        layout = Layout.of(result.type, result.ne or [1], result.nb)
+        rank = len(result.ne)
         params = Params(self.params, {**draft.params, **result.derived}) if result.derived else draft.params
         while src and src[-1] is None:
             src = src[:-1]
@@ -146,7 +148,8 @@ class Op:
         written = 0 if in_place else self.writes
         if written is None or written >= len(src):
             return Tensor(self, params, src, layout, rank)
-        target, name = src[written], self.sources[written].rstrip("?")
+        target = src[written]
+        name = self.sources[written].rstrip("?")
         if (layout.type, layout.ne) != (target.type, target.ne):
             raise GraphError(f"the result {layout} cannot overwrite {name}, which is {target.layout}")
         self._check_targets({name: target, **{self.sources[index]: src[index] for index in self.updates}})

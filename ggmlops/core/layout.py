@@ -49,7 +49,8 @@ class Layout:
     @classmethod
     def of(cls, type: str, ne: Sequence[int], nb: Sequence[int] = ()) -> "Layout":
         """A checked layout. Strides that are left out continue packed."""
-        info, shape = type_info(type), four(sizes(ne))
+        info = type_info(type)
+        shape = four(sizes(ne))
         if shape[0] % info.block:
             raise GraphError(f"ne[0] of a {type} tensor must be a multiple of {info.block}, got {shape[0]}")
         strides = list(sizes(nb, "nb")) if len(nb) else [info.size]

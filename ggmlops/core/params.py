@@ -53,7 +53,8 @@ class Param:
                     return float(np.float32(float(value)))
             except OverflowError:
                 raise GraphError(f"{self.name} is too large for a float") from None
-        number, bits = integer(value, self.name), 64 if self.kind == "size" else 32
+        number = integer(value, self.name)
+        bits = 64 if self.kind == "size" else 32
         if self.minimum is not None and number < self.minimum:
             raise GraphError(f"{self.name} must be at least {self.minimum}, got {number}")
         if not -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):

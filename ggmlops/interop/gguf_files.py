@@ -44,8 +44,11 @@ class LazyArray(Sequence[Any]):
     """A long array of metadata, which is decoded when an item is first needed."""
 
     def __init__(self, reader: "_Reader", start: int, kind: int, count: int) -> None:
-        self._data, self._file = reader.data, reader.file
-        self._start, self._kind, self._count = start, kind, count
+        self._data = reader.data
+        self._file = reader.file
+        self._start = start
+        self._kind = kind
+        self._count = count
 
     @cached_property
     def _items(self) -> list[Any]:
@@ -75,14 +78,17 @@ class _Reader:
 
     def __init__(self, data: mmap.mmap, file: MappedFile, at: int) -> None:
         self.file = file
-        self.data, self.at, self.inside = data, at, "the header"
+        self.data = data
+        self.at = at
+        self.inside = "the header"
 
     def fail(self, problem: str) -> GgufError:
         return GgufError(f"{self.inside} {problem}")
 
     def take(self, nbytes: int) -> int:
         """Move on, and return the old position."""
-        start, self.at = self.at, self.at + nbytes
+        start = self.at
+        self.at = self.at + nbytes
         if self.at > len(self.data):
             raise self.fail(
                 f"needs {self.at} bytes, but the file has {len(self.data)}: it is truncated or damaged"
@@ -121,7 +127,8 @@ class _Reader:
             return self.text(self.number("Q"))
         if depth == DEEPEST_ARRAY:
             raise self.fail(f"nests arrays more than {DEEPEST_ARRAY} deep")
-        kind, count = self.kind(), self.number("Q")
+        kind = self.kind()
+        count = self.number("Q")
         if count <= LONGEST_EAGER_ARRAY or kind == _ARRAY:
             return self.items(kind, count, depth + 1)
         if kind == _STRING:
@@ -136,7 +143,10 @@ class _Reader:
 
     def _skip_strings(self, count: int) -> int:
         """Only their lengths tell where they end. This loop is most of the time of loading."""
-        data, at, last, unpack = self.data, self.at, len(self.data) - _LENGTH.size, _LENGTH.unpack_from
+        data = self.data
+        at = self.at
+        last = len(self.data) - _LENGTH.size
+        unpack = _LENGTH.unpack_from
         for _ in range(count):
             if at > last:
                 return self.take(at + _LENGTH.size - self.at)  # which raises
@@ -199,9 +209,12 @@ def _read(reader: _Reader) -> GgufFile:
         name = reader.name("tensor", position, places)
         places[name] = reader.tensor_place()
 
-    tensors, first, memory = {}, reader.at + -reader.at % alignment, memoryview(reader.data)
+    tensors = {}
+    first = reader.at + -reader.at % alignment
+    memory = memoryview(reader.data)
     for name, (layout, rank, offset) in places.items():
-        reader.at, reader.inside = first + offset, f"the tensor {name!r:.80}"
+        reader.at = first + offset
+        reader.inside = f"the tensor {name!r:.80}"
         stored = memory[reader.take(layout.nbytes) : reader.at] if layout.nbytes else b""
         tensors[name] = tensor_from_bytes(stored, layout.type, layout.ne[:rank], name)
     return GgufFile(metadata, tensors)

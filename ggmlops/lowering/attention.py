@@ -33,7 +33,8 @@ def staged(
 ) -> tuple[list[Map], list[Strided]]:
     """The tasks, and then K and V in float types. `type` is what a quantised one is decoded to."""
     tasks: list[Map] = []
-    results, seen = [], None
+    results = []
+    seen = None
     for source in (k, v):
         is_quantised = source.operand.type in QUANTISED
         if not (is_quantised or rows):
@@ -53,7 +54,9 @@ def staged(
 def _survey(seen: Strided, mask: Strided) -> Map:
     """For each chunk of keys, whether any query may attend to one of them."""
     keys, queries, heads, batch = mask.sizes
-    key, by_query, by_head = ROW * _CHUNK + COLUMN, arg(queries), arg(heads)
+    key = ROW * _CHUNK + COLUMN
+    by_query = arg(queries)
+    by_head = arg(heads)
     exists = key < arg(keys)
 
     def look(found: Expr, row: Expr) -> Expr:
@@ -66,11 +69,15 @@ def _survey(seen: Strided, mask: Strided) -> Map:
 
 
 def _stage(dst: Strided, src: Strided, rows: Strided | None, seen: Strided | None) -> Map:
-    (size, keys, *outer), (chunk, *plane) = dst.sizes, INDEX[2:5]
-    spans, chunks = size // SPAN if src.block > 1 else 1, -(-keys // _CHUNK)
+    size, keys, *outer = dst.sizes
+    chunk, *plane = INDEX[2:5]
+    spans = size // SPAN if src.block > 1 else 1
+    chunks = -(-keys // _CHUNK)
     key = chunk * _CHUNK + (ROW // spans if spans > 1 else ROW)
     exists = key < arg(keys) if keys % _CHUNK else None
-    row, readable, report = key, exists, list[Expr]()
+    row = key
+    readable = exists
+    report = list[Expr]()
     if rows:
         row = rows.load([key, plane[1]], exists)
         is_inside, report = checked(maximum(row, 0), src.sizes[1])  # a negative row is padding, and gives 0
@@ -86,7 +93,8 @@ def _stage(dst: Strided, src: Strided, rows: Strided | None, seen: Strided | Non
 
 
 def _is_within_reach(seen: Strided, chunk: Expr) -> Expr:
-    reach, count = _LONGEST_BLOCK // _CHUNK, arg(seen.sizes[0])
+    reach = _LONGEST_BLOCK // _CHUNK
+    count = arg(seen.sizes[0])
     neighbours = [chunk + distance for distance in range(-reach, reach + 1)]
     return reduce(or_, (seen.load([each], (each >= 0) & (each < count)) for each in neighbours)) > 0
 

@@ -50,11 +50,15 @@ def _boxes(sizes: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
 def _convolve(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide]) -> list[Task]:
     if 0 in (*image.sizes, *kernel.sizes):
         return [zeros(dst)]
-    tasks, batch, precision = Steps(), dst.sizes[-1], kernel.operand.type
+    tasks = Steps()
+    batch = dst.sizes[-1]
+    precision = kernel.operand.type
     # Pixels may lie outside f16's range. Only the product can round them, since it scales them first.
     type = "f32" if precision == "f16" and image.operand.type != "f16" else precision
-    (space, channel, positions, which), order = patch_axes(len(window)), _best_order(image, window)
-    terms, depth = [axis for axis in order if axis <= channel], kernel.sizes[:-1]
+    space, channel, positions, which = patch_axes(len(window))
+    order = _best_order(image, window)
+    terms = [axis for axis in order if axis <= channel]
+    depth = kernel.sizes[:-1]
     filters = for_each_image(tasks.joined(kernel, terms, [channel + 1]), batch)
     sums = dst if dst.operand.type == "f32" else tasks.scratch("f32", dst.sizes)
 
@@ -66,9 +70,12 @@ def _convolve(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Sl
     if all((slide.taps, slide.stride, slide.pad) == (1, 1, 0) for slide in window):
         multiply(sums, tasks.joined(image, [channel], space, [channel + 1]))  # the pixels are the patches
     else:
-        free, most = tasks.taken, _BOX_BYTES // (math.prod(depth) * batch * TYPES[type].size)
+        free = tasks.taken
+        most = _BOX_BYTES // (math.prod(depth) * batch * TYPES[type].size)
         for box in _boxes(dst.sizes[:channel], most):
-            part, moved, tasks.taken = sums, [], free
+            part = sums
+            moved = []
+            tasks.taken = free
             for axis, (span, slide) in enumerate(zip(box, window, strict=True)):
                 part = part.part(axis, span.start, len(span))
                 moved.append(slide._replace(pad=slide.pad - span.start * slide.stride))
@@ -86,7 +93,8 @@ def conv_2d(node: Tensor) -> list[Task]:
 
 @lowers("CONV_3D", FLOATS)
 def conv_3d(node: Tensor) -> list[Task]:
-    (dst, kernel, image), (*steps, channels, batch, filters) = views(node), node.params.values()
+    dst, kernel, image = views(node)
+    *steps, channels, batch, filters = node.params.values()
     return _convolve(
         split_axis(dst, 3, filters, batch),
         split_axis(kernel, 3, channels, filters),
@@ -98,8 +106,10 @@ def conv_3d(node: Tensor) -> list[Task]:
 @lowers("CONV_2D_DW", FLOATS)
 def conv_2d_dw(node: Tensor) -> list[Map]:
     dst, kernel, image = views(node)
-    window, (sizes, position) = slides(kernel.sizes[:2], list(node.params.values())), in_memory_order(dst)
-    (x, y, channel, batch), padded = position, leaving_axes(image, window, dst.sizes)
+    window = slides(kernel.sizes[:2], list(node.params.values()))
+    sizes, position = in_memory_order(dst)
+    x, y, channel, batch = position
+    padded = leaving_axes(image, window, dst.sizes)
 
     def step(total: Expr, kx: Expr, ky: Expr) -> Expr:
         index = [window[0].tap(x, kx), window[1].tap(y, ky), channel, batch]

@@ -19,7 +19,9 @@ def _stamp(dst: Strided, kernel: Strided, image: Strided, window: Sequence[Slide
     """A transposed convolution: a product makes each pixel's patch, and the patches are added up."""
     if 0 in image.sizes:
         return [zeros(dst)]
-    tasks, batch, (space, channel, positions, which) = Steps(), image.sizes[-1], patch_axes(len(window))
+    tasks = Steps()
+    batch = image.sizes[-1]
+    space, channel, positions, which = patch_axes(len(window))
     pixels = tasks.joined(image, [channel], space, [channel + 1])
     filters = for_each_image(tasks.joined(kernel, [channel + 1], [*space, channel]), batch)
     sizes = [*kernel.sizes[:-1], *image.sizes[:channel], batch]

@@ -10,7 +10,8 @@ from .table import lowers
 
 @lowers("CONCAT", PLAIN + QUANTISED)
 def concat(node: Tensor) -> list[Map]:
-    (dst, a, b), axis = views(node), node.params.dim
+    dst, a, b = views(node)
+    axis = node.params.dim
     parts = ((a, 0), (b, a.sizes[axis]))
     return [copy(dst.part(axis, start, src.sizes[axis]), src) for src, start in parts if src.sizes[axis]]
 
@@ -19,7 +20,8 @@ def concat(node: Tensor) -> list[Map]:
 def copy_in_order(node: Tensor) -> list[Map]:
     dst, src, *_ = views(node)
     if dst.operand.type == src.operand.type:
-        dst, src = dst.bits, src.bits
+        dst = dst.bits
+        src = src.bits
     if dst.block > 1 or src.block > 1:
         if dst.sizes == src.sizes and 1 in (dst.block, src.block):
             return [copy(dst, src)]

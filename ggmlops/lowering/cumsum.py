@@ -13,16 +13,20 @@ _BLOCK = 16
 
 def _running_sum(dst: Strided, src: Strided, offset: int) -> list[Map]:
     """Scratch memory is free from `offset` on."""
-    (length, *outer), rest = src.sizes, INDEX[2:5]
-    blocks, first = -(-length // _BLOCK), ROW * _BLOCK
-    sizes, position = (_BLOCK, blocks, *outer), first + COLUMN
+    length, *outer = src.sizes
+    rest = INDEX[2:5]
+    blocks = -(-length // _BLOCK)
+    first = ROW * _BLOCK
+    sizes = (_BLOCK, blocks, *outer)
+    position = first + COLUMN
     exists = position < stride(length) if length % _BLOCK else None
 
     def add(total: Expr, k: Expr) -> Expr:
         at = minimum(first + k, arg(length - 1)) if length % _BLOCK else first + k
         return where(k <= COLUMN, total + src.load([at, *rest]), total)
 
-    total, tasks = fold(_BLOCK, 0.0, add), []
+    total = fold(_BLOCK, 0.0, add)
+    tasks = []
     if blocks > 1:
         sums = Strided.scratch("f32", sizes[1:], offset)
         nbytes = aligned(4 * sums.operand.size)

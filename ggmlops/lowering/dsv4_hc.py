@@ -30,7 +30,8 @@ def _normalised(matrix: Sequence[Expr], lines: Sequence[range], eps: Expr | int)
 @lowers("DSV4_HC_COMB", FLOATS)
 def comb(node: Tensor) -> list[Map]:
     """A token is a column, and its whole matrix stays in registers."""
-    (dst, mixes, scale, base), eps = views(node), real(node.params.eps)
+    dst, mixes, scale, base = views(node)
+    eps = real(node.params.eps)
     places = range(2 * STREAMS, mixes.sizes[0])
     logits = [fma(mixes.load([k, COLUMN]), scale.load([2]), base.load([k])) for k in places]
     tops = [reduce(maximum, (logits[k] for k in line)) for line in _ACROSS]
@@ -58,13 +59,15 @@ def pre(node: Tensor) -> list[Map]:
 
 @lowers("DSV4_HC_POST", FLOATS)
 def post(node: Tensor) -> list[Map]:
-    (dst, x, residual, weights, *mixing), (width, streams, tokens, _) = views(node), node.ne
+    dst, x, residual, weights, *mixing = views(node)
+    width, streams, tokens, _ = node.ne
 
     def store(stream: Expr | int, token: Expr, count: Expr | int) -> Expr:
         def add_stream(so_far: Expr, k: Expr) -> Expr:
             return fma(residual.load([COLUMN, k, token]), mixing[0].load([stream, k, token]), so_far)
 
-        index, spread = [COLUMN, stream, token], x.load([COLUMN, token]) * weights.load([stream, token])
+        index = [COLUMN, stream, token]
+        spread = x.load([COLUMN, token]) * weights.load([stream, token])
         return dst.store(
             index, long_sum(count, streams, add_stream, spread) if mixing else spread + residual.load(index)
         )

@@ -26,7 +26,8 @@ def arange(node: Tensor) -> list[Map]:
 
 @lowers("TIMESTEP_EMBEDDING", FLOATS)
 def timestep_embedding(node: Tensor) -> list[Map]:
-    (dst, timesteps), (half, odd) = views(node), divmod(node.params.dim, 2)
+    dst, timesteps = views(node)
+    half, odd = divmod(node.params.dim, 2)
     tasks = [elementwise(dst.part(0, 2 * half, 1), [], lambda: 0.0)] if odd else []
     if half:
         angle = timesteps.load([ROW]) * exp(to_float(COLUMN) * real(-math.log(node.params.max_period) / half))

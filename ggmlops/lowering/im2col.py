@@ -46,12 +46,14 @@ def _by_planes(rank: int) -> list[int]:
 
 
 def gather_patches(patches: Strided, image: Strided, window: Sequence[Slide]) -> Map:
-    rank, (sizes, index) = len(window), in_memory_order(patches)
+    rank = len(window)
+    sizes, index = in_memory_order(patches)
     seen = [slide.tap(index[rank + 1 + axis], index[axis]) for axis, slide in enumerate(window)]
     position = [*seen, index[rank], index[-1]]
     inside = image.contains(position, leaving_axes(image, window, patches.sizes[rank + 1 :]))
     if image.operand.type == patches.operand.type:
-        image, patches = image.bits, patches.bits
+        image = image.bits
+        patches = patches.bits
     lean = window[0].interior(image.sizes[0]) if index[rank + 1] is COLUMN else range(0)
     is_checked = inside is not None and COLUMN in inside.free
     return Map(
@@ -73,7 +75,8 @@ def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list
     """The adjoint of `unfold`: each pixel is the sum of its places in the patches."""
     if 0 in patches.sizes:
         return [zeros(image)]
-    tasks, rank = Steps(), len(window)
+    tasks = Steps()
+    rank = len(window)
     if patches.strides[rank + 1] > 1 and min(window[0].taps, window[0].stride) < WIDE_RUN:
         patches = tasks.copied(patches, patches.operand.type, _by_planes(rank))
     total = overlap(
@@ -109,15 +112,18 @@ def im2col_back(node: Tensor, fold_back: Mover = fold_back) -> list[Task]:
 
 @lowers("IM2COL_3D", FLOATS)
 def im2col_3d(node: Tensor, unfold: Mover = unfold) -> list[Task]:
-    (dst, kernel, image), (*steps, channels) = views(node), node.params.values()
-    taps, batch = kernel.sizes[:3], image.sizes[3] // channels
+    dst, kernel, image = views(node)
+    *steps, channels = node.params.values()
+    taps = kernel.sizes[:3]
+    batch = image.sizes[3] // channels
     patches = split_axis(split_axis(dst, 3, dst.sizes[3] // batch, batch), 0, *taps, channels)
     return unfold(patches, split_axis(image, 3, channels, batch), slides(taps, steps))
 
 
 @lowers("COL2IM_1D", FLOATS)
 def col2im_1d(node: Tensor) -> list[Task]:
-    (dst, columns), (stride, channels, pad) = views(node), node.params.values()
+    dst, columns = views(node)
+    stride, channels, pad = node.params.values()
     taps = columns.sizes[0] // channels
     return fold_back(
         first_axes(dst, 3), split_axis(first_axes(columns, 3), 0, taps, channels), [Slide(taps, stride, pad)]

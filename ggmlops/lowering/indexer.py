@@ -30,8 +30,10 @@ def _sum_heads(dst: Strided, scores: Strided, weights: Strided, mask: Strided) -
 @lowers("LIGHTNING_INDEXER", FLOATS + QUANTISED)
 def lightning_indexer(node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False) -> list[Task]:
     """With `takes_blocks`, the backend's MatMul takes these quantised keys."""
-    (dst, q, k, weights, mask), tasks = views(node), Steps()
-    (keys, tokens, _, streams), (size, heads) = dst.sizes, q.sizes[:2]
+    dst, q, k, weights, mask = views(node)
+    tasks = Steps()
+    keys, tokens, _, streams = dst.sizes
+    size, heads = q.sizes[:2]
     k = k.with_axes([k.axes[axis] for axis in (0, 2, 1, 3)])
     if k.operand.type in QUANTISED and size and not takes_blocks:
         k = tasks.copied(k, how.type)

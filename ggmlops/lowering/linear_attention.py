@@ -17,7 +17,8 @@ from .table import lowers
 def _shared_axis(node: Tensor, is_transposed: bool) -> tuple[Layer, Expr, list[Callable[[Expr], Expr]]]:
     """The layer, its initial state, and a reader for each other source of this token, by position."""
     _, *sources, states = views(node)
-    (size, heads, total, _), batch = sources[0].sizes, states.sizes[1]
+    size, heads, total, _ = sources[0].sizes
+    batch = states.sizes[1]
     tokens = total // batch
     states = states.with_axes([*packed_axes([size, size, heads], states.strides[0]), states.axes[1]])
     initial = states.load([*([ROW, COLUMN] if is_transposed else [COLUMN, ROW]), HEAD, SEQUENCE])
@@ -33,7 +34,8 @@ def _shared_axis(node: Tensor, is_transposed: bool) -> tuple[Layer, Expr, list[C
 @lowers("RWKV_WKV6", (*FLOATS, "i32"))
 def rwkv_wkv6(node: Tensor) -> list[Map]:
     layer, initial, (k, v, r, tf, td) = _shared_axis(node, is_transposed=True)
-    old, new = state(), k(COLUMN) * v(ROW)
+    old = state()
+    new = k(COLUMN) * v(ROW)
     return layer.tasks(initial, fma(old, td(COLUMN), new), fma(new, tf(COLUMN), old) * r(COLUMN))
 
 
@@ -55,18 +57,22 @@ def rwkv_wkv7(node: Tensor) -> list[Map]:
 @lowers("GATED_DELTA_NET", (*FLOATS, "i32"))
 def gated_delta_net(node: Tensor) -> list[Map]:
     _, q, k, v, g, beta, states = views(node)
-    (size, _, tokens, batch), token = v.sizes, [HEAD, STEP, SEQUENCE]
+    size, _, tokens, batch = v.sizes
+    token = [HEAD, STEP, SEQUENCE]
     query, key = (
         each.load([COLUMN, HEAD % arg(each.sizes[1]), STEP, SEQUENCE // arg(batch // each.sizes[3])])
         for each in (q, k)
     )
     if g.sizes[0] > 1 and tokens:  # all the rows of a head would work out the same decays
         decays = Strided.scratch("f32", g.sizes)
-        tasks, decay = [elementwise(decays, [g], exp)], decays.load([COLUMN, *token])
+        tasks = [elementwise(decays, [g], exp)]
+        decay = decays.load([COLUMN, *token])
         recalled = over_row("sum", state() * (decay * key))
     else:
-        tasks, decay = [], exp(g.load([0, *token]))
+        tasks = []
+        decay = exp(g.load([0, *token]))
         recalled = over_row("sum", state() * key) * decay
     updated = fma(state(), decay, key * ((v.load([ROW, *token]) - recalled) * beta.load([0, *token])))
-    layer, initial = Layer(node, size, v.sizes), states.load(INDEX[:4])
+    layer = Layer(node, size, v.sizes)
+    initial = states.load(INDEX[:4])
     return tasks + layer.tasks(initial, updated, updated * query, lambda y: y * real(size**-0.5))

@@ -31,7 +31,8 @@ def product(dst: Strided, a: Strided, b: Strided, precision: str = "f32") -> Tas
 
 def _joined(tensor: Strided, axis: int) -> Strided:
     axes = tensor.axes
-    (columns, step), (count, far_step) = axes[1], axes[axis]
+    columns, step = axes[1]
+    count, far_step = axes[axis]
     axes[1], axes[axis] = (columns * count, step if columns > 1 else far_step), (1, 0)
     return tensor.with_axes(axes)
 
@@ -64,8 +65,10 @@ def quantised_product(
     columns = b.sizes[1] * math.prod(shares)
     tasks: list[Task] = []
     if b.operand.type in QUANTISED:
-        given, b = b, Strided.scratch("f32", b.sizes, offset)
-        tasks, offset = [task := copy(b, given)], scratch_end([task])
+        given = b
+        b = Strided.scratch("f32", b.sizes, offset)
+        tasks = [task := copy(b, given)]
+        offset = scratch_end([task])
     if a.operand.type not in QUANTISED:
         return [*tasks, product(dst, a, b)]
     if columns <= how.few_columns:
@@ -87,7 +90,8 @@ def quantised_product(
     hint=("none", "hadamard"),
 )
 def mul_mat(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
-    (dst, a, b), least = views(node), node.params.prec_src
+    dst, a, b = views(node)
+    least = node.params.prec_src
     if a.operand.type in QUANTISED or b.operand.type in QUANTISED:
         return quantised_product(dst, a, b, how.at_least(least, b.operand.type))
     return [product(dst, a, b, rounding(a, b, least))]

@@ -33,10 +33,12 @@ def mul_mat_id(
     node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False, for_many: bool = False
 ) -> list[Task]:
     """With `takes_blocks`, the backend's MatMul takes this quantised `a` for one column, or `for_many`."""
-    (dst, a, b, ids), least = views(node), node.params.prec_src
+    dst, a, b, ids = views(node)
+    least = node.params.prec_src
     if a.sizes[0] == 0:
         return [zeros(dst)]
-    (used, tokens), is_quantised = ids.sizes[:2], a.operand.type in QUANTISED
+    used, tokens = ids.sizes[:2]
+    is_quantised = a.operand.type in QUANTISED
     if used * tokens <= how.few_columns * a.sizes[2] and b.sizes[1] in (1, used):
         b = b.with_axes([b.axes[0], (1, 0), (used, b.strides[1] if b.sizes[1] > 1 else 0), b.axes[2]])
         dst = dst.with_axes([dst.axes[0], (1, 0), *dst.axes[1:3]])
@@ -61,7 +63,8 @@ def _by_dots(dst: Strided, a: Strided, b: Strided, ids: Strided, how: Decoding) 
 
 
 def _by_pairs(dst: Strided, a: Strided, b: Strided, ids: Strided) -> list[Task]:
-    pair, table = INDEX[:2], Strided.scratch("i32", [3, *ids.sizes[:2]])
+    pair = INDEX[:2]
+    table = Strided.scratch("i32", [3, *ids.sizes[:2]])
     _, report = checked(expert := ids.load(pair), a.sizes[2])
     route: list[Value] = [expert, 0, 1]
     stores = [table.store([field, *pair], value) for field, value in enumerate(route)]
@@ -71,7 +74,9 @@ def _by_pairs(dst: Strided, a: Strided, b: Strided, ids: Strided) -> list[Task]:
 def _by_experts(
     dst: Strided, a: Strided, b: Strided, ids: Strided, how: Decoding, precision: str, takes_blocks: bool
 ) -> list[Task]:
-    (k, m, experts, _), (used, tokens), tasks = a.sizes, ids.sizes[:2], Steps()
+    k, m, experts, _ = a.sizes
+    used, tokens = ids.sizes[:2]
+    tasks = Steps()
     pairs = used * tokens
     height = 16 if pairs <= 8 * experts else min(max(1 << (2 * pairs // experts - 1).bit_length(), 64), 512)
     places, table = _sort(tasks, ids, experts, height)
@@ -107,7 +112,8 @@ def _count(condition: Expr) -> Expr:
 def _sort(tasks: Steps, ids: Strided, experts: int, height: int) -> tuple[Strided, Strided]:
     """Each pair's place in the order of experts, or -1, and the routes to bands of up to `height` places."""
     pairs = ids.sizes[0] * ids.sizes[1]
-    chunks, bands = -(-pairs // _CHUNK), pairs // height + min(experts, pairs)
+    chunks = -(-pairs // _CHUNK)
+    bands = pairs // height + min(experts, pairs)
     chosen, places = (tasks.scratch("i32", [pairs]) for _ in range(2))
     counts, starts, first_bands = (tasks.scratch("i32", [experts]) for _ in range(3))
     by_chunk, table = tasks.scratch("i32", [chunks, experts]), tasks.scratch("i32", [3, bands, 1, 1])
@@ -137,7 +143,8 @@ def _sort(tasks: Steps, ids: Strided, experts: int, height: int) -> tuple[Stride
         ),
     )
 
-    own, chunk = chosen.load([ROW]), ROW // _CHUNK
+    own = chosen.load([ROW])
+    chunk = ROW // _CHUNK
     in_earlier_chunks = over_row("sum", by_chunk.load([COLUMN, own], (own >= 0) & (chunk > COLUMN)))
     pair = COLUMN + chunk * _CHUNK
     place = starts.load([own], own >= 0) + in_earlier_chunks + _count(names(pair, own, pair < ROW))

@@ -57,7 +57,8 @@ def _typical(src: Strided, row: Sequence[Value]) -> Expr:
 def _norm_rows(tensors: Sequence[Strided], eps: float, origin: _Origin | None) -> Map:
     """With an `origin`, the rows are centred."""
     dst, src = by_rows(tensors)
-    x, count = src.load(INDEX), real(dst.sizes[0])
+    x = src.load(INDEX)
+    count = real(dst.sizes[0])
     if origin:
         start = origin(src, INDEX[1:])
         mean, found = moments(x, start, count, real(eps))
@@ -71,7 +72,8 @@ def _norm_rows(tensors: Sequence[Strided], eps: float, origin: _Origin | None) -
 @lowers("L2_NORM", FLOATS)
 def l2_norm(node: Tensor) -> list[Map]:
     dst, src = by_rows(views(node))
-    x, eps = src.load(INDEX), real(node.params.eps)
+    x = src.load(INDEX)
+    eps = real(node.params.eps)
     total, factor = squares_of(x, eps * eps)
     return [Map(dst.sizes, dst.store(INDEX, x * factor * (1 / maximum(eps * factor, sqrt(total)))))]
 
@@ -79,7 +81,8 @@ def l2_norm(node: Tensor) -> list[Map]:
 @lowers("GROUP_NORM", FLOATS)
 def group_norm(node: Tensor, few_pieces: int = 0) -> list[Map]:
     """Up to `few_pieces` need no launch to merge them, on a device where a tile's rows share that work."""
-    channels, tasks = -(-node.ne[2] // node.params.n_groups), []
+    channels = -(-node.ne[2] // node.params.n_groups)
+    tasks = []
     whole, rest = divmod(node.ne[2], channels)
     for start, size, groups in [(0, channels, whole)] + [(whole * channels, rest, 1)] * bool(rest):
         src, dst = (each.part(2, start, size) for each in reversed(views(node)))
@@ -149,8 +152,10 @@ def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> 
 @lowers("RMS_NORM_BACK", FLOATS)
 def rms_norm_back(node: Tensor) -> list[Map]:
     dst, *sources = by_rows(views(node))
-    (dy, x), count = (each.load(INDEX) for each in sources), real(node.ne[0])
+    dy, x = (each.load(INDEX) for each in sources)
+    count = real(node.ne[0])
     found = squares_of(x, eps := real(node.params.eps))
-    x, square = x * found.factor, found.mean(count, eps)
+    x = x * found.factor
+    square = found.mean(count, eps)
     along_x = over_row("sum", x * dy) / count / square
     return [Map(dst.sizes, dst.store(INDEX, fma(x, -along_x, dy) * (1 / sqrt(square)) * found.factor))]

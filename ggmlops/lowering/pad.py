@@ -17,7 +17,8 @@ def pad(node: Tensor) -> list[Map]:
     padded = [axis for axis in range(4) if any(pads[axis])]
     index = list(INDEX[:4])
     for axis in padded:
-        (left, right), n = pads[axis], src.sizes[axis]
+        left, right = pads[axis]
+        n = src.sizes[axis]
         index[axis] = _wrap(INDEX[axis], left, right, n) if node.params.circular else INDEX[axis] - arg(left)
     inside = None if node.params.circular else src.contains(index, padded)
     return remap(
@@ -26,7 +27,8 @@ def pad(node: Tensor) -> list[Map]:
 
 
 def _wrap(position: Expr, left: int, right: int, n: int) -> Expr:
-    size, shifted = arg(n), position - arg(left)
+    size = arg(n)
+    shifted = position - arg(left)
     if max(abs(left), abs(right)) > n:
         wrapped = (position + arg(-left % n)) % size
     else:  # within one period, which needs no division
@@ -37,7 +39,8 @@ def _wrap(position: Expr, left: int, right: int, n: int) -> Expr:
 @lowers("PAD_REFLECT_1D", PLAIN)
 def pad_reflect(node: Tensor) -> list[Map]:
     dst, src = views(node)
-    shifted, last = INDEX[0] - arg(node.params.p0), arg(src.sizes[0] - 1)
+    shifted = INDEX[0] - arg(node.params.p0)
+    last = arg(src.sizes[0] - 1)
     mirrored = where(shifted < 0, 0 - shifted, where(shifted > last, 2 * last - shifted, shifted))
     interior = range(node.params.p0, node.params.p0 + src.sizes[0])
     return remap(dst, src, [near_edges(mirrored, shifted), *INDEX[1:4]], interior=interior)
@@ -45,13 +48,15 @@ def pad_reflect(node: Tensor) -> list[Map]:
 
 @lowers("ROLL", PLAIN)
 def roll(node: Tensor) -> list[Map]:
-    (dst, src), index = views(node), list(INDEX[:4])
+    dst, src = views(node)
+    index = list(INDEX[:4])
     shifts = [node.params[name] % n for name, n in zip(SHIFTS, node.ne, strict=True)]
     for axis in (1, 2, 3):
         back = INDEX[axis] - arg(shifts[axis])
         index[axis] = where(back < 0, back + arg(node.ne[axis]), back)
     # Each row is two runs.
-    ahead, behind = shifts[0], node.ne[0] - shifts[0]
+    ahead = shifts[0]
+    behind = node.ne[0] - shifts[0]
     runs = [(ahead, 0, behind), (0, behind, ahead)]
     return [
         task for to, start, n in runs if n for task in remap(dst.part(0, to, n), src.part(0, start, n), index)

@@ -31,7 +31,9 @@ class _Windows:
     """Formulas over the part of an image that each element of `dst` sees."""
 
     def __init__(self, dst: Strided, image: Strided, window: Sequence[Slide]) -> None:
-        self._dst, self._image, self._window = dst, image, window
+        self._dst = dst
+        self._image = image
+        self._window = window
         self._sizes, self.index = in_memory_order(dst)
         self._leaving = leaving_axes(image, window, dst.sizes)
 
@@ -74,7 +76,8 @@ class _Windows:
 
 @lowers("POOL_1D POOL_2D", FLOATS, op=("max", "avg"))
 def pool(node: Tensor, clamps: bool = False) -> list[Task]:
-    (dst, image), window = views(node), _window(node)
+    dst, image = views(node)
+    window = _window(node)
     windows = _Windows(dst, image, window)
     if node.params.op == "max":
         return [windows.task(windows.largest(clamps))]
@@ -88,7 +91,8 @@ def pool(node: Tensor, clamps: bool = False) -> list[Task]:
 
 @lowers("POOL_2D_BACK", FLOATS, op=("max", "avg"))
 def pool_2d_back(node: Tensor, overlap: Callable[..., Map] = overlap) -> list[Task]:
-    (dst, gradient, image), window = views(node), _window(node)
+    dst, gradient, image = views(node)
+    window = _window(node)
     if 0 in gradient.sizes:
         return [zeros(dst)]
     taps = math.prod(slide.taps for slide in window)
@@ -104,7 +108,8 @@ def pool_2d_back(node: Tensor, overlap: Callable[..., Map] = overlap) -> list[Ta
     if node.params.op == "avg":
         return [spread]
     windows = _Windows(winners, image, window)
-    top, nobody = windows.largest(), arg(taps)
+    top = windows.largest()
+    nobody = arg(taps)
 
     def earliest(found: Expr, x: Expr, *tap: Expr) -> Expr:
         if_it_wins = minimum(found, _number(window, tap))

@@ -40,7 +40,8 @@ def total(
     partial_type = "f32" if sources[0].operand.type in FLOATS else "i64"
     while True:
         *tensors, dst = simplify([*sources, dst])
-        sizes, summed = dst.sizes, [axis for axis, step in enumerate(dst.strides) if step == 0]
+        sizes = dst.sizes
+        summed = [axis for axis, step in enumerate(dst.strides) if step == 0]
         if not summed:
             return [elementwise(dst, tensors, term) if term else copy(dst, tensors[0])]
         in_row = summed[0] == 0 and sizes[0] >= 16
@@ -56,7 +57,8 @@ def total(
         tasks.append(Map(box, sums.store(index, epilogue(value) if is_last else value)))
         if is_last:
             return tasks
-        sources, term = (sums,), None
+        sources = (sums,)
+        term = None
         offset += aligned(sums.operand.size * TYPES[partial_type].size)
 
 
@@ -97,7 +99,8 @@ def stretched(dst: Strided, sizes: Sequence[int]) -> Strided:
 @lowers("SUM SUM_ROWS MEAN", FLOATS)
 @lowers("COUNT_EQUAL", INTEGERS)
 def sums(node: Tensor, along_row: int = ALONG_ROW) -> list[Map]:
-    (dst, *sources), name = views(node), node.op.name
+    dst, *sources = views(node)
+    name = node.op.name
     sizes = sources[0].sizes
     if 0 in sizes:
         return [elementwise(dst, [], lambda: math.nan if name == "MEAN" else 0)]

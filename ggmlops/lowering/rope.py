@@ -30,11 +30,13 @@ _TOKEN = INDEX[2]
 )
 def rope(node: Tensor, tabulate: bool = True) -> list[Map]:
     """With `tabulate`, a first task works out the cosines and sines that all heads share."""
-    (dst, src, *_), p = views(node), node.params
+    dst, src, *_ = views(node)
+    p = node.params
     width = node.ne[0] if p.mode == "vision" else p.n_dims
     # Working on whole runs beats a stride of 2, but in place a neighbour may have been written already.
     by_element = p.mode == "normal" and not node.in_place
-    columns, tasks = width if by_element else width // 2, []
+    columns = width if by_element else width // 2
+    tasks = []
     turn = partial(_turn, node, columns, by_element)
     if tabulate:
         shared = Strided.scratch("f32", [columns, 2, node.ne[2]])
@@ -64,7 +66,9 @@ def _alternate(tensor: Strided, which: int) -> Strided:
 def _rotate_pairs(
     dst: Strided, src: Strided, cosine: Expr, sine: Expr, member: Callable[[Strided, int], Strided]
 ) -> Map:
-    (x, y), first, second = (member(src, k).load(INDEX) for k in range(2)), member(dst, 0), member(dst, 1)
+    x, y = (member(src, k).load(INDEX) for k in range(2))
+    first = member(dst, 0)
+    second = member(dst, 1)
     stores = first.store(INDEX, fma(x, cosine, -(y * sine))), second.store(INDEX, fma(y, cosine, x * sine))
     return Map(first.sizes, *stores)
 
@@ -80,7 +84,8 @@ def _turn(node: Tensor, columns: int, by_element: bool, token: Expr) -> tuple[Ex
 
     A position multiplies a frequency's error, so each is held as an f32 and what that leaves out.
     """
-    (_, _, positions, *factors), p = views(node), node.params
+    _, _, positions, *factors = views(node)
+    p = node.params
     pair = COLUMN >> 1 if by_element else COLUMN
     if p.mode in SECTIONED:
         token = _section(node, pair) * arg(node.ne[2]) + token
@@ -125,7 +130,8 @@ def _section(node: Tensor, pair: Expr) -> Expr:
     lengths = [node.params[name] for name in SECTIONS]
     place = pair % arg(sum(lengths))
     if node.params.mode == "imrope":
-        turn, (a, b, c) = place % 3, (arg(3 * n) for n in lengths[:3])
+        turn = place % 3
+        a, b, c = (arg(3 * n) for n in lengths[:3])
         return where(place < where(turn < 1, a, where(turn < 2, b, c)), turn, 3)
     a, b, c = map(arg, accumulate(lengths[:3]))
     return where(place < a, 0, where(place < b, 1, where(place < c, 2, 3)))
@@ -139,5 +145,6 @@ def _yarn_bounds(p: Params) -> tuple[float, float]:
         for turns in (p.beta_fast, p.beta_slow)
     )
     if not p.no_trunc:
-        low, high = math.floor(low), math.ceil(high)
+        low = math.floor(low)
+        high = math.ceil(high)
     return max(low, 0), min(high, p.n_dims - 1)

@@ -23,7 +23,8 @@ def get_rows(node: Tensor) -> list[Map]:
     if table.block > 1:
         return [_decode_rows(dst, table, indices)]
     if dst.operand.type == table.operand.type:
-        dst, table = dst.bits, table.bits
+        dst = dst.bits
+        table = table.bits
     row = indices.load(INDEX[1:4])
     exists, report = checked(row, table.sizes[1])
     return [Map(dst.sizes, dst.store(INDEX, table.load([COLUMN, row, *INDEX[2:4]], exists)), *report)]
@@ -42,11 +43,13 @@ def set_rows(node: Tensor) -> list[Map]:
     if 0 in src.sizes:
         return []
     if dst.operand.type == src.operand.type:
-        dst, src = dst.bits, src.bits
+        dst = dst.bits
+        src = src.bits
     position = OUTER if dst.block > 1 else INDEX[1:4]
     tiled = [at % arg(n) if n > 1 else 0 for at, n in zip(position[1:], indices.sizes[1:], strict=False)]
     row = indices.load([position[0], *tiled])
-    (exists, report), target = checked(row, dst.sizes[1]), [row, *position[1:]]
+    exists, report = checked(row, dst.sizes[1])
+    target = [row, *position[1:]]
     if dst.block > 1:
         stores = encoded(dst, target, lambda column: src.load([column, *position]), exists)
         return [Map(by_spans(src.sizes), *stores, *report)]
@@ -57,7 +60,8 @@ def set_rows(node: Tensor) -> list[Map]:
 def get_rows_back(node: Tensor) -> list[Map]:
     """With no atomics: in each batch of rows, the first with a given index adds up all that have it."""
     dst, src, indices = views(node)
-    tasks, count = [elementwise(dst, [], lambda: 0.0)], indices.sizes[0]
+    tasks = [elementwise(dst, [], lambda: 0.0)]
+    count = indices.sizes[0]
     if count == 0:
         return tasks
     batch = min(count, max(_SMALLEST_BATCH, -(-count // _MOST_BATCHES)))
@@ -72,7 +76,8 @@ def get_rows_back(node: Tensor) -> list[Map]:
 
     for first in range(0, count, batch):
         row = ROW + arg(first)
-        length, place = lengths.load([row]), [COLUMN, indices.load([row])]
+        length = lengths.load([row])
+        place = [COLUMN, indices.load([row])]
         summed = long_sum(length, batch, add_row, dst.load(place, length > 0))
         tasks.append(Map([node.ne[0], min(batch, count - first)], dst.store(place, summed, length > 0)))
     return tasks
@@ -80,7 +85,8 @@ def get_rows_back(node: Tensor) -> list[Map]:
 
 def _sort_batches(indices: Strided, batch: int, limit: int, notes: Sequence[Strided]) -> Map:
     """Order each batch's rows by index, by counting. The first row with an index notes where its run lies."""
-    (order, starts, lengths), count = notes, indices.sizes[0]
+    order, starts, lengths = notes
+    count = indices.sizes[0]
     first = ROW - ROW % arg(batch)
     exists = minimum(arg(count) - first, arg(batch)) > COLUMN
     mine, other = indices.load([ROW]), indices.load([first + COLUMN], exists)

@@ -18,10 +18,8 @@ def patch(node: Tensor) -> list[Map]:
     tasks = [] if node.in_place else [copy(dst, a)]
     if 0 in b.sizes:
         return tasks
-    layout, start = (
-        patch_layout(node.src[0], node.src[1], node.params),
-        node.params.offset // TYPES[node.type].size,
-    )
+    layout = patch_layout(node.src[0], node.src[1], node.params)
+    start = node.params.offset // TYPES[node.type].size
     part = dst.with_axes([(node.layout.count, 1)]).part(0, start, 1)
     part = part.with_axes(list(zip(layout.ne, layout.strides, strict=True)))
     return [*tasks, elementwise(part, [part, b], add) if node.op.name == "ACC" else copy(part, b)]

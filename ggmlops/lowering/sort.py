@@ -14,7 +14,9 @@ from .table import lowers
 
 # The bits of a float type without the sign, and those of its infinity.
 MAGNITUDES = {"f32": (0x7FFFFFFF, 0x7F800000), "f16": (0x7FFF, 0x7C00), "bf16": (0x7FFF, 0x7F80)}
-_ONE_STAGE, _FIRST_RUN, _RUNS_MERGED = 256, 32, 4
+_ONE_STAGE = 256
+_FIRST_RUN = 32
+_RUNS_MERGED = 4
 ARGMAX_PART = 4096
 _LAST = 2**31 - 1  # after every key and every index
 _OUTER = INDEX[1:4]
@@ -30,7 +32,8 @@ class _Entries:
 
     @classmethod
     def of(cls, src: Strided, descends: bool) -> "_Entries":
-        (magnitude, infinity), words = MAGNITUDES[src.operand.type], src.bits
+        magnitude, infinity = MAGNITUDES[src.operand.type]
+        words = src.bits
 
         def key(*place: Expr, when: Expr | None = None) -> Expr:
             bits = words.load(place, when)
@@ -51,7 +54,9 @@ class _Spare:
     """Scratch memory for the entries that a stage writes: two halves, used in turn."""
 
     def __init__(self, outer: tuple[int, ...]) -> None:
-        self._outer, self._size, self._turn = outer, 0, 1
+        self._outer = outer
+        self._size = 0
+        self._turn = 1
 
     def take(self, count: int) -> tuple[_Entries, Strided, Strided]:
         sizes = (count, *self._outer)
@@ -74,8 +79,10 @@ def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Ex
     def add_run(rank: Expr, k: Expr) -> Expr:
         if run == 1:
             return rank + where(goes_before(first + k, count), 1, 0)
-        start, halvings = first + k * length, run.bit_length()
-        stop, top = minimum(start + length, count), arg(1 << (halvings - 1))
+        start = first + k * length
+        halvings = run.bit_length()
+        stop = minimum(start + length, count)
+        top = arg(1 << (halvings - 1))
 
         def halve(found: Expr, level: Expr) -> Expr:
             further = found + (top >> level)
@@ -89,7 +96,8 @@ def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Ex
 def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
     """The index of each row's first entry. A long row goes in parts, and then their winners do."""
     tasks: list[Map] = []
-    spare, outer = _Spare(dst.sizes[1:]), INDEX[2:5]
+    spare = _Spare(dst.sizes[1:])
+    outer = INDEX[2:5]
     while True:
         width = min(entries.count, part)
         parts = -(-entries.count // width)
@@ -100,7 +108,8 @@ def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
         least = 0 - over_row("max", 0 - key)
         found = entries.index(position, *outer, when=exists)
         index = 0 - over_row("max", where(key.equals(least), 0 - found, -_LAST))
-        sizes, at = (width, parts, *dst.sizes[1:]), INDEX[1:5]
+        sizes = (width, parts, *dst.sizes[1:])
+        at = INDEX[1:5]
         if parts == 1:
             return [*tasks, Map(sizes, dst.store(at, index))]
         entries, keys, indices = spare.take(parts)
@@ -120,16 +129,20 @@ def sort_views(node: Tensor) -> tuple[Strided, Strided]:
 @lowers("ARGMAX ARGSORT TOP_K", (*FLOATS, "i32"), order=("asc", "desc"))
 def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
     dst, src = sort_views(node)
-    entries, (wanted, *outer) = _Entries.of(src, descends(node)), dst.sizes
+    entries = _Entries.of(src, descends(node))
+    wanted, *outer = dst.sizes
     if wanted == 1:
         return _largest(dst, entries, argmax_part)
     tasks: list[Map] = []
     spare = _Spare(dst.sizes[1:])
-    run, runs = 1, entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN
+    run = 1
+    runs = entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN
     while True:
-        key, index = entries.key(*INDEX[:4]), entries.index(*INDEX[:4])
+        key = entries.key(*INDEX[:4])
+        index = entries.index(*INDEX[:4])
         group, rank = _place(entries, key, run, runs)
-        sizes, kept = (entries.count, *outer), min(run * runs, wanted)
+        sizes = (entries.count, *outer)
+        kept = min(run * runs, wanted)
         is_kept = rank < arg(kept)
         if isinstance(group, int):
             return [*tasks, Map(sizes, dst.store([rank, *_OUTER], index, is_kept))]
@@ -137,7 +150,8 @@ def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
         entries, keys, indices = spare.take(groups * kept + min(rest, kept))
         at = [group * arg(kept) + rank, *_OUTER]
         tasks.append(Map(sizes, keys.store(at, key, is_kept), indices.store(at, index, is_kept)))
-        run, runs = kept, min(_RUNS_MERGED, -(-entries.count // kept))
+        run = kept
+        runs = min(_RUNS_MERGED, -(-entries.count // kept))
 
 
 @lowers("TOP_K_MASK", (*FLOATS, "i32"))
@@ -149,7 +163,9 @@ def top_k_mask(node: Tensor, ored: type[Map] | None = None) -> list[Map]:
     """
     dst, mask, picks, *_ = views(node)
     score, blocks, extra = (optional_view(node, slot) for slot in (2, 3, 4))
-    member, outer, part = INDEX[1], INDEX[2:5], dst.sizes[0] // 32
+    member = INDEX[1]
+    outer = INDEX[2:5]
+    part = dst.sizes[0] // 32
     marks = Strided.scratch("i32", [part, *dst.sizes[1:]])
     heights = list(zip(mask.sizes[1:], dst.sizes[1:], strict=True))
 
@@ -178,7 +194,8 @@ def top_k_mask(node: Tensor, ored: type[Map] | None = None) -> list[Map]:
     if extra and extra.operand.size:
         tasks.append(keep(extra.load([COLUMN, *outer]), None, extra.sizes[0]))
     if ored:
-        (magnitude, infinity), cell = MAGNITUDES[dst.operand.type], INDEX[1] * stride(part) + COLUMN
+        magnitude, infinity = MAGNITUDES[dst.operand.type]
+        cell = INDEX[1] * stride(part) + COLUMN
         is_kept = (marks.load([COLUMN, *outer]) >> INDEX[1] & 1) > 0
         value = where(is_kept, mask.bits.load([cell, *tiled(outer)]), infinity + ~magnitude)
         tasks.append(Map((part, 32, *dst.sizes[1:]), dst.bits.store([cell, *outer], value)))

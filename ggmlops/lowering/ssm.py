@@ -51,8 +51,10 @@ class Layer:
     def tasks(
         self, initial: Expr, updated: Expr, term: Expr, epilogue: Callable[[Expr], Expr] = lambda y: y
     ) -> list[Map]:
-        (rows, heads, tokens, batch), (row, head, sequence) = self.outputs, self.place
-        count, box = self.node.params.get("K", 1), self.box or (self.depth, rows, heads, batch)
+        rows, heads, tokens, batch = self.outputs
+        row, head, sequence = self.place
+        count = self.node.params.get("K", 1)
+        box = self.box or (self.depth, rows, heads, batch)
         flat = views(self.node)[0].with_axes([(self.node.layout.count, 1)])
         start, size = math.prod(self.outputs), math.prod(box)
         outputs = flat.part(0, 0, start).with_axes(packed_axes(self.outputs))
@@ -82,17 +84,21 @@ class Layer:
 @lowers("SSM_SCAN", (*FLOATS, "i32"))
 def ssm_scan(node: Tensor) -> list[Map]:
     _, s, x, dt, a, b, c, ids = views(node)
-    (size, heads, _, batch), depth, groups = x.sizes, s.sizes[0], b.sizes[1]
+    size, heads, _, batch = x.sizes
+    depth = s.sizes[0]
+    groups = b.sizes[1]
     if size == 1:  # the heads of a group take the place of a head's rows
         group = INDEX[2]
         place = 0, group * arg(heads // groups) + ROW, SEQUENCE
         layer = Layer(node, depth, x.sizes, (depth, heads // groups, groups, batch), place)
     else:
-        group, layer = HEAD // arg(heads // groups), Layer(node, depth, x.sizes)
+        group = HEAD // arg(heads // groups)
+        layer = Layer(node, depth, x.sizes)
     row, head, _ = layer.place
     first = ids.load([SEQUENCE])
     initial = s.load([COLUMN, row, head, first], checked(first, s.sizes[3])[0])
-    delta, shared = softplus(dt.load([head, STEP, SEQUENCE])), [COLUMN, group, STEP, SEQUENCE]
+    delta = softplus(dt.load([head, STEP, SEQUENCE]))
+    shared = [COLUMN, group, STEP, SEQUENCE]
     decay = exp(delta * a.load([COLUMN if a.sizes[0] > 1 else 0, head]))
     updated = fma(state(), decay, b.load(shared) * (x.load([row, head, STEP, SEQUENCE]) * delta))
     report = Map([batch], *checked(ids.load([COLUMN]), s.sizes[3])[1])
@@ -103,11 +109,15 @@ def ssm_scan(node: Tensor) -> list[Map]:
 def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
     """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
     dst, sx, weights = views(node)
-    sx, weights = sx.turned, weights.turned
-    tokens, taps, tasks = dst.sizes[1], weights.sizes[1], []
+    sx = sx.turned
+    weights = weights.turned
+    tokens = dst.sizes[1]
+    taps = weights.sizes[1]
+    tasks = []
     if packs_weights and tokens >= _TOKENS_WORTH_A_COPY:
         packed = Strided.scratch("f32", weights.sizes)
-        tasks, weights = [copy(packed, weights)], packed
+        tasks = [copy(packed, weights)]
+        weights = packed
 
     def step(total: Expr, k: Expr) -> Expr:
         if k.op == "const":

@@ -16,7 +16,8 @@ from .table import lowers
 
 @lowers("CROSS_ENTROPY_LOSS", FLOATS)
 def cross_entropy_loss(node: Tensor) -> list[Map]:
-    (dst, *sources), rows = views(node), math.prod(node.src[0].ne[1:])
+    dst, *sources = views(node)
+    rows = math.prod(node.src[0].ne[1:])
     if 0 in sources[0].sizes:
         return [elementwise(dst, [], lambda: 0.0 if rows else math.nan)]
     losses = Strided.scratch("f32", [1, *sources[0].sizes[1:]])
@@ -34,7 +35,8 @@ def cross_entropy_loss_back(node: Tensor) -> list[Map]:
     dst, gradient, *sources = views(node)
     dst, *sources = by_rows([dst, *sources])
     logit, label = (each.load(INDEX) for each in sources)
-    weight, share = exp(logit - top_number(logit)), gradient.load([]) / real(math.prod(node.ne[1:]))
+    weight = exp(logit - top_number(logit))
+    share = gradient.load([]) / real(math.prod(node.ne[1:]))
     return [Map(dst.sizes, dst.store(INDEX, fma(weight, 1 / over_row("sum", weight), -label) * share))]
 
 

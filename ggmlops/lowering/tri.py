@@ -17,7 +17,8 @@ def diag(node: Tensor) -> list[Map]:
 
 @lowers("TRI", PLAIN, triangle=("upper_diag", "upper", "lower_diag", "lower"))
 def tri(node: Tensor) -> list[Map]:
-    (dst, src), triangle = (each.bits for each in views(node)), node.params.triangle
+    dst, src = (each.bits for each in views(node))
+    triangle = node.params.triangle
     gap = arg(not triangle.endswith("diag"))
     is_kept = ROW + gap <= COLUMN if triangle.startswith("upper") else ROW - gap >= COLUMN
     return [Map(dst.sizes, dst.store(INDEX, where(is_kept, src.load(INDEX), 0)))]
@@ -28,8 +29,11 @@ def solve_tri(node: Tensor) -> list[Map]:
     """Substitution. A row of state is the unknowns for one right-hand side, and each step finds one."""
     x, a, b = views(node)
     if node.params.right:
-        x, a, b = x.turned, a.turned, b.turned
-    (sides, n, *batch), outer = b.sizes, INDEX[2:4]
+        x = x.turned
+        a = a.turned
+        b = b.turned
+    sides, n, *batch = b.sizes
+    outer = INDEX[2:4]
     is_backward = node.params.upper != node.params.right
     unknown = arg(n - 1) - STEP if is_backward else STEP
     is_known = unknown < COLUMN if is_backward else unknown > COLUMN

@@ -55,7 +55,8 @@ def _averaged(read: Read, before: Expr, past: Expr, radius: Fraction, n: int) ->
     def weighted(value: Callable[[Expr], Expr | int]) -> Expr:
         def step(total: Expr, k: Expr) -> Expr:
             offset = k - arg(reach - 1)
-            position, distance = before + offset, (to_float(offset) - past) * real(float(1 / radius))
+            position = before + offset
+            distance = (to_float(offset) - past) * real(float(1 / radius))
             weight = 1 - maximum(distance, -distance)
             counts = (position >= 0) & (position < arg(n)) & (weight > 0)
             return total + where(counts, weight * value(position), 0)
@@ -75,7 +76,8 @@ def _resize(dst: Strided, src: Strided, axes: Sequence[int], params: Params) -> 
     def value(index: Sequence[Expr], axes: Sequence[int]) -> Expr:
         if not axes or params.mode == "nearest":
             return src.load(index)
-        (axis, *others), n = axes, src.sizes[axes[0]]
+        axis, *others = axes
+        n = src.sizes[axes[0]]
 
         def read(position: Expr) -> Expr:
             return value(src.nearest([*index[:axis], position, *index[axis + 1 :]], [axis]), others)
@@ -97,14 +99,16 @@ def _resize(dst: Strided, src: Strided, axes: Sequence[int], params: Params) -> 
 
 def enlarge_in_bands(node: Tensor) -> Map | None:
     """Bicubic in one pass, if the taps repeat every few rows: those rows then share their sums across."""
-    (dst, src), (mode, align_corners, _) = views(node), node.params.values()
+    dst, src = views(node)
+    mode, align_corners, _ = node.params.values()
     across, down, *outer = (Fraction(n, size) for n, size in zip(src.sizes, dst.sizes, strict=True))
     if mode != "bicubic" or align_corners or outer != [1, 1] or across == 1 or down >= 1:
         return None
     if down.denominator > _BAND or (across.numerator + 1) * (dst.sizes[0] + 1) >= 2**29:
         return None
     band = _BAND // down.denominator * down.denominator
-    centre, top = _centre(COLUMN, across, False), ROW * arg(int(band * down))
+    centre = _centre(COLUMN, across, False)
+    top = ROW * arg(int(band * down))
 
     @cache
     def summed(row: int) -> Expr:

@@ -12,7 +12,8 @@ from .table import lowers
 @lowers("ADD_REL_POS", FLOATS, inplace=(False, True))
 def add_rel_pos(node: Tensor) -> list[Map]:
     dst, a, pw, ph = views(node)
-    (kw, qw, qh, batch), kh = pw.sizes, ph.sizes[0]
+    kw, qw, qh, batch = pw.sizes
+    kh = ph.sizes[0]
 
     def by_key(scores: Strided) -> Strided:
         key, query, image, _ = scores.strides
@@ -25,7 +26,8 @@ def add_rel_pos(node: Tensor) -> list[Map]:
 
 @lowers("WIN_PART", FLOATS)
 def win_part(node: Tensor) -> list[Map]:
-    (dst, src), (nx, ny, w) = views(node), node.params.values()
+    dst, src = views(node)
+    nx, ny, w = node.params.values()
     channel, u, v, px, py, image = INDEX[:6]
     step = dst.strides[3]
     by_window = dst.with_axes([*dst.axes[:3], (nx, step), (ny, step * nx), (src.sizes[3], step * nx * ny)])
@@ -37,7 +39,8 @@ def win_part(node: Tensor) -> list[Map]:
 def win_unpart(node: Tensor) -> list[Map]:
     dst, src = views(node)
     channel, x, y, image = INDEX[:4]
-    w, (nx, ny) = arg(node.params.w), (arg(-(-n // node.params.w)) for n in dst.sizes[1:3])
+    w = arg(node.params.w)
+    nx, ny = (arg(-(-n // node.params.w)) for n in dst.sizes[1:3])
     px, py = x // w, y // w
     return remap(dst, src, [channel, x - px * w, y - py * w, (image * ny + py) * nx + px])
 
@@ -45,7 +48,8 @@ def win_unpart(node: Tensor) -> list[Map]:
 @lowers("GET_REL_POS", FLOATS)
 def get_rel_pos(node: Tensor) -> list[Map]:
     dst, src = views(node)
-    (channel, k, q), (_, kh, qh, _) = INDEX[:3], dst.sizes
+    channel, k, q = INDEX[:3]
+    _, kh, qh, _ = dst.sizes
     if qh == kh:
         return remap(dst.with_axes(dst.axes[:3]), src, [channel, q + arg(kh - 1) - k])
     sq, sk = max(kh / qh, 1), max(qh / kh, 1)

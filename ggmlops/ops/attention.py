@@ -67,7 +67,8 @@ def _reference(
 ) -> Array:
     if rows is not None:
         k, v = _listed(node, k, rows), _listed(node, v, rows)
-    (batch, heads, _, _), softcap = q.shape, node.params.logit_softcap
+    batch, heads, _, _ = q.shape
+    softcap = node.params.logit_softcap
     scores = q @ shared_by_groups(k, (batch, heads)).swapaxes(2, 3) * node.params.scale
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
@@ -174,7 +175,8 @@ def _samples() -> Iterator[Tensor]:
     yield flash_attn_ext(new_tensor("f16", q.ne), k, windowed("f16", k.ne), windowed("f16", [37, 16]), 0.5)
     yield from (_attention("q8_0", queries=n, keys=m) for n, m in ((35, 70), (1, 2100)))
     q, mask = new_tensor("f32", [32, 3, 4, 2]), new_tensor("f16", [20, 3, 1, 2])
-    k, v = windowed("q4_0", [32, 20, 2]), permuted("f8_e4m3", [24, 20, 2])
+    k = windowed("q4_0", [32, 20, 2])
+    v = permuted("f8_e4m3", [24, 20, 2])
     yield flash_attn_ext(q, k, v, mask, 0.5)
     k, v = new_tensor("f16", [32, 50, 2]), new_tensor("q8_0", [32, 50, 2])
     yield flash_attn_ext_rows(q, k, v, mask, new_tensor("i32", [20, 2]), 0.5)

@@ -39,8 +39,10 @@ __all__ = [
 
 
 def _infer_depthwise(draft: Draft) -> Result:
-    (a, b), (s0, s1, p0, p1, d0, d1) = draft.src, draft.params.values()
-    channels, size = b.ne[2], TYPES[b.type].size
+    a, b = draft.src
+    s0, s1, p0, p1, d0, d1 = draft.params.values()
+    channels = b.ne[2]
+    size = TYPES[b.type].size
     require(a.ne[2:] == (1, channels), f"the kernel a must have ne [KW,KH,1,{channels}], got {a.layout}")
     width = output_size(0, b.ne[0], a.ne[0], s0, p0, d0)
     height = output_size(1, b.ne[1], a.ne[1], s1, p1, d1)
@@ -112,7 +114,8 @@ def conv_2d_dw_direct(
 
 
 def _infer_dense(draft: Draft) -> Result:
-    (a, b), (s0, s1, p0, p1, d0, d1) = draft.src, draft.params.values()
+    a, b = draft.src
+    s0, s1, p0, p1, d0, d1 = draft.params.values()
     require(a.ne[2] == b.ne[2], f"the kernel a must have ne [KW,KH,{b.ne[2]},OC], got {a.layout}")
     width = output_size(0, b.ne[0], a.ne[0], s0, p0, d0)
     height = output_size(1, b.ne[1], a.ne[1], s1, p1, d1)
@@ -191,8 +194,11 @@ def patch_type(a: Tensor, b: Tensor) -> str:
 
 def times_filters(patches: Tensor, a: Tensor, filters: int, batch: int) -> Tensor:
     """Every patch times every filter, packed: [an image's patches, filters, batch]."""
-    taps, count = patches.ne[0], math.prod(patches.ne[1:])
-    rows, weights, each = reshape(patches, [taps, count]), reshape(a, [taps, filters]), count // max(batch, 1)
+    taps = patches.ne[0]
+    count = math.prod(patches.ne[1:])
+    rows = reshape(patches, [taps, count])
+    weights = reshape(a, [taps, filters])
+    each = count // max(batch, 1)
     if (a.type, patches.type) == ("f16", "f32"):  # ggml multiplies these two types in this order only
         return cont(permute(reshape(mul_mat(weights, rows), [filters, each, batch]), 1, 0, 2, 3))
     return cont(permute(reshape(mul_mat(rows, weights), [each, batch, filters]), 0, 2, 1, 3))
@@ -202,7 +208,8 @@ def conv_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 1) -> Tens
     """Convolve `b` `[L,IC,N]` with `a` `[K,IC,OC]`, by IM2COL and MUL_MAT: f32 `[OL,OC,N]`."""
     require_tensors("conv_1d", a, b)
     patches = im2col(a, b, s0, 0, p0, 0, d0, 0, False, patch_type(a, b))
-    (_, length, batch, _), filters = patches.ne, a.ne[2]
+    _, length, batch, _ = patches.ne
+    filters = a.ne[2]
     return reshape(
         times_filters(patches, a, filters, batch), [length, filters, batch][: min(max(b.rank, 2), 3)]
     )
@@ -240,7 +247,8 @@ def conv_2d(
     """
     require_tensors("conv_2d", a, b)
     patches = im2col(a, b, s0, s1, p0, p1, d0, d1, True, patch_type(a, b))
-    (_, width, height, batch), filters = patches.ne, a.ne[3]
+    _, width, height, batch = patches.ne
+    filters = a.ne[3]
     return reshape(
         times_filters(patches, a, filters, batch), [width, height, filters, batch][: max(b.rank, 3)]
     )
@@ -286,14 +294,16 @@ def conv_3d(
     """
     require_tensors("conv_3d", a, b)
     patches = im2col_3d(a, b, IC, s0, s1, s2, p0, p1, p2, d0, d1, d2, patch_type(a, b))
-    (filters, spare), (batch, left) = divmod(a.ne[3], IC), divmod(b.ne[3], IC)
+    filters, spare = divmod(a.ne[3], IC)
+    batch, left = divmod(b.ne[3], IC)
     require(not spare and not left, f"conv_3d: IC={IC} must divide ne[3] of a {a.layout} and b {b.layout}")
     width, height, depth = *patches.ne[1:3], output_size(2, b.ne[2], a.ne[2], s2, p2, d2)
     return reshape(times_filters(patches, a, filters, batch), [width, height, depth, filters * batch])
 
 
 def _infer_direct(draft: Draft) -> Result:
-    (a, b), (*_, c, n, oc) = draft.src, draft.params.values()
+    a, b = draft.src
+    *_, c, n, oc = draft.params.values()
     require(a.ne[3] == c * oc, f"ne[3] of the kernel a must be c*oc = {c * oc}, got {a.layout}")
     require(b.ne[3] == c * n, f"ne[3] of b must be c*n = {c * n}, got {b.layout}")
     return Result("f32", (*positions_3d(draft, least_taps=0), oc * n))

@@ -18,7 +18,8 @@ __all__ = ["conv_transpose_1d", "conv_transpose_2d_p0"]
 
 
 def _infer_transposed(draft: Draft) -> Result:
-    (a, b), stride = draft.src, draft.params.stride
+    a, b = draft.src
+    stride = draft.params.stride
     require(a.ne[3] == b.ne[2], f"the kernel a must have ne [KW,KH,OC,{b.ne[2]}], got {a.layout}")
     require(min(a.ne[:2]) >= 1, f"the kernel a is empty: {a.layout}")
     width, height = (n and (n - 1) * stride + taps for n, taps in zip(b.ne[:2], a.ne[:2], strict=True))
@@ -26,7 +27,9 @@ def _infer_transposed(draft: Draft) -> Result:
 
 
 def _reference_transposed(node: Tensor, a: Array, b: Array) -> Array:
-    result, stride, (height, width) = np.zeros(node.ne[::-1]), node.params.stride, b.shape[2:]
+    result = np.zeros(node.ne[::-1])
+    stride = node.params.stride
+    height, width = b.shape[2:]
     for y, x in np.ndindex(a.shape[2:]):
         stamped = result[:, :, y::stride, x::stride][:, :, :height, :width]
         stamped += np.einsum("nchw,co->nohw", b, a[:, :, y, x], optimize=True)
@@ -79,7 +82,9 @@ def _infer_1d(draft: Draft) -> Result:
 
 
 def _reference_1d(node: Tensor, a: Array, b: Array) -> Array:
-    taps, positions, steps = a.shape[3:], b.shape[3:], list(node.params.values())
+    taps = a.shape[3:]
+    positions = b.shape[3:]
+    steps = list(node.params.values())
     return summed_back(node.ne[::-1], taps, positions, steps, lambda tap: a[0][last_axes(tap)].T @ b)
 
 

@@ -195,7 +195,8 @@ def dup_inplace(a: Tensor) -> Tensor:
 
 
 def _infer_concat(draft: Draft) -> Result:
-    (a, b), dim = draft.src, draft.params.dim
+    a, b = draft.src
+    dim = draft.params.dim
     require(dim < 4, f"dim must be 0, 1, 2 or 3, got {dim}")
     require(a.type == b.type, f"a and b must have one type, got {a.type} and {b.type}")
     fits = all(a.ne[axis] == b.ne[axis] for axis in range(4) if axis != dim)

@@ -42,7 +42,8 @@ def _infer_comb(draft: Draft) -> Result:
 
 def _reference_comb(node: Tensor, mixes: Array, scale: Array, base: Array) -> Array:
     logits = (mixes * scale.flat[2] + base)[..., 2 * STREAMS :].reshape(node.ne[::-1])
-    weights, eps = np.exp(logits - logits.max(3, keepdims=True)), node.params.eps
+    weights = np.exp(logits - logits.max(3, keepdims=True))
+    eps = node.params.eps
     weights = weights / weights.sum(3, keepdims=True) + eps
     for axis in ([2, 3] * node.params.n_iter)[:-1]:
         weights /= weights.sum(axis, keepdims=True) + eps

@@ -92,7 +92,8 @@ def _infer_embedding(draft: Draft) -> Result:
 
 
 def _reference_embedding(node: Tensor, timesteps: Array) -> Array:
-    half, result = node.params.dim // 2, np.zeros(node.ne[::-1])
+    half = node.params.dim // 2
+    result = np.zeros(node.ne[::-1])
     angles = np.outer(timesteps, float(node.params.max_period) ** -np.linspace(0, 1, half, endpoint=False))
     np.cos(angles, out=result[0, 0, :, :half])
     np.sin(angles, out=result[0, 0, :, half : 2 * half])

@@ -29,7 +29,8 @@ class SplitBuilder(Protocol):
 
 
 def _infer(draft: Draft) -> Result:
-    a, b = draft.src[0], (*draft.src, None)[1]
+    a = draft.src[0]
+    b = (*draft.src, None)[1]
     if b is None:
         return Result(a.type, (a.ne[0] // 2, *a.ne[1 : max(a.rank, 1)]))
     require((a.type, a.ne) == (b.type, b.ne), f"a {a.layout} and b {b.layout} must have one type and shape")
@@ -38,7 +39,8 @@ def _infer(draft: Draft) -> Result:
 
 def _beyond_ggml(node: Tensor) -> str | None:
     for source in node.parents:
-        (n0, n1, n2, n3), (s0, s1, s2, s3) = source.ne, source.layout.strides
+        n0, n1, n2, n3 = source.ne
+        s0, s1, s2, s3 = source.layout.strides
         if (n0 != 1 and s0 != 1) or (n2 != 1 and s2 != n1 * s1) or (n3 != 1 and s3 != n2 * n1 * s1):
             return f"ggml's GLU needs contiguous rows at even steps, not {source.layout}"
     return None
@@ -97,7 +99,8 @@ def _times_value(of_gate: Callable[..., Array]) -> Callable[[Tensor, Array, Arra
 
 def _unit(name: str, number: int, activation: str) -> tuple[Builder, Builder, SplitBuilder]:
     """Register the op, and give its three builders."""
-    activate, formula = registry[activation].reference, f"{activation}(gate) * value"
+    activate = registry[activation].reference
+    formula = f"{activation}(gate) * value"
     assert activate is not None
     terms = registry[activation].terms
     op = _op(
@@ -141,7 +144,8 @@ def glu_split(a: Tensor, b: Tensor, op: str) -> Tensor:
 
 
 def _limited(gate: Array, value: Array, limit: float, alpha: float = 1, bias: float = 0) -> Array:
-    gate, value = np.minimum(gate, limit), np.where(value < -limit, -limit, np.minimum(value, limit))
+    gate = np.minimum(gate, limit)
+    value = np.where(value < -limit, -limit, np.minimum(value, limit))
     return np.asarray(through(gate, logistic(alpha * gate)) * (value + bias))
 
 

@@ -25,18 +25,22 @@ STEPS_3D = tuple(
     for k, (name, least) in enumerate((("s", 1), ("p", 0), ("d", 1)))
     for axis in range(3)
 )
-SAME_3D, UNEVEN_3D = (1,) * 9, (2, 1, 3, 0, 2, 1, 1, 2, 1)
+SAME_3D = (1,) * 9
+UNEVEN_3D = (2, 1, 3, 0, 2, 1, 1, 2, 1)
 
 
 def _infer(draft: Draft) -> Result:
-    (a, b), (s0, s1, p0, p1, d0, d1, is_2d) = draft.src, draft.params.values()
-    type, channels = draft.type or b.type, 2 if is_2d else 1
+    a, b = draft.src
+    s0, s1, p0, p1, d0, d1, is_2d = draft.params.values()
+    type = draft.type or b.type
+    channels = 2 if is_2d else 1
     require_type("dst_type", type, FLOATS)
     require(
         a.ne[channels] == b.ne[channels],
         f"the kernel a {a.layout} and b {b.layout} must have the same channels, ne[{channels}]",
     )
-    taps, width = math.prod(a.ne[: channels + 1]), output_size(0, b.ne[0], a.ne[0], s0, p0, d0)
+    taps = math.prod(a.ne[: channels + 1])
+    width = output_size(0, b.ne[0], a.ne[0], s0, p0, d0)
     if not is_2d:
         require(b.ne[3] == 1, f"without is_2D, b must have ne [L,IC,N], got {b.layout}")
         return Result(type, (taps, width, b.ne[2])[: max(b.rank, 2)])
@@ -120,7 +124,8 @@ def transposed_length(n: int, taps: int, stride: int, pad: int, dilation: int = 
 
 
 def _infer_back(draft: Draft) -> Result:
-    (a, b), ne = draft.src, draft.wanted_ne()
+    a, b = draft.src
+    ne = draft.wanted_ne()
     rows = IM2COL.infer(Draft((b, new_tensor("f32", ne)), draft.params)).ne
     require(a.ne == (*rows, 1, 1)[:4], f"the gradient a must have IM2COL's ne={list(rows)}, got {a.layout}")
     return Result("f32", ne)
@@ -129,7 +134,9 @@ def _infer_back(draft: Draft) -> Result:
 def _reference_back(node: Tensor, a: Array, b: Array) -> Array:
     *steps, is_2d = node.params.values()
     rank = 1 + is_2d
-    taps, positions, shape = node.src[1].ne[:rank], node.src[0].ne[1:], node.ne[: rank + 2][::-1]
+    taps = node.src[1].ne[:rank]
+    positions = node.src[0].ne[1:]
+    shape = node.ne[: rank + 2][::-1]
     patches = np.moveaxis(a.reshape(shape[0], *positions[:rank][::-1], shape[1], *taps[::-1]), rank + 1, 1)
     steps = steps if is_2d else steps[::2]
     return summed_back(shape, taps, positions, steps, lambda tap: patches[last_axes(tap)]).reshape(
@@ -181,7 +188,8 @@ def im2col_back(
 
 
 def _infer_columns(draft: Draft) -> Result:
-    (a,), (stride, channels, pad) = draft.src, draft.params.values()
+    (a,) = draft.src
+    stride, channels, pad = draft.params.values()
     require(
         a.ne[0] % channels == 0 and a.ne[2:] == (1, 1), f"a must have ne [K*{channels},T], got {a.layout}"
     )
@@ -234,12 +242,15 @@ def steps_by_name(*steps: int) -> dict[str, Any]:
 
 
 def positions_3d(draft: Draft, least_taps: int = 1) -> list[int]:
-    (a, b), steps = draft.src, list(draft.params.values())[:9]
+    a, b = draft.src
+    steps = list(draft.params.values())[:9]
     return [output_size(axis, b.ne[axis], a.ne[axis], *steps[axis::3], least=least_taps) for axis in range(3)]
 
 
 def _infer_3d(draft: Draft) -> Result:
-    (a, b), channels, (width, height, depth) = draft.src, draft.params.IC, positions_3d(draft)
+    a, b = draft.src
+    channels = draft.params.IC
+    width, height, depth = positions_3d(draft)
     require_type("dst_type", type := draft.type or b.type, FLOATS)
     return Result(type, (math.prod(a.ne[:3]) * channels, width, height, depth * (b.ne[3] // channels)))
 

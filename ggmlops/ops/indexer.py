@@ -18,7 +18,8 @@ def _infer_indexer(draft: Draft) -> Result:
     q, k, weights, mask = draft.src
     for name, source in (("q", q), ("weights", weights), ("mask", mask)):
         require_type(name, source.type, FLOATS)
-    (size, heads, tokens, streams), keys = q.ne, k.ne[2]
+    size, heads, tokens, streams = q.ne
+    keys = k.ne[2]
     require(k.ne == (size, 1, keys, streams), f"k must have ne [{size},1,N,{streams}], got {k.layout}")
     wanted = (heads, tokens, 1, streams)
     require(weights.ne == wanted, f"weights must have ne {list(wanted)}, got {weights.layout}")

@@ -38,7 +38,8 @@ def _shared_axis_op(
     names = sources.split()
 
     def infer(draft: Draft) -> Result:
-        (size, heads, tokens, _), batch = draft.src[0].ne, draft.src[-1].ne[1]
+        size, heads, tokens, _ = draft.src[0].ne
+        batch = draft.src[-1].ne[1]
         shapes = {"tf": [size, heads], "state": [size * size * heads, batch]}
         for each, source in zip(names, draft.src, strict=True):
             require_ne(each, source, shapes.get(each, [size, heads, tokens]))
@@ -48,7 +49,8 @@ def _shared_axis_op(
         return Result("f32", [size * heads, tokens + size * batch])
 
     def reference(node: Tensor, *arrays: Array) -> Array:
-        (size, heads, tokens, _), batch = node.src[0].ne, node.src[-1].ne[1]
+        size, heads, tokens, _ = node.src[0].ne
+        batch = node.src[-1].ne[1]
         inputs = [np.broadcast_to(each, arrays[0].shape) for each in arrays[:-1]]
         inputs = [each.reshape(batch, tokens // batch, heads, size) for each in inputs]
         state = arrays[-1].reshape(batch, heads, size, size)

@@ -52,7 +52,8 @@ def _infer_mul_mat(draft: Draft) -> Result:
 
 def rounded_to_weights(node: Tensor) -> dict[int, str]:
     """For `rounds`: the second source may take the first's precision, as far as `prec_src` allows."""
-    weights, least = node.src[0].type, node.params.get("prec_src", "default")
+    weights = node.src[0].type
+    least = node.params.get("prec_src", "default")
     is_quantised = any(source.type in QUANTISED for source in node.parents)
     allowed = "q8" if is_quantised else weights
     return {1: least if 0 < OPERANDS[least] < OPERANDS[allowed] else allowed}

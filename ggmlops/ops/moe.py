@@ -21,7 +21,8 @@ def _infer_experts(draft: Draft) -> Result:
     require_type("ids", ids.type, ["i32"])
     require(a.ne[3] == 1, f"as must have ne [K,M,E], got {a.layout}")
     require(ids.ne[2:] == (1, 1), f"ids must have ne [U,T], got {ids.layout}")
-    (used, tokens), k = ids.ne[:2], a.ne[0]
+    used, tokens = ids.ne[:2]
+    k = a.ne[0]
     fits = (b.ne[0], *b.ne[2:]) == (k, tokens, 1) and divides(b.ne[1], used)
     require(fits, f"b must have ne [{k},R,{tokens}], where R divides {used}, got {b.layout}")
     require(a.ne[2] or not used * tokens, f"as has no experts to choose from: {a.layout}")
@@ -38,7 +39,8 @@ def _reference_experts(node: Tensor, a: Array, b: Array, ids: Array) -> Array:
 
 def _draw_experts(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
     """Distinct for each token where they can be, as a router's are: some of ggml's kernels count on it."""
-    (used, tokens), experts = node.src[2].ne[:2], max(node.src[0].ne[2], 1)
+    used, tokens = node.src[2].ne[:2]
+    experts = max(node.src[0].ne[2], 1)
     choices = np.tile(np.arange(max(experts, used)) % experts, (tokens, 1))
     return {2: random.permuted(choices, axis=1)[:, :used]}
 
@@ -54,7 +56,8 @@ def _expert_samples() -> Iterator[Tensor]:
     yield _layer("iq4_nl", 64, 5, 4, 2, 1)
     yield _layer("f32", 33, 2, 3, 4, 70, 2)  # more pairs than are counted together
     for tokens in (2, 19):
-        b, ids = windowed("f16", [40, 2, tokens]), permuted("i32", [2, tokens])
+        b = windowed("f16", [40, 2, tokens])
+        ids = permuted("i32", [2, tokens])
         yield mul_mat_id(windowed("bf16", [40, 21, 3]), b, ids, prec_src="f32")
     crowded = tensor(np.full((20, 2), 6), "i32")  # one expert has several bands, and the rest none
     yield mul_mat_id(new_tensor("f16", [96, 37, 8]), new_tensor("f32", [96, 2, 20]), crowded)

@@ -127,7 +127,8 @@ def l2_norm_inplace(a: Tensor, eps: float) -> Tensor:
 
 def _over_groups(node: Tensor, a: Array, numerator: Callable[[Array, Array], Array]) -> Array:
     """`numerator(x, mean)` over the deviation, in each group."""
-    size, axes = -(-node.ne[2] // node.params.n_groups), (1, 2, 3)
+    size = -(-node.ne[2] // node.params.n_groups)
+    axes = (1, 2, 3)
     groups = np.split(a, range(size, node.ne[2], size), axis=1)
     parts = [
         numerator(x, x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + node.params.eps)

@@ -29,7 +29,8 @@ def _pads(params: Mapping[str, Any]) -> list[tuple[int, int]]:
 
 def _infer_pad(draft: Draft) -> Result:
     (a,) = draft.src
-    ne, rank = [], a.rank
+    ne = []
+    rank = a.rank
     for axis, (n, (left, right)) in enumerate(zip(a.ne, _pads(draft.params), strict=True)):
         given = f"lp{axis}={left}, rp{axis}={right}"
         require(n + left + right >= 0, f"{given} crop more than the {n} elements of axis {axis}")

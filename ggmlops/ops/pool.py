@@ -35,12 +35,14 @@ def _params(rank: int) -> tuple[Param, ...]:
 
 def _count(image: Tensor, params: Params, axis: int, overhang: bool = False) -> int:
     """Windows on an axis. A pad of p + 0.5 is recorded as p, and lets the last overhang by one element."""
-    n, (taps, stride, pad) = image.ne[axis], (params[f"{name}{axis}"] for name in "ksp")
+    n = image.ne[axis]
+    taps, stride, pad = (params[f"{name}{axis}"] for name in "ksp")
     return int(n and max((n + 2 * pad + overhang - taps) // stride + 1, 0))
 
 
 def _pooled_ne(image: Tensor, params: Params, wanted: Sequence[int]) -> tuple[int, ...]:
-    rank, ne = len(params) // 3, list(image.ne)
+    rank = len(params) // 3
+    ne = list(image.ne)
     for axis in range(rank):
         longer = _count(image, params, axis, overhang=rank == 2)
         ne[axis] = longer if longer in wanted[axis : axis + 1] else _count(image, params, axis)
@@ -51,13 +53,15 @@ def _pooled_ne(image: Tensor, params: Params, wanted: Sequence[int]) -> tuple[in
 
 
 def _infer(draft: Draft) -> Result:
-    (a,), rank = draft.src, len(draft.params) // 3
+    (a,) = draft.src
+    rank = len(draft.params) // 3
     return Result("f32", _pooled_ne(a, draft.params, draft.ne or ())[: max(a.rank, rank)])
 
 
 def _sliding(node: Tensor) -> tuple[list[int], list[int]]:
     """The taps, and the steps as a convolution has them."""
-    (_, *values), rank = node.params.values(), len(node.params) // 3
+    _, *values = node.params.values()
+    rank = len(node.params) // 3
     return values[:rank], [*values[rank:], *[1] * rank]
 
 
@@ -166,7 +170,8 @@ def _infer_back(draft: Draft) -> Result:
 
 
 def _reference_back(node: Tensor, a: Array, af: Array) -> Array:
-    (taps, steps), positions = _sliding(node), node.src[0].ne
+    taps, steps = _sliding(node)
+    positions = node.src[0].ne
     if node.params.op == "avg":
         return summed_back(af.shape, taps, positions, steps, lambda tap: a / math.prod(taps))
     seen = _seen(node, af, positions, -np.inf)

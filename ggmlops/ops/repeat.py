@@ -27,7 +27,8 @@ def tiled(small: Array, shape: Sequence[int]) -> Array:
 
 
 def _infer_repeat(draft: Draft) -> Result:
-    (a,), ne = draft.src, draft.wanted_ne()
+    (a,) = draft.src
+    ne = draft.wanted_ne()
     require(tiles(a.ne, ne), f"ne={list(ne)} must be a multiple of a's {list(a.ne)} on every axis")
     return Result(a.type, ne)
 
@@ -66,7 +67,8 @@ def repeat_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
 
 
 def _infer_repeat_back(draft: Draft) -> Result:
-    (a,), ne = draft.src, draft.wanted_ne()
+    (a,) = draft.src
+    ne = draft.wanted_ne()
     require(tiles(ne, a.ne), f"ne={list(ne)} must divide a's {list(a.ne)} on every axis")
     return Result(a.type, ne)
 

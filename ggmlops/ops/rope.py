@@ -45,7 +45,8 @@ _PARAMS = (
 
 
 def _infer(draft: Draft) -> Result:
-    (a, b, c), p = (*draft.src, None)[:3], draft.params
+    a, b, c = (*draft.src, None)[:3]
+    p = draft.params
     assert a and b
     require_type("a", a.type, FLOATS)
     require_type("b", b.type, ["i32"])
@@ -73,11 +74,13 @@ def _infer(draft: Draft) -> Result:
 
 def _angles(node: Tensor, b: Array, c: Array | None) -> Array:
     """For each token and pair."""
-    p, sections = node.params, np.array([node.params[name] for name in SECTIONS])
+    p = node.params
+    sections = np.array([node.params[name] for name in SECTIONS])
     pair = power = np.arange(p.n_dims if p.mode == "vision" else p.n_dims // 2)
     which = np.zeros_like(pair)
     if p.mode in SECTIONED:
-        place, ends = pair % sections.sum(), sections.cumsum()
+        place = pair % sections.sum()
+        ends = sections.cumsum()
         which = np.searchsorted(ends, place, "right")
         if p.mode == "imrope":
             which = np.where(place // 3 < sections[place % 3], place % 3, 3)
@@ -90,20 +93,23 @@ def _angles(node: Tensor, b: Array, c: Array | None) -> Array:
         wavelengths = p.n_ctx_orig / np.array([p.beta_fast, p.beta_slow])
         low, high = np.log(wavelengths / (2 * np.pi)) / np.log(p.freq_base) * p.n_dims / 2
         low, high = (low, high) if p.no_trunc else (np.floor(low), np.ceil(high))
-        low, high = max(low, 0), min(high, p.n_dims - 1)
+        low = max(low, 0)
+        high = min(high, p.n_dims - 1)
         kept = p.ext_factor * (1 - np.clip((pair - low) / max(high - low, 0.001), 0, 1))
     return np.asarray(plain * kept + plain * p.freq_scale * (1 - kept))
 
 
 def _reference(node: Tensor, a: Array, b: Array, c: Array | None = None) -> Array:
-    p, angles = node.params, _angles(node, b, c)
+    p = node.params
+    angles = _angles(node, b, c)
     gain = p.attn_factor * (1 - np.log(p.freq_scale) / 10 if p.ext_factor else 1)
     pair = np.arange(angles.shape[1])
     first, second = p.offset + np.array(
         (2 * pair, 2 * pair + 1) if p.mode == "normal" else (pair, pair + pair.size)
     )
     turn = gain * np.exp((1j if node.op is ROPE else -1j) * angles)
-    rotated, result = (a[..., first] + 1j * a[..., second]) * turn[:, None], a.copy()
+    rotated = (a[..., first] + 1j * a[..., second]) * turn[:, None]
+    result = a.copy()
     result[..., first], result[..., second] = rotated.real, rotated.imag
     return result
 
@@ -124,7 +130,8 @@ def _node(op: Op, a: Tensor, n_dims: int, mode: str, c: Tensor | None = None, **
 
 
 def _samples(name: str) -> Iterator[Tensor]:
-    node, ne = partial(_node, registry[name]), (36, 5, 4, 3)
+    node = partial(_node, registry[name])
+    ne = (36, 5, 4, 3)
     a, factors = new_tensor("f32", ne), new_tensor("f32", [18])
     yarn = {"freq_scale": 0.25, "ext_factor": 0.75, "attn_factor": 1.5, "beta_fast": 32, "beta_slow": 1}
     for mode in ("normal", "neox"):

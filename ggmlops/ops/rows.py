@@ -94,7 +94,8 @@ def _outside_target(node: Tensor, index: int) -> str:
 def _reference_set_rows(node: Tensor, b: Array, c: Array, a: Array) -> Array:
     for index in (c.min(initial=0), c.max(initial=0)):
         require(0 <= index < node.ne[1], f"SET_ROWS: {_outside_target(node, index)}")
-    result, rows = a.copy(), np.tile(c[0], (b.shape[0] // c.shape[1], b.shape[1] // c.shape[2], 1))
+    result = a.copy()
+    rows = np.tile(c[0], (b.shape[0] // c.shape[1], b.shape[1] // c.shape[2], 1))
     np.put_along_axis(result, rows[..., None], encode(b, node.type), axis=2)
     return result
 
@@ -160,7 +161,8 @@ def set_rows(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 def _infer_rows_back(draft: Draft) -> Result:
-    (a, b), ne = draft.src, draft.wanted_ne()
+    a, b = draft.src
+    ne = draft.wanted_ne()
     require_type("b", b.type, ["i32"])
     require(a.ne[2:] == (1, 1), f"a must be a matrix, got {a.layout}")
     fits = b.ne[1:] == (1, 1, 1) and b.ne[0] <= a.ne[1]

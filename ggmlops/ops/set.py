@@ -27,12 +27,15 @@ def patch_layout(a: Tensor, b: Tensor, params: Params) -> Layout:
 
 
 def _infer_patch(draft: Draft) -> Result:
-    (a, b), offset = draft.src, draft.params.offset
+    a, b = draft.src
+    offset = draft.params.offset
     require(a.type == b.type or (a.type in FLOATS and b.type in FLOATS), f"cannot put {b.type} into {a.type}")
-    patch, size = patch_layout(a, b, draft.params), TYPES[a.type].size
+    patch = patch_layout(a, b, draft.params)
+    size = TYPES[a.type].size
     require(offset % size == 0, f"offset must be a multiple of {size} bytes, got {offset}")
     require(not patch.may_overlap_itself, f"the strides make elements of b overlap: {patch}")
-    end, room = offset + patch.nbytes, a.layout.packed_bytes
+    end = offset + patch.nbytes
+    room = a.layout.packed_bytes
     require(end <= room, f"{patch} at offset={offset} ends at byte {end}, beyond the {room} bytes of a")
     is_packed = a.layout.is_contiguous or not draft.params.inplace
     require(is_packed, f"in place, a must be contiguous, got {a.layout}; use cpy into a view")
@@ -40,7 +43,8 @@ def _infer_patch(draft: Draft) -> Result:
 
 
 def _reference_patch(node: Tensor, a: Array, b: Array) -> Array:
-    p, size = node.params, TYPES[node.type].size
+    p = node.params
+    size = TYPES[node.type].size
     i3, i2, i1, i0 = np.ix_(*map(range, b.shape))
     places = (p.offset + i3 * p.nb3 + i2 * p.nb2 + i1 * p.nb1) // size + i0
     result = a.flatten()
@@ -56,7 +60,8 @@ def _at(op: Op, a: Tensor, b: Tensor, *corner: int, inplace: bool = False) -> Te
 
 
 def _patch_samples(name: str) -> Iterator[Tensor]:
-    op, box = registry[name], (7, 3, 2, 2)
+    op = registry[name]
+    box = (7, 3, 2, 2)
     a = new_tensor("f32", ORDINARY)
     yield from (_at(op, each, new_tensor(each.type, each.ne)) for each in few_sources())
     yield from (_at(op, a, b, 3, 1, 2, 1) for b in layouts("f32", box))

@@ -45,7 +45,8 @@ def _alibi_slopes(heads: int, max_bias: float) -> Array:
     """What each head multiplies its mask by."""
     if max_bias <= 0:
         return np.ones(heads)
-    whole, head = 2 ** int(math.log2(heads)), np.arange(heads)
+    whole = 2 ** int(math.log2(heads))
+    head = np.arange(heads)
     return np.asarray(2.0 ** (-max_bias / whole * np.where(head < whole, head + 1, head - whole + 0.5)))
 
 

@@ -24,7 +24,8 @@ __all__ = ["argmax", "argsort", "argsort_top_k", "top_k", "top_k_mask"]
 
 
 def _in_order(a: Array, order: str) -> Array:
-    values, sign = a.astype(np.float64), 1 if order == "asc" else -1
+    values = a.astype(np.float64)
+    sign = 1 if order == "asc" else -1
     is_nan = np.isnan(values)
     return np.lexsort((sign * np.where(is_nan, 0, values), sign * is_nan), axis=3)
 
@@ -230,7 +231,8 @@ def _mask_samples() -> Iterator[Tensor]:
 
 
 def _mask_beyond_ggml(node: Tensor) -> str | None:
-    mask, score = node.src[0], (*node.src, None)[2]
+    mask = node.src[0]
+    score = (*node.src, None)[2]
     if mask.type == "bf16" or mask.layout.strides[0] != 1:
         return f"ggml's mask must have packed rows of f32 or f16, not {mask.layout}"
     return f"ggml's score must be f32, not {score.type}" if score and score.type != "f32" else None

@@ -19,7 +19,8 @@ SNAPSHOTS = Param("K", 0, default=1, minimum=1)
 
 def stepped(node: Tensor, state: Array, step: Callable[..., tuple[Array, Array]], *inputs: Array) -> Array:
     """Run `output, state = step(state, *token)` over inputs whose axes start with b and t."""
-    (batch, tokens), count = inputs[0].shape[:2], node.params.get("K", 1)
+    batch, tokens = inputs[0].shape[:2]
+    count = node.params.get("K", 1)
     result = np.zeros(node.layout.count)
     outputs, states = np.split(result, [result.size - count * state.size])
     states = states.reshape(count, *state.shape)
@@ -56,7 +57,9 @@ def mixed_types() -> Maker:
 
 def _infer_ssm(draft: Draft) -> Result:
     s, x, dt, a, b, c, ids = draft.src
-    (size, heads, tokens, batch), depth, count = x.ne, s.ne[0], draft.params.K
+    size, heads, tokens, batch = x.ne
+    depth = s.ne[0]
+    count = draft.params.K
     for name, source in zip(SSM_SCAN.sources, draft.src, strict=True):
         require_type(name, source.type, ["i32"] if name == "ids" else FLOATS)
     require(depth > 0, f"s's rows must not be empty, got {s.layout}")

@@ -117,7 +117,8 @@ def _reference_loss(node: Tensor, logits: Array, labels: Array) -> Array:
 
 
 def _draw_logits(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
-    shape, last = node.src[-1].ne[::-1], len(node.src) - 1
+    shape = node.src[-1].ne[::-1]
+    last = len(node.src) - 1
     labels = random.random(shape) ** 4 + 1e-6
     return {last - 1: random.uniform(-10, 10, shape), last: labels / labels.sum(3, keepdims=True)}
 

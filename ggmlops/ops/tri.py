@@ -92,7 +92,8 @@ def tri(a: Tensor, type: str) -> Tensor:
 
 
 def _infer_solve(draft: Draft) -> Result:
-    (a, b), axis = draft.src, 0 if draft.params.right else 1
+    a, b = draft.src
+    axis = 0 if draft.params.right else 1
     require(a.ne[0] == a.ne[1], f"a must be square, got {a.layout}")
     require(b.ne[axis] == a.ne[0], f"ne[{axis}] of b {b.layout} must be the size of a {a.layout}")
     require(a.ne[2:] == b.ne[2:], f"a {a.layout} and b {b.layout} must have the same ne[2] and ne[3]")
@@ -110,7 +111,8 @@ def _solve_reference(node: Tensor, a: Array, b: Array) -> Array:
 
 def _draw_triangle(node: Tensor, random: np.random.Generator) -> dict[int, Array]:
     """A well-conditioned matrix. The other triangle has noise too, which must not count."""
-    shape, n = node.src[0].ne[::-1], node.src[0].ne[0]
+    shape = node.src[0].ne[::-1]
+    n = node.src[0].ne[0]
     diagonal = random.uniform(1, 2, shape) * random.choice([-1, 1], shape)
     return {0: np.where(np.eye(n, dtype=bool), diagonal, random.uniform(-1, 1, shape) / max(n, 1) ** 0.5)}
 

@@ -239,7 +239,8 @@ def xielu(a: Tensor, alpha_n: float, alpha_p: float, beta: float, eps: float) ->
         return x if x > 20 else float(np.float32(math.log(np.float32(math.exp(x)) + np.float32(1))))
 
     raw = XIELU(a, alpha_n=alpha_n, alpha_p=alpha_p, beta=beta, eps=eps).params
-    negative, positive = raw.beta + softplus_in_f32(raw.alpha_n), softplus_in_f32(raw.alpha_p)
+    negative = raw.beta + softplus_in_f32(raw.alpha_n)
+    positive = softplus_in_f32(raw.alpha_p)
     return XIELU(a, alpha_n=negative, alpha_p=positive, beta=beta, eps=eps)
 
 
@@ -285,7 +286,9 @@ def scale_bias_inplace(a: Tensor, s: float, b: float) -> Tensor:
 
 
 def _reference_clamp(node: Tensor, a: Array) -> Array:
-    low, high, x = node.params.min, node.params.max, a.astype(np.float64)
+    low = node.params.min
+    high = node.params.max
+    x = a.astype(np.float64)
     return np.where(x < low, low, np.where(x > high, high, x))
 
 

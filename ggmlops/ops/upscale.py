@@ -20,7 +20,9 @@ MODES = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 
 
 def _infer(draft: Draft) -> Result:
-    (a,), ne, params = draft.src, draft.wanted_ne(), draft.params
+    (a,) = draft.src
+    ne = draft.wanted_ne()
+    params = draft.params
     require(not params.antialias or params.mode == "bilinear", f"antialias needs bilinear, not {params.mode}")
     require(a.layout.count or 0 in ne, f"the empty a, {a.layout}, cannot fill ne={list(ne)}")
     return Result(a.type, ne)
@@ -34,7 +36,8 @@ def _cubic(distance: Array, a: float = -0.75) -> Array:
 
 def _resized(a: Array, size: int, mode: str, align_corners: bool = False, antialias: bool = False) -> Array:
     """`a` with another size on its last axis."""
-    n, index = a.shape[-1], np.arange(size)
+    n = a.shape[-1]
+    index = np.arange(size)
     step = Fraction(n - 1, size - 1) if align_corners and min(n, size) > 1 else Fraction(n, size)
     if mode == "nearest":
         return a[..., index * step.numerator // step.denominator]

@@ -74,10 +74,13 @@ def reshape_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
 
 
 def _infer_view(draft: Draft) -> Result:
-    (a,), offset = draft.src, draft.params.offset
-    size, layout = TYPES[a.type].size, Layout.of(a.type, draft.wanted_ne(), draft.nb)
+    (a,) = draft.src
+    offset = draft.params.offset
+    size = TYPES[a.type].size
+    layout = Layout.of(a.type, draft.wanted_ne(), draft.nb)
     require(offset % size == 0, f"offset must be a multiple of {size} bytes for {a.type}, got {offset}")
-    end, available = offset + layout.nbytes, a.root.layout.nbytes - a.view_offs
+    end = offset + layout.nbytes
+    available = a.root.layout.nbytes - a.view_offs
     require(
         end <= available or layout.count == 0,
         f"{layout} at offset={offset} ends at byte {end}, but a's memory has {available}",
@@ -153,7 +156,8 @@ def _moved(a: Tensor, axes: Sequence[int], rank: int) -> Result:
 
 
 def _infer_permute(draft: Draft) -> Result:
-    (a,), axes = draft.src, list(draft.params.values())
+    (a,) = draft.src
+    axes = list(draft.params.values())
     require(sorted(axes) == [0, 1, 2, 3], f"the axes must be 0, 1, 2 and 3 in some order, got {axes}")
     return _moved(a, axes, max(axes[: a.rank], default=-1) + 1)
 

@@ -33,7 +33,8 @@ def _window_beyond_ggml(image: Tensor) -> str | None:
 
 
 def _infer_win_part(draft: Draft) -> Result:
-    (a,), w = draft.src, draft.params.w
+    (a,) = draft.src
+    w = draft.params.w
     channels, width, height, batch = a.ne
     nx, ny = windows_across(width, w), windows_across(height, w)
     return Result(a.type, [channels, w, w, nx * ny * batch], derived={"nx": nx, "ny": ny})
@@ -51,7 +52,8 @@ def _packed(a: Tensor) -> Tensor:
 
 
 def _rewrite_win_part(node: Tensor) -> Tensor:
-    (a,), (nx, ny, w) = node.src, node.params.values()
+    (a,) = node.src
+    nx, ny, w = node.params.values()
     channels, width, height, batch = a.ne
     padded = pad(a, 0, nx * w - width, ny * w - height) if width % w or height % w else _packed(a)
     return cont_4d(permute(reshape(padded, [channels * w, nx, w, ny * batch]), 0, 2, 1, 3), *node.ne)
@@ -86,7 +88,9 @@ def win_part(a: Tensor, w: int) -> Tensor:
 
 
 def _infer_win_unpart(draft: Draft) -> Result:
-    (a,), w, ne = draft.src, draft.params.w, draft.wanted_ne()
+    (a,) = draft.src
+    w = draft.params.w
+    ne = draft.wanted_ne()
     _, width, height, batch = four(ne)
     count = windows_across(width, w) * windows_across(height, w) * batch
     require(
@@ -97,14 +101,16 @@ def _infer_win_unpart(draft: Draft) -> Result:
 
 
 def _reference_win_unpart(node: Tensor, a: Array) -> Array:
-    (channels, width, height, batch), w = node.ne, node.params.w
+    channels, width, height, batch = node.ne
+    w = node.params.w
     nx, ny = windows_across(width, w), windows_across(height, w)
     whole = a.reshape(batch, ny, nx, w, w, channels).swapaxes(2, 3).reshape(batch, ny * w, nx * w, channels)
     return whole[:, :height, :width]
 
 
 def _rewrite_win_unpart(node: Tensor) -> Tensor:
-    (channels, width, height, batch), w = node.ne, node.params.w
+    channels, width, height, batch = node.ne
+    w = node.params.w
     nx, ny = windows_across(width, w), windows_across(height, w)
     by_window = reshape(_packed(node.src[0]), [channels * w, w, nx, ny * batch])
     whole = cont_4d(permute(by_window, 0, 2, 1, 3), channels, nx * w, ny * w, batch)
@@ -148,7 +154,8 @@ def win_unpart_ext(a: Tensor, w0: int, h0: int, b0: int, w: int) -> Tensor:
 
 
 def _infer_get_rel_pos(draft: Draft) -> Result:
-    (a,), (_, kh, qh, _) = draft.src, four(draft.wanted_ne())
+    (a,) = draft.src
+    _, kh, qh, _ = four(draft.wanted_ne())
     require(min(qh, kh) >= 1, f"qh and kh must be at least 1, got qh={qh}, kh={kh}")
     rows = 2 * max(qh, kh) - 1
     require(a.ne[1:] == (rows, 1, 1), f"qh={qh}, kh={kh} need a table a of ne [C,{rows}], got {a.layout}")

@@ -40,7 +40,8 @@ class _Spans(list[int]):
     """Bytes that are taken, as the sorted starts and stops of ranges that do not touch."""
 
     def take(self, start: int, stop: int) -> None:
-        low, high = bisect_left(self, start), bisect_right(self, stop)
+        low = bisect_left(self, start)
+        high = bisect_right(self, stop)
         self[low:high] = [start][low % 2 :] + [stop][high % 2 :]
 
     def past(self, offset: int, size: int) -> int:
@@ -97,13 +98,17 @@ def lay_out(blocks: Sequence[Block]) -> Arena:
     floor = 0
     for block in blocks:
         if block.pinned:
-            block.offset, floor = floor, floor + aligned(block.nbytes)
+            block.offset = floor
+            floor = floor + aligned(block.nbytes)
     reused = [block for block in blocks if not block.pinned]
     moments = _fullest_moments(reused)
-    timeline, top, changes = _Timeline(len(moments)), floor, [0] * (len(moments) + 1)
+    timeline = _Timeline(len(moments))
+    top = floor
+    changes = [0] * (len(moments) + 1)
     for block in sorted(reused, key=lambda block: -block.nbytes):
         size = aligned(block.nbytes)
-        first, last = bisect_left(moments, block.first), bisect_right(moments, block.last) - 1
+        first = bisect_left(moments, block.first)
+        last = bisect_right(moments, block.last) - 1
         block.offset = floor + (timeline.place(size, first, last) if size else 0)
         top = max(top, block.offset + size)
         changes[first] += size

@@ -17,7 +17,9 @@ class _Records:
     """A record for each node of one device that reads indices, side by side, so that one read serves all."""
 
     def __init__(self, device: Device, nodes: list[Tensor]) -> None:
-        self.device, self._nodes, self._nbytes = device, nodes, BAD_INDEX_BYTES * len(nodes)
+        self.device = device
+        self._nodes = nodes
+        self._nbytes = BAD_INDEX_BYTES * len(nodes)
         self._buffer = device.allocate(self._nbytes)
         self.regions = {node: Region(self._buffer, BAD_INDEX_BYTES * k) for k, node in enumerate(nodes)}
         self._clear()

@@ -21,7 +21,8 @@ _Result = TypeVar("_Result")
 
 class Executable:
     def __init__(self, schedule: Schedule, devices: Mapping[Target, Device]) -> None:
-        self._schedule, self._devices = schedule, devices
+        self._schedule = schedule
+        self._devices = devices
         for target in devices:
             self._check_fit(target)
         self._arenas = {
@@ -139,7 +140,8 @@ class Executable:
             self._files = {store.file for store in self._stores if store.file}
             seen = Store.changes
         if self._replays is None or any(buffer is not self._data[key] for key, buffer in data.items()):
-            self._data, self._replays = data, None
+            self._data = data
+            self._replays = None
             self._replays = self._bind()
         self._seen_changes = seen
 

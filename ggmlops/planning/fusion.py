@@ -56,7 +56,8 @@ def _launches(step: Step) -> list[Step]:
         return [step]
     launches: list[Step] = []
     for task in backend.tasks(step.nodes[0]):
-        slots, made = {operand.slot for operand in task.operands}, formulas(task)
+        slots = {operand.slot for operand in task.operands}
+        made = formulas(task)
         places = {slot: place for slot, place in step.places.items() if slot in slots}
         stored = {store.detail.operand.slot for store in made.stores} if made else step.stored
         launches.append(step._replace(places=places, stored=stored, task=task))

@@ -71,7 +71,8 @@ class Profile:
             alike[launch.name, launch.result, launch.device, launch.nbytes].append(launch)
         rows: list[tuple[str, ...]] = [_COLUMNS]
         for (*names, nbytes), group in sorted(alike.items(), key=lambda item: -Profile(item[1]).seconds):
-            total, share = Profile(group).seconds, statistics.harmonic_mean([each.share for each in group])
+            total = Profile(group).seconds
+            share = statistics.harmonic_mean([each.share for each in group])
             times = str(len(group)), f"{total / len(group) * 1e6:,.1f}", f"{total / self.seconds:.1%}"
             rate = f"{group[0].flops * len(group) / total / 1e9:,.0f}" if group[0].flops else ""
             rows.append((*names, *times, size_text(nbytes), f"{share:.0%}", rate, _names(group)))
@@ -141,9 +142,12 @@ def profile(executable: Executable, steps: Sequence[Step], runs: int) -> Profile
     launches = []
     for step, device, seconds in zip(steps, devices, map(float, times), strict=True):
         if isinstance(step, Move):
-            name, result, flops = "copy", size_text(step.dst.nbytes), 0
+            name = "copy"
+            result = size_text(step.dst.nbytes)
+            flops = 0
         else:
-            name, result = "+".join(node.op.name for node in step.nodes), str(step.nodes[-1].layout)
+            name = "+".join(node.op.name for node in step.nodes)
+            result = str(step.nodes[-1].layout)
             flops = getattr(step.task, "flops", 0)
         nbytes = _traffic(step)
         share = nbytes / seconds / limits[device]

@@ -89,7 +89,8 @@ class Schedule:
         used: dict[Block, None] = {}
         for now, blocks in enumerate([*(step.blocks for step in self.steps), self.outputs.values()]):
             for block in blocks:
-                block.first, block.last = block.first if block in used else now, now
+                block.first = block.first if block in used else now
+                block.last = now
                 used[block] = None
         return [block for block in self._blocks if not block.stored and (block in used or block.pinned)]
 
@@ -154,7 +155,8 @@ class Schedule:
             self._changed.add(target.root)
 
     def _keep(self, output: Tensor) -> Block:
-        copies, device = self.current.get(output.root), self.placement.devices[output]
+        copies = self.current.get(output.root)
+        device = self.placement.devices[output]
         block = self._fetch(output.root, device if not copies or device in copies else next(iter(copies)))
         if block.pinned:  # an output may be fed back, so setting an input must not change it
             block = self._move(block, self._memory_for(output.root, block.device))

@@ -18,8 +18,10 @@ def decode(stored: Array, type: str) -> Array:
     """The values of a tensor's items: f32 for blocks, and the items themselves for a plain type."""
     if type not in QUANTISED:
         return stored
-    length, blocks = TYPES[type].block, stored.reshape(-1).view(FORMATS[type])
-    values, step = np.empty((blocks.size, length), np.float32), _CHUNK // length
+    length = TYPES[type].block
+    blocks = stored.reshape(-1).view(FORMATS[type])
+    values = np.empty((blocks.size, length), np.float32)
+    step = _CHUNK // length
     with np.errstate(all="ignore"):
         for start in range(0, blocks.size, step):
             values[start : start + step] = DECODERS[type](blocks[start : start + step]).reshape(-1, length)
@@ -31,11 +33,13 @@ def encode(values: Array, type: str) -> Array:
     if type not in QUANTISED or values.dtype == dtype_of(type):
         return round_to(values, type)
     require_written(type)
-    length, row = TYPES[type].block, (1, *values.shape)[-1]
+    length = TYPES[type].block
+    row = (1, *values.shape)[-1]
     if row % length:
         raise GraphError(f"a row of {type} must be a multiple of {length} elements, got {row}")
     rows = values.reshape(-1, length)
-    blocks, step = np.empty(len(rows), FORMATS[type]), _CHUNK // length
+    blocks = np.empty(len(rows), FORMATS[type])
+    step = _CHUNK // length
     with np.errstate(all="ignore"):
         for start in range(0, len(rows), step):
             for name, content in ENCODERS[type](rows[start : start + step].astype(np.float32)).items():

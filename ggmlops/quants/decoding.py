@@ -55,7 +55,8 @@ def _scaled(scales: Array, levels: Array, offsets: Array | None = None) -> Array
 
 def _uniform(bits: int, run: int, lowest: int) -> Callable[[Array], Array]:
     def decode(x: Array) -> Array:
-        codes, names = _unpacked(x["codes"], bits, run), x.dtype.names or ()
+        codes = _unpacked(x["codes"], bits, run)
+        names = x.dtype.names or ()
         if "high" in names:
             codes |= _unpacked(x["high"], 1) << 4
         return _scaled(_real(x["d"]), _real(codes, lowest), _real(x["m"]) if "m" in names else None)
@@ -111,7 +112,8 @@ def _odd_scales(x: Array, codes: Array, unit: float) -> Array:
 
 
 def _iq2_xxs(x: Array) -> Array:
-    entries, rest = _fields(x["codes"][..., 0], 8, 4), x["codes"][..., 1]
+    entries = _fields(x["codes"][..., 0], 8, 4)
+    rest = x["codes"][..., 1]
     return _signed_entries(
         "iq2_xxs", _odd_scales(x, rest >> 28, 1 / 8), entries, _even_signs(_fields(rest, 7, 4))
     )

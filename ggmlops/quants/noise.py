@@ -18,7 +18,8 @@ def random_blocks(type: str, shape: tuple[int, ...], random: np.random.Generator
 @cache
 def _stock(type: str) -> Array:
     """Quantised noise if the type is written, and otherwise random bytes with scales to suit."""
-    random, info = np.random.default_rng(TYPES[type].number), TYPES[type]
+    random = np.random.default_rng(TYPES[type].number)
+    info = TYPES[type]
     if type in WRITTEN:
         sizes = random.uniform(0.5, 1, (_STOCK, 1))
         return encode(random.uniform(-1, 1, (_STOCK, info.block)) * sizes, type).reshape(-1)

@@ -137,7 +137,9 @@ class Device(ABC):
     uses_host_memory = False
 
     def __init__(self, backend: Backend, info: DeviceInfo) -> None:
-        self.backend, self.info, self.name = backend, info, info.name
+        self.backend = backend
+        self.info = info
+        self.name = info.name
         self.target = Target(backend, info.name.partition(":")[2] or None, info.capabilities)
         self._constants: dict[bytes, Region] = {}
 

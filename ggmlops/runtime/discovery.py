@@ -55,7 +55,8 @@ def target(device: str | DeviceInfo) -> Target:
 def targets(choice: DeviceChoice) -> list[Target]:
     """The devices to try, by priority, with the CPU last."""
     names: Sequence[object] = list(choice) if isinstance(choice, list | tuple) else [choice]
-    chosen, cpu = [target(str(name)) for name in names], target(DEFAULT_DEVICE)
+    chosen = [target(str(name)) for name in names]
+    cpu = target(DEFAULT_DEVICE)
     # Nothing that has a kernel gets past the CPU, so whatever follows it would never be used.
     before = chosen[: chosen.index(cpu)] if cpu in chosen else chosen
     after = [target(LAST_RESORT)] if LAST_RESORT in backends() else []

@@ -194,9 +194,15 @@ class KernelBackend(Backend):
     ) -> None:
         super().__init__()
         self.side_by_side = side_by_side  # independent launches that its devices run at once
-        self._fork_safe, self._process = fork_safe, 0  # that loaded the driver
-        self.name, self.kernels, self.aliases, self.priority = name, kernels, aliases, priority
-        self.fuses, self._driver, self._cure = fuses, driver, cure
+        self._fork_safe = fork_safe
+        self._process = 0  # that loaded the driver
+        self.name = name
+        self.kernels = kernels
+        self.aliases = aliases
+        self.priority = priority
+        self.fuses = fuses
+        self._driver = driver
+        self._cure = cure
         self._lowered: dict[object, Sequence[Task]] = {}
 
     def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:

@@ -48,7 +48,8 @@ class MappedFile:
         """Put zeros in the mapping's place, so that a kernel that is reading it can finish."""
         self._state = None
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        start, size = ctypes.c_void_p(self.addresses.start), ctypes.c_size_t(len(self.addresses))
+        start = ctypes.c_void_p(self.addresses.start)
+        size = ctypes.c_size_t(len(self.addresses))
         _libc.mmap(start, size, mmap.PROT_READ, flags, -1, ctypes.c_long(0))
 
     def _present_state(self) -> tuple[int, int]:

@@ -121,10 +121,7 @@ def _masked_attention(queries, size):
         gg.mul_mat(gg.new_tensor("f32", [19, 2000]), gg.new_tensor("f32", [19, 2000])),
         _masked_attention(70, 40),
         _masked_attention(3, 136),
-        *(
-            gg.mul_mat(gg.new_tensor(type, [1280, 21]), gg.new_tensor("f32", [1280, 2]))
-            for type in VEC_DOTS
-        ),
+        *(gg.mul_mat(gg.new_tensor(type, [1280, 21]), gg.new_tensor("f32", [1280, 2])) for type in VEC_DOTS),
     ],
     ids=["dots", "square", "large", "attention", "few queries", *VEC_DOTS],
 )

@@ -17,7 +17,8 @@ _CPU_ATTENTION = Blocking(128, 64, 64, lanes=16, rows=4, group=1)
 
 
 def attention(task: Attention, tuning: Tuning) -> Program:
-    (size, queries, heads, batch), (value_size, keys) = task.q.sizes, task.v.sizes[:2]
+    size, queries, heads, batch = task.q.sizes
+    value_size, keys = task.v.sizes[:2]
     blocking = _CPU_ATTENTION if not tuning.is_gpu else _GPU_NARROW if queries <= 16 else GPU_SQUARE
     parts = 1 if value_size <= blocking.height else 2
     given = {name: getattr(task, name) for name in ("dst", "q", "k", "v", "mask", "sinks")}

@@ -140,7 +140,8 @@ class MapPrinter(Printer):
 
     def over_some_rows(self, expr: Expr, when: str) -> str:
         """Lanes cannot meet inside a branch, so each goes through the whole row."""
-        lanes, self._lanes = self._lanes, 1
+        lanes = self._lanes
+        self._lanes = 1
         result = super().over_some_rows(expr, when)
         self._lanes = lanes
         if lanes > 1:
@@ -217,7 +218,8 @@ class MapPrinter(Printer):
     def over_row(self, expr: Expr) -> str:
         combined = "{0} + {1}" if expr.detail == "sum" else "{1} > {0} ? {1} : {0}"
         lowest = "-INFINITY" if expr.kind == "float" else "INT_MIN"
-        total, initial = self.fresh(), "0" if expr.detail == "sum" else lowest
+        total = self.fresh()
+        initial = "0" if expr.detail == "sum" else lowest
         self.declare(total, initial, expr)
         earlier = self.fresh() if self.sums_in_runs(expr, self._lanes) else None
 

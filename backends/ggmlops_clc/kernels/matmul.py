@@ -47,7 +47,8 @@ def tiled_program(
     defined: dict[str, Any] = {name.upper(): n for name, n in (blocking._asdict() | constants).items()}
     numbers = dict(numbers)
     for name, tensor in tensors.items():
-        type, (step, pitch, *_) = tensor.operand.type, tensor.strides
+        type = tensor.operand.type
+        step, pitch, *_ = tensor.strides
         defined |= {
             f"{name}_type": type,
             f"{name}_load": f"load_{type}",
@@ -76,7 +77,8 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if is_thin and dst.sizes[0] < dst.sizes[1]:
         dst, a, b = dst.turned, b, a
     m, n, *batch = dst.sizes
-    matrices, tensors = math.prod(batch), {"dst": dst, "a": a, "b": b}
+    matrices = math.prod(batch)
+    tensors = {"dst": dst, "a": a, "b": b}
     numbers: dict[str, Any] = {"k": a.sizes[0], "m": m, "n": n, "count": batch[0]}
     if routes := task.routes:
         tensors["routes"] = routes.table.with_axes([(3, 1), (1, 3), (1, 0), (1, 0)])

@@ -12,7 +12,9 @@ from . import map
 from .program import Program, Tuning, text_of
 
 APART = {"q8_0": 16, "q4_0": 16, "q5_0": 16, "q4_K": 32, "q6_K": 64}
-_ROWS, _TEAM, _GROUP = 2, 32, 64
+_ROWS = 2
+_TEAM = 32
+_GROUP = 64
 
 
 class Mmvq(Map):
@@ -20,13 +22,17 @@ class Mmvq(Map):
 
     def __init__(self, formula: Map, dst: Strided, a: Strided, b: Strided) -> None:
         super().__init__(formula.sizes, *formula.stores)
-        self.dst, self.a, self.b = dst, a, b
+        self.dst = dst
+        self.a = a
+        self.b = b
 
 
 def program(task: Mmvq, tuning: Tuning) -> Program:
     if not tuning.is_gpu:
         return map.program(task, tuning)
-    a, (m, n, *_), type = task.a, task.dst.sizes, task.a.operand.type
+    a = task.a
+    m, n, *_ = task.dst.sizes
+    type = task.a.operand.type
     words = TYPES[type].size // 2
     numbers = {"m": m, "n": n, "blocks": a.sizes[0] // a.block}
     numbers |= {"a_step": a.strides[1] * words, "b_step": task.b.strides[1]}

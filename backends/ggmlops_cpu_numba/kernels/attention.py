@@ -62,7 +62,8 @@ def _live_keys(live: Address, staged: Address, mask: Matrix, keys: int, queries:
             count += seen
         if lane_sum(count) == keys:
             break
-    first, last = 0, keys
+    first = 0
+    last = keys
     while first < last and load(live, first, True) == 0:
         first += 1
     while first < last and load(live, last - 1, True) == 0:
@@ -82,7 +83,8 @@ def _is_finite(row: Address, columns: int) -> bool:
 def _add_seen_values(out: Address, weights: Address, panels: Address, columns: int, keys: int) -> None:
     """One row of `multiply`, without the keys whose weight is 0. Their values may be NaN."""
     for column in range(0, columns, LANES):
-        total, panel = splat(0.0), panels + (column // WIDTH * WIDTH * padded(keys) + column % WIDTH)
+        total = splat(0.0)
+        panel = panels + (column // WIDTH * WIDTH * padded(keys) + column % WIDTH)
         for key in range(keys):
             weight = load(weights, key, True)
             if weight != 0:
@@ -135,15 +137,18 @@ def _attend(is_tiled: bool) -> Callable[..., None]:
         for item in range(begin, end):
             rest, level = split(item, (args[_QUERIES] + band - 1) // band)
             i3, head = split(rest, args[_HEADS])
-            height, how = min(band, args[_QUERIES] - level * band), _scoring(args, head)
+            height = min(band, args[_QUERIES] - level * band)
+            how = _scoring(args, head)
             dst = moved(matrix_at(args, _DST, head, i3), 0, level * band)
             q = moved(matrix_at(args, _Q, head, i3), 0, level * band)
             k, v = matrix_at(args, _K, head, i3), matrix_at(args, _V, head, i3)
             mask = matrix_at(args, _MASK, head % args[_MASK_HEADS], i3 % args[_MASK_BATCH])
-            mask, is_written = moved(mask, 0, level * band), False
+            mask = moved(mask, 0, level * band)
+            is_written = False
             _start(args, head, peaks, totals, height)
             for start in range(0, args[_KEYS], block):
-                skipped, keys = 0, min(block, args[_KEYS] - start)
+                skipped = 0
+                keys = min(block, args[_KEYS] - start)
                 if how.has_mask:
                     skipped, keys = _live_keys(live, biases, moved(mask, start, 0), keys, height)
                 first, keys = start + skipped, keys - skipped
@@ -153,7 +158,8 @@ def _attend(is_tiled: bool) -> Callable[..., None]:
                     pack(key_panels, moved(k, first, 0), keys, size)
                     pack(value_panels, moved(v, 0, first), value_size, keys)
                 for top in range(0, height, rows_at_once):
-                    rows, below = min(rows_at_once, height - top), top + rows_at_once
+                    rows = min(rows_at_once, height - top)
+                    below = top + rows_at_once
                     ahead = soon(moved(q, 0, below), size), soon(moved(dst, 0, top), value_size)
                     if is_tiled:
                         stage(strip, _PITCH, moved(q, 0, top), size, rows)
@@ -205,13 +211,15 @@ def _bits(number: float) -> int:
 
 def launch(task: Attention, call: Call) -> Launch:
     dst, q, k, v, mask = task.dst, task.q, task.k, task.v, task.mask
-    (size, queries, heads, batch), (value_size, keys) = q.sizes, v.sizes[:2]
+    size, queries, heads, batch = q.sizes
+    value_size, keys = v.sizes[:2]
     assert dst.strides[0] == 1 or value_size == 1, "a result is packed"
     widest = max(size, value_size)
     is_tiled = queries > _FEW_QUERIES and widest <= _PITCH
     if is_tiled:
         k = k.turned
-        readers, helper = [stager(q), stager(k), stager(v)], multiplier()
+        readers = [stager(q), stager(k), stager(v)]
+        helper = multiplier()
         longest = min(_LONGEST, _PANELS // piece_size(widest, 1, WIDTH) // WIDTH * WIDTH)
     else:
         v = v.turned

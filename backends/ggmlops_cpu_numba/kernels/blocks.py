@@ -64,7 +64,8 @@ def k_factors(block: Bytes) -> Vec:
 
 
 def _k_nibbles(block: Bytes, _: Bytes, has_fifth: bool) -> Iterator[Unit]:
-    factors, twice = k_factors(block), [*range(8)] * 2
+    factors = k_factors(block)
+    twice = [*range(8)] * 2
     for pair in range(4):
         codes = block.load(I32, 8, 16 + 32 * (has_fifth + pair))[twice] >> by_word(0, 4) & _NIBBLES
         groups = by_word(2 * pair, 2 * pair + 1)
@@ -76,7 +77,8 @@ def _k_nibbles(block: Bytes, _: Bytes, has_fifth: bool) -> Iterator[Unit]:
 def _q6_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
     scales = block.load(I8, 16, 192).cast("sitofp", F32) * block.load(I16, 1, 208).from_f16()
     for quarter in range(4):
-        half, shift = quarter // 2, quarter % 2 * 4
+        half = quarter // 2
+        shift = quarter % 2 * 4
         low = block.load(I32, 16, 64 * half) >> shift & _NIBBLES
         high = block.load(I32, 8, 128 + 32 * half)[[*range(8)] * 2] >> by_word(shift, shift + 2)
         yield Unit(low | high << 4 & 0x30303030, scales[by_word(*range(4 * quarter, 4 * quarter + 4))])

@@ -43,7 +43,8 @@ def narrow(builder: Any, value: Any, type: str) -> Any:
     short, integer, real = like(value, I16), like(value, I32), like(value, F32)
     if type == "f16" and _HAS_F16:
         return builder.bitcast(builder.fptrunc(value, like(value, ir.HalfType())), short)
-    bits, is_nan = builder.bitcast(value, integer), builder.fcmp_unordered("uno", value, value)
+    bits = builder.bitcast(value, integer)
+    is_nan = builder.fcmp_unordered("uno", value, value)
     if type == "bf16":
         return builder.trunc(builder.select(is_nan, integer(0x7FC0), _drop_bits(builder, bits, 16)), short)
     size = float_intrinsic("fabs")(builder, value)

@@ -25,7 +25,8 @@ _TILE_ELEMENTS = 16384
 _STAGED_ROWS, _STAGED_COLUMNS = 128, 128  # a tile of a transposed source, which stays in the cache
 _PITCH = _STAGED_COLUMNS + LANES  # off a power of two, or its rows would share a few cache sets
 _STREAM_BYTES = 16 * 2**20  # a larger result would leave the cache before anything reads it
-_AHEAD_ELEMENTS, _AHEAD_BYTES = 2**20, 4096
+_AHEAD_ELEMENTS = 2**20
+_AHEAD_BYTES = 4096
 _LONG_ROW_BYTES = 4000
 _MANY_ROWS = 1024
 
@@ -139,11 +140,13 @@ class MapPrinter(Printer):
         return " & ".join(["mask"] * needs_mask + [str(when)] * bool(when)) or "True"
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
-        source, mask = self.pointer(expr.detail.operand), self._mask(expr, when)
+        source = self.pointer(expr.detail.operand)
+        mask = self._mask(expr, when)
         if isinstance(table := expr.detail.operand, Table) and (table.type, table.size) == ("f32", LANES):
             return f"pick({source}, {address})"
         if expr in self._staged:
-            source, address = self._staged[expr], f"i0 + ((i1 - top) * {_PITCH} - first)"
+            source = self._staged[expr]
+            address = f"i0 + ((i1 - top) * {_PITCH} - first)"
         elif self._looks_ahead and COLUMN in expr.free:
             self.line(f"look_ahead({source}, {address}, {_AHEAD_BYTES})")
         return f"load({source}, {address}, {mask})"
@@ -224,7 +227,8 @@ class _EpiloguePrinter(MapPrinter):
 
     def __init__(self, task: Map, is_transposed: bool) -> None:
         Printer.__init__(self, task)
-        self._staged, self._streamed = {}, _streamed(task)
+        self._staged = {}
+        self._streamed = _streamed(task)
         self._place = (
             "(i0 - first) * pitch + (i1 - top)" if is_transposed else "i0 + ((i1 - top) * pitch - first)"
         )

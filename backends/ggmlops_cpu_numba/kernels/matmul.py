@@ -37,16 +37,19 @@ from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 # The width and the depth of a packed block of `a`.
 _IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
 _IN_BYTES = mmq.WIDEST, mmq.DEPTH
-_LEAST_HEIGHT, _TALLEST = 32 * ROWS, 720  # a band of `b`: it must repay the packing, and fit the stack
+_LEAST_HEIGHT = 32 * ROWS
+_TALLEST = 720  # a band of `b`: it must repay the packing, and fit the stack
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
-_FEW_WIDTH, _FEW_ELEMENTS = MOST_ROWS, 2**16
+_FEW_WIDTH = MOST_ROWS
+_FEW_ELEMENTS = 2**16
 _FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
 _LEAST_ITEM = 2**19  # elements of `a`
 _ITEMS_PER_THREAD = 8
 _BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
 
 # The arguments: two records, numbers, and after the epilogue its own arguments.
-_A, _B = 0, RECORD
+_A = 0
+_B = RECORD
 _K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY = range(2 * RECORD, 2 * RECORD + 7)
 _TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _EPILOGUE = range(_MULTIPLY + 1, _MULTIPLY + 7)
 
@@ -88,7 +91,8 @@ def _run_epilogue(
 def _by_tiles(block: int) -> Callable[..., None]:
     """`block` is the number of elements in a block of `a`."""
     widest, deepest = _IN_BYTES if block > 1 else _IN_FLOATS
-    strip_pitch, multiple = deepest + LANES, max(block, LANES)
+    strip_pitch = deepest + LANES
+    multiple = max(block, LANES)
     panel_room, strip_room, sums_room = widest * deepest, LANES * strip_pitch, _TALLEST * widest
 
     def by_tiles(args: Any, begin: int, end: int) -> None:
@@ -102,12 +106,14 @@ def _by_tiles(block: int) -> Callable[..., None]:
             a, b, left, right, top, bottom, batch = _block(args, item)
             if top >= bottom:
                 continue
-            width, pitch = right - left, padded(right - left)
+            width = right - left
+            pitch = padded(right - left)
             for k in range(0, args[_K], stride):
                 depth = min(stride, args[_K] - k)
                 pack(panels, moved(a, left, k // block), width, depth)
                 for row in range(top, bottom, ROWS):
-                    rows, sums = min(ROWS, bottom - row), band + (row - top) * pitch * (blocks > 1)
+                    rows = min(ROWS, bottom - row)
+                    sums = band + (row - top) * pitch * (blocks > 1)
                     stage(strip, strip_pitch, moved(b, k, row), depth, rows)
                     next_sums = Matrix(0, address(sums + ROWS * pitch), 4, 4 * pitch)
                     ahead = soon(moved(b, k, row + ROWS), depth), soon(next_sums, width)
@@ -161,28 +167,34 @@ def wanted_items() -> int:
 def _routing(task: MatMul, call: Call) -> list[int]:
     if (routes := task.routes) is None:
         return [0, 1, 0, 0, 0]
-    table, step = address_of(routes.table.operand.region(call)), routes.step * TYPES[task.a.operand.type].size
+    table = address_of(routes.table.operand.region(call))
+    step = routes.step * TYPES[task.a.operand.type].size
     return [table, math.prod(task.dst.sizes[2:]), routes.first, routes.matrices, step]
 
 
 def launch(task: MatMul, call: Call) -> Launch:
-    (m, n, *batch), k = task.dst.sizes, task.a.sizes[0]
-    block, type = task.a.block, task.a.operand.type
+    m, n, *batch = task.dst.sizes
+    k = task.a.sizes[0]
+    block = task.a.block
+    type = task.a.operand.type
     is_transposed = m < n and m <= _FEW_ROWS and block == 1 and not task.routes  # then `b` is read in place
     a, b, m, n = (task.b, task.a, n, m) if is_transposed else (task.a, task.b, m, n)
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
     if n <= _FEW_ROWS:
-        function, inner = native(_by_rows, is_transposed, block), 0
+        function = native(_by_rows, is_transposed, block)
+        inner = 0
         readers = native(mmvq.applier, type) if block > 1 else applier(a), row_stager(b)
         # The rows of `b` after the first should find `a` in the cache.
         span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
         # An item starts its streams and stages `b` afresh, so a small matrix gets only one for each thread.
         pieces = min(pieces, max(k * m // _LEAST_ITEM // thread_count(), 1) * thread_count())
-        span, band = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES), n
+        span = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES)
+        band = n
         work = 2 * k * m * n
     else:
-        a, across = a.turned, math.ceil(m / (_IN_BYTES if block > 1 else _IN_FLOATS)[0])
+        a = a.turned
+        across = math.ceil(m / (_IN_BYTES if block > 1 else _IN_FLOATS)[0])
         function = native(_by_tiles, block)
         readers = native(mmq.packer, type) if block > 1 else stager(a), stager(b)
         inner = native(mmq.multiplier, type) if block > 1 else multiplier()

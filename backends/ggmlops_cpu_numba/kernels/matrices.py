@@ -93,7 +93,8 @@ def _ramp(first: int, step: int) -> Lanes:
 
 def stager(tensor: Strided) -> int:
     """The reader for `stage`."""
-    layout, type = _layout(tensor), tensor.operand.type
+    layout = _layout(tensor)
+    type = tensor.operand.type
     return native(_stage_columns, type) if layout == "transposed" else native(_stage_rows, type, layout)
 
 
@@ -104,11 +105,15 @@ def stage(out: Address, pitch: int, matrix: Matrix, columns: int, rows: int) -> 
 
 
 def _stage_rows(type: str, layout: str) -> Callable[..., None]:
-    size, places = TYPES[type].size, _ramp if layout == "packed" else _ramp_by
+    size = TYPES[type].size
+    places = _ramp if layout == "packed" else _ramp_by
 
     def stage_rows(args: Any, _begin: int, _end: int) -> None:
         out, src = pointer(args[0], "f32"), pointer(args[2], type)
-        out_pitch, step, pitch, columns = args[1], args[3] // size, args[4] // size, args[5]
+        out_pitch = args[1]
+        step = args[3] // size
+        pitch = args[4] // size
+        columns = args[5]
         whole = columns & -LANES
         for _ in range(args[6]):
             for column in range(0, whole, LANES):
@@ -125,7 +130,10 @@ def _stage_columns(type: str) -> Callable[..., None]:
 
     def stage_columns(args: Any, _begin: int, _end: int) -> None:
         out, src = pointer(args[0], "f32"), pointer(args[2], type)
-        out_pitch, step, columns, rows = args[1], args[3] // size, args[5], args[6]
+        out_pitch = args[1]
+        step = args[3] // size
+        columns = args[5]
+        rows = args[6]
         for column in range(0, columns, LANES):
             for row in range(0, rows, LANES):
                 block = src + (column * step + row)
@@ -140,7 +148,8 @@ def _stage_columns(type: str) -> Callable[..., None]:
 
 def applier(tensor: Strided, skips_zeros: bool = False) -> int:
     """The reader for `apply`. With `skips_zeros`, what a zero in the vector would multiply is not read."""
-    layout, type = _layout(tensor), tensor.operand.type
+    layout = _layout(tensor)
+    type = tensor.operand.type
     if layout == "transposed":
         return native(_add_columns, type, skips_zeros)
     return native(_add_dots, type, layout, skips_zeros)
@@ -151,7 +160,8 @@ def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int,
     """`out[row]` = that row of the matrix . the first row of `vector`, reading the matrix in place."""
     staged, part = stack("f32", VECTOR_DEPTH), stack("f32", _PART)
     for first in range(0, columns, VECTOR_DEPTH):
-        count, corner = min(VECTOR_DEPTH, columns - first), moved(matrix, first // block, 0)
+        count = min(VECTOR_DEPTH, columns - first)
+        corner = moved(matrix, first // block, 0)
         sums = part if first else out  # a long sum would round away terms that came one by one
         for row in range(0, rows, LANES):
             store(sums, ramp(row), 0.0, True)
@@ -167,7 +177,8 @@ def row_stager(tensor: Strided) -> int:
 
 
 def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
-    size, places = TYPES[type].size, _ramp if layout == "packed" else _ramp_by
+    size = TYPES[type].size
+    places = _ramp if layout == "packed" else _ramp_by
     is_packed = layout == "packed"
 
     @inline
@@ -182,8 +193,12 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
 
     def add_dots(args: Any, _begin: int, _end: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
-        step, pitch, columns, last = args[3] // size, args[4] // size, args[5], args[6] - 1
-        whole, quarter = columns & -LANES, last // 4 + 1
+        step = args[3] // size
+        pitch = args[4] // size
+        columns = args[5]
+        last = args[6] - 1
+        whole = columns & -LANES
+        quarter = last // 4 + 1
         # Four rows share each load of the vector. They lie far apart, so that each starts a long stream.
         for row in range(quarter):
             lines = (
@@ -209,17 +224,21 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
 
 
 def _add_columns(type: str, skips_zeros: bool) -> Callable[..., None]:
-    size, band = TYPES[type].size, 32  # columns that are read side by side
+    size = TYPES[type].size
+    band = 32  # columns that are read side by side
 
     def add_columns(args: Any, _begin: int, _end: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
-        step, columns, rows = args[3] // size, args[5], args[6]
+        step = args[3] // size
+        columns = args[5]
+        rows = args[6]
         for first in range(0, columns, band):
             for row in range(0, rows, 2 * LANES):
                 low, high = ramp(row), ramp(row + LANES)
                 low_sum, high_sum = splat(0.0), splat(0.0)
                 for column in range(first, min(first + band, columns)):
-                    x, line = load(vector, column, True), src + column * step
+                    x = load(vector, column, True)
+                    line = src + column * step
                     prefetch(line + (band * step + row))
                     prefetch(line + (band * step + row + LANES))
                     if x != 0 or not skips_zeros:

@@ -44,7 +44,8 @@ Address = Any  # in annotations: a Pointer
 
 class Pointer(types.Type):  # type: ignore[misc]
     def __init__(self, type: str) -> None:
-        self.type, self.size = type, TYPES[type].size
+        self.type = type
+        self.size = TYPES[type].size
         self.kind = "float" if type in FLOATS else "int"
         self.element = F32 if type == "f32" else ir.IntType(8 * self.size)
         super().__init__(f"pointer({type})")
@@ -116,7 +117,8 @@ def _each_address(builder: Any, p: Pointer, base: Any, indices: Any) -> Any:
 
 
 def _load_run(builder: Any, p: Pointer, base: Any, first: Any, mask: Any) -> Any:
-    place, vector = _vector_at(builder, base, first), wide(p.element)
+    place = _vector_at(builder, base, first)
+    vector = wide(p.element)
 
     def masked() -> Any:
         name = f"llvm.masked.load.{suffix(vector)}.p0"
@@ -128,13 +130,12 @@ def _load_run(builder: Any, p: Pointer, base: Any, first: Any, mask: Any) -> Any
 
 
 def _gather(builder: Any, p: Pointer, base: Any, indices: Any, mask: Any) -> Any:
-    vector, first = wide(p.element), builder.extract_element(indices, I32(0))
+    vector = wide(p.element)
+    first = builder.extract_element(indices, I32(0))
 
     def scattered() -> Any:
-        name, places = (
-            f"llvm.masked.gather.{suffix(vector)}.v{LANES}p0",
-            _each_address(builder, p, base, indices),
-        )
+        name = f"llvm.masked.gather.{suffix(vector)}.v{LANES}p0"
+        places = _each_address(builder, p, base, indices)
         return llvm_call(builder, name, vector, places, I32(p.size), mask, ir.Constant(vector, None))
 
     def steps_by(step: int) -> Any:
@@ -178,7 +179,8 @@ def load(_: Any, p: Any, index: Any, mask: Any) -> Any:
     lanes = has_lanes(index, mask)
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        base, wanted = values[0], coerce(context, builder, values[2], mask, "bool", lanes)
+        base = values[0]
+        wanted = coerce(context, builder, values[2], mask, "bool", lanes)
         if index == RAMP and not has_lanes(mask):  # a branch, which LLVM lifts out of the loop over columns
             whole = partial(builder.load, _vector_at(builder, base, values[1]), align=p.size)
             is_wanted = coerce(context, builder, values[2], mask, "bool", False)
@@ -202,10 +204,8 @@ def pick(_: Any, p: Any, index: Any) -> Any:
         at = coerce(context, builder, values[1], index, "int", has_lanes(index))
         if not has_lanes(index):
             return builder.load(builder.gep(values[0], [at]))
-        whole, at = (
-            builder.load(_vector_at(builder, values[0], I64(0)), align=4),
-            builder.trunc(at, wide(I32)),
-        )
+        whole = builder.load(_vector_at(builder, values[0], I64(0)), align=4)
+        at = builder.trunc(at, wide(I32))
         if has("avx512f"):
             return llvm_call(builder, "llvm.x86.avx512.permvar.sf.512", whole.type, whole, at)
         picked = whole
@@ -242,17 +242,16 @@ def _store(p: Pointer, index: Any, value: Any, mask: Any, bypass: bool = False) 
     lanes = has_lanes(index, value, mask)
 
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
-        base, wanted = values[0], coerce(context, builder, values[3], mask, "bool", lanes)
+        base = values[0]
+        wanted = coerce(context, builder, values[3], mask, "bool", lanes)
         raw = _encoded(builder, p, coerce(context, builder, values[2], value, p.kind, lanes))
         if index == RAMP:
             _store_run(builder, p, _vector_at(builder, base, values[1]), raw, wanted, bypass)
             return
         at = coerce(context, builder, values[1], index, "int", lanes)
         if lanes:
-            name, places = (
-                f"llvm.masked.scatter.{suffix(raw.type)}.v{LANES}p0",
-                _each_address(builder, p, base, at),
-            )
+            name = f"llvm.masked.scatter.{suffix(raw.type)}.v{LANES}p0"
+            places = _each_address(builder, p, base, at)
             llvm_call(builder, name, ir.VoidType(), raw, places, I32(p.size), wanted)
         else:
             with builder.if_then(wanted):

@@ -23,7 +23,9 @@ from .vectors import I8, SATURATES, Bytes, Vec, byte_dots, several_byte_dots, si
 DEPTH = 768  # whole blocks of every type
 WIDEST = 576 if has("avx512f") else 192
 _STRIP_SUMS = ROWS * WIDEST
-_GROUPS, _ZERO, _VECTOR = DEPTH // GROUP, 128, 64
+_GROUPS = DEPTH // GROUP
+_ZERO = 128
+_VECTOR = 64
 _STAGED = 4 * LANES * LANES  # words in a step of sixteen rows
 _STRIP_BYTES, _STRIP_NUMBERS = ROWS * DEPTH, 2 * ROWS * _GROUPS
 # Each sum needs a register for its integers and one for its floats.
@@ -62,11 +64,17 @@ def _set_start(_: Any, type: Any, codes: Any, extras: Any) -> Any:
 
 def packer(type: str) -> Callable[..., None]:
     """The reader that `tiles.pack` calls. The last row fills a tile, and the last block a step."""
-    (elements, nbytes), group = step_sizes(type), FORMATS[type].group
-    gauge, needs_start = noise_gauge(type, samples=64), not has_signed_dots(type)
+    elements, nbytes = step_sizes(type)
+    group = FORMATS[type].group
+    gauge = noise_gauge(type, samples=64)
+    needs_start = not has_signed_dots(type)
 
     def pack(args: Any, _begin: int, _end: int) -> None:
-        src, pitch, block_bytes, rows, depth = pointer(args[2], "i8"), args[3], args[4], args[5], args[6]
+        src = pointer(args[2], "i8")
+        pitch = args[3]
+        block_bytes = args[4]
+        rows = args[5]
+        depth = args[6]
         staged = stack("i32", _STAGED)
         for top in range(0, rows, LANES):
             codes = pointer(args[0], "i32") + top * depth
@@ -177,13 +185,15 @@ def _tile(_: Any, type: Any, columns: Any, width: Any, operands: Any) -> Any:
 
 
 def _refiner(type: str, zero: int) -> Callable[..., None]:
-    per_group, has_offsets = GROUP // FORMATS[type].group, FORMATS[type].has_offsets
+    per_group = GROUP // FORMATS[type].group
+    has_offsets = FORMATS[type].has_offsets
     is_coarse = coarse_test(zero)
 
     @inline
     def refine(sums: Any, column: Any, panels: Any, width: int, depth: int) -> None:
         """Add to one column's sums what the rounding left of its coarse groups."""
-        (vector, x, scales), groups = column, depth // GROUP
+        vector, x, scales = column
+        groups = depth // GROUP
         for _ in range(1, PASSES):
             limit = coarsest_step(sums, width, load(panels, _noise_at(depth), True), scales, groups)
             is_done = True
@@ -213,7 +223,10 @@ def multiplier(type: str) -> Callable[..., None]:
 
     def multiply(args: Any, _begin: int, _end: int) -> None:
         out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
-        width, depth, adds, rows = args[5], args[6], args[7] != 0, args[14]
+        width = args[5]
+        depth = args[6]
+        adds = args[7] != 0
+        rows = args[14]
         x = stack("i8", _STRIP_BYTES)
         numbers = stack("f32", _STRIP_NUMBERS)  # for each column the scales of its groups, then their sums
         # These sums are judged by themselves, apart from those that they are added to.

@@ -41,7 +41,9 @@ def _add_step(
     type: str, sums: Sequence[Vec], blocks: Sequence[Bytes], x: Bytes, scales: Bytes, is_half: bool
 ) -> list[Vec]:
     """If only one block of 32 is left, it is taken twice at half the scale."""
-    format, second, sums = FORMATS[type], 0 if is_half else TYPES[type].size, list(sums)
+    format = FORMATS[type]
+    second = 0 if is_half else TYPES[type].size
+    sums = list(sums)
     rows = zip(*(format.units(block, block + second) for block in blocks), strict=True)
     for number, units in enumerate(rows):
         if is_half:
@@ -65,7 +67,8 @@ def _add_k_block(
     type: str, sums: Sequence[Vec], blocks: Sequence[Bytes], x: Bytes, scales: Bytes
 ) -> list[Vec]:
     """The scales and the offsets of all eight groups meet the column's in one product."""
-    of_column, added = scales.load(F32, 8).joined(scales.load(F32, 8, 4 * _SCALES)), []
+    of_column = scales.load(F32, 8).joined(scales.load(F32, 8, 4 * _SCALES))
+    added = []
     for total, block in zip(sums, blocks, strict=True):
         factors = k_factors(block) * of_column
         total += factors.joined(factors.filled(0), [*range(16, 24), *range(8, 16)])
@@ -103,13 +106,15 @@ def step_sizes(type: str) -> tuple[int, int]:
 
 
 def _rows_adder(type: str) -> Callable[..., None]:
-    (elements, nbytes), may_be_odd = step_sizes(type), TYPES[type].block < UNIT
+    elements, nbytes = step_sizes(type)
+    may_be_odd = TYPES[type].block < UNIT
 
     @inline
     def add_rows(out: Address, matrix: Any, x: Address, scales: Address, steps: Address, count: int) -> None:
         """Add the listed steps of each row."""
         src, pitch, columns, rows = matrix
-        last, half = rows - 1, columns // elements
+        last = rows - 1
+        half = columns // elements
         has_half = may_be_odd and load(steps, count - 1, True) == half
         quarter = last // _STREAMS + 1
         # Four rows share each load of the column. They lie far apart, so that each starts a long stream.
@@ -139,8 +144,11 @@ def _rows_adder(type: str) -> Callable[..., None]:
 
 def applier(type: str) -> Callable[..., None]:
     """The reader for `matrices.apply`. It uses up the staged column."""
-    per_step, needs_sums = step_sizes(type)[0] // GROUP, type in _K_TYPES
-    add_rows, gauge, is_coarse = _rows_adder(type), noise_gauge(type, samples=8), coarse_test(0)
+    per_step = step_sizes(type)[0] // GROUP
+    needs_sums = type in _K_TYPES
+    add_rows = _rows_adder(type)
+    gauge = noise_gauge(type, samples=8)
+    is_coarse = coarse_test(0)
 
     def apply(args: Any, _begin: int, _end: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
@@ -161,7 +169,8 @@ def applier(type: str) -> Callable[..., None]:
                     quantise(values, codes, scale, scale + _SCALES, 0, needs_sums)
                     _sum_words(type, codes)
             add_rows(out, (src, pitch, columns, rows), x, scales, steps, count)
-            limit, count = coarsest_step(out, rows, gauge(src, pitch, columns, rows), scales, groups), 0
+            limit = coarsest_step(out, rows, gauge(src, pitch, columns, rows), scales, groups)
+            count = 0
             for step in range(all_steps if may_be_coarse(x, groups, limit) else 0):
                 for group in range(step * per_step, min((step + 1) * per_step, groups)):
                     if is_coarse(vector + group * GROUP, x + group * GROUP, scales + group, limit):

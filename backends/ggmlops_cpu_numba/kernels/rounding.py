@@ -33,7 +33,8 @@ def _reduced(vector: Vec, how: str) -> Any:
 
 def _quantised(values: Vec, zero: int) -> tuple[Vec, Vec, Vec]:
     """A group as bytes around `zero`, their scale and their sum. One value that is not finite spoils it."""
-    builder, top = values.builder, _reduced(values.view(I32) & _SIZE, "umax")
+    builder = values.builder
+    top = _reduced(values.view(I32) & _SIZE, "umax")
     top = builder.bitcast(llvm_call(builder, "llvm.umax.i32", I32, top, I32(27 << 23)), F32)  # 2**-100
     pair = values.made(builder.insert_element(ir.VectorType(F32, 1)(0), top, I32(0)))
     inverse = pair.made(builder.fdiv(pair.filled(127).value, pair.value))
@@ -127,7 +128,8 @@ def noise_gauge(type: str, samples: int) -> Any:
 
     @inline
     def gauge(matrix: Address, pitch: int, columns: int, rows: int) -> Any:
-        total, blocks = splat(0.0), columns // block
+        total = splat(0.0)
+        blocks = columns // block
         for sample in range(1, 2 * samples, 2):  # along the diagonal
             row, at = rows * sample // (2 * samples), blocks * sample // (2 * samples)
             total += _squares(type, matrix + (row * pitch + at * nbytes))
@@ -138,7 +140,8 @@ def noise_gauge(type: str, samples: int) -> Any:
 
 @inline
 def _sum_of_squares(values: Address, count: int) -> Any:
-    total, whole = splat(0.0), count & -LANES
+    total = splat(0.0)
+    whole = count & -LANES
     for first in range(0, whole, LANES):
         x = load(values, ramp(first), True)
         total = fma(x, x, total)

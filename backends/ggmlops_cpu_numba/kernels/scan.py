@@ -25,9 +25,12 @@ class _Printer(ScanPrinter, MapPrinter):
     def __init__(self, task: Scan) -> None:
         Printer.__init__(self, task)
         width, height, *outer = task.sizes
-        self._staged, self._streamed = {}, None
-        spill, self._width = self.number(0), self.number(width)
-        self._lanes_along, self._unrolled = ROW, math.gcd(width, _PARTIAL_SUMS)
+        self._staged = {}
+        self._streamed = None
+        spill = self.number(0)
+        self._width = self.number(width)
+        self._lanes_along = ROW
+        self._unrolled = math.gcd(width, _PARTIAL_SUMS)
         self._place = "state, ramp(0)"  # of the state in the current column
         self._copy = 0  # of an unrolled loop's body
         self._goes_through = task.steps == 1 and bool(task.saves)  # from `initial` to `save`, kept nowhere
@@ -77,12 +80,14 @@ class _Printer(ScanPrinter, MapPrinter):
             for copy in range(self._unrolled):
                 with self.scope():
                     self.bind(COLUMN, f"(column + {copy})")
-                    self._copy, self._place = copy, f"state, ramp((column + {copy}) * {LANES})"
+                    self._copy = copy
+                    self._place = f"state, ramp((column + {copy}) * {LANES})"
                     body()
 
     def over_row(self, expr: Expr) -> str:
         assert expr.detail == "sum"
-        totals, term = [self.fresh() for _ in range(self._unrolled)], expr.args[0]
+        totals = [self.fresh() for _ in range(self._unrolled)]
+        term = expr.args[0]
         for total in totals:
             self.assign(total, "splat(0.0)")
         self.columns(lambda: self.line(f"{totals[self._copy]} += {self.emit(term)}"))
@@ -103,7 +108,8 @@ class _Printer(ScanPrinter, MapPrinter):
             with self.block("for row in range(top, bottom):"):
                 self.bind(COLUMN, "columns")
                 self.bind(ROW, "row")
-                self._lanes_along, self._place = COLUMN, f"tile, ramp((row - top) * {LANES})"
+                self._lanes_along = COLUMN
+                self._place = f"tile, ramp((row - top) * {LANES})"
                 body()
                 self._lanes_along = ROW
             self.line(after)

@@ -15,7 +15,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 
 LANES = 16
 BIT, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 _ELEMENTS = {"float": F32, "int": I64, "bool": BIT}
 _SCALARS = {"float": types.float32, "int": types.int64, "bool": types.boolean}
 
@@ -135,7 +136,8 @@ def _define_operator(symbol: str, *functions: Any) -> None:
             return signature(RAMP if symbol in "+-" and shifts_ramp else Vector(_shared_kind(args)), a, b)
 
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-        kind, typed = _shared_kind(sig.args), list(zip(values, sig.args, strict=True))
+        kind = _shared_kind(sig.args)
+        typed = list(zip(values, sig.args, strict=True))
         if sum(map(has_lanes, sig.args)) == 1 and RAMP in sig.args:
             a, b = (v if t == RAMP else coerce(context, builder, v, t, "int", False) for v, t in typed)
             if sig.return_type == RAMP:

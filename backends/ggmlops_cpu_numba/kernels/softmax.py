@@ -34,7 +34,8 @@ def decay(x: Lanes) -> Lanes:
 
 @inline
 def _tanh(x: Lanes) -> Lanes:
-    small, square = decay(where(x < 0, x + x, -2.0 * x)), x * x
+    small = decay(where(x < 0, x + x, -2.0 * x))
+    square = x * x
     series = fma(fma(fma(square, -17 / 315, 2 / 15), square, -1 / 3) * square, x, x)
     return where(square < 0.03, series, where(x < 0, small - 1.0, 1.0 - small) / (1.0 + small))
 
@@ -51,7 +52,9 @@ def _score(scores: Address, mask: Address, at: Lanes, scale: float, how: Scoring
 @inline
 def _finish_scores(scores: Address, mask: Address, keys: int, how: Scoring) -> Lanes:
     """Scale, cap and mask a row, and give its highest score."""
-    scale, highest, whole = how.scale, splat(-INFINITY), keys & -LANES
+    scale = how.scale
+    highest = splat(-INFINITY)
+    whole = keys & -LANES
     if how.softcap != 0:
         for key in range(0, keys, LANES):
             store(scores, ramp(key), _tanh(load(scores, ramp(key), True) * (scale / how.softcap)), True)
@@ -74,7 +77,8 @@ def weigh(scores: Address, pitch: int, mask: Matrix, state: Any, keys: int, rows
     The result is always normalised. Its new value is `keeps` * the old + `gains` * the weighted values.
     """
     peaks, totals, keeps, gains, biases = state
-    at, inside = ramp(0), ramp(0) < rows
+    at = ramp(0)
+    inside = ramp(0) < rows
     old = peak = load(peaks, at, inside)
     for row in range(rows):
         if how.has_mask:
@@ -86,7 +90,9 @@ def weigh(scores: Address, pitch: int, mask: Matrix, state: Any, keys: int, rows
     store(keeps, at, peak, True)
     total = kept = load(totals, at, inside) * decay(old - peak)
     for row in range(rows):
-        line, shift, added = scores + row * pitch, load(keeps, row, True), splat(0.0)
+        line = scores + row * pitch
+        shift = load(keeps, row, True)
+        added = splat(0.0)
         for key in range(0, keys, LANES):
             weight = decay(load(line, ramp(key), True) - shift)
             store(line, ramp(key), weight, True)

@@ -17,14 +17,16 @@ from .memory import Address, load, pointer, stack, store
 from .simd import LANES, Lanes, lane_bits, ramp, where
 
 _FEW = 48  # entries that insertion sorts faster than four passes over the digits do
-_DIGITS, _COUNTERS = 256, 4 * 256
+_DIGITS = 256
+_COUNTERS = 4 * 256
 _BIAS = 2**31  # makes the keys positive
 
 
 @inline
 def _insert_each(entries: Address, count: int) -> None:
     for done in range(1, count):
-        entry, place = load(entries, done, True), done
+        entry = load(entries, done, True)
+        place = done
         while place > 0 and load(entries, place - 1, True) > entry:
             store(entries, place, load(entries, place - 1, True), True)
             place -= 1
@@ -86,7 +88,8 @@ def _kernel(word: str, is_packed: bool) -> Callable[..., None]:
         entries = spare + 2 * room * begin
         for row in range(rows * begin // items, rows * end // items):
             line = src + (row % n1 * step1 + row // n1 % n2 * step2 + row // n1 // n2 * step3)
-            count, limit = 0, _BIAS
+            count = 0
+            limit = _BIAS
             for first in range(0, n, LANES):
                 index = ramp(first)
                 bits = read(line, index, step, index < n)
@@ -112,7 +115,9 @@ def _kernel(word: str, is_packed: bool) -> Callable[..., None]:
 
 
 def launch(task: Sort, call: Call) -> Launch:
-    src, (room, _, items), rows = task.src, task.spare.sizes, math.prod(task.src.sizes[1:])
+    src = task.src
+    room, _, items = task.spare.sizes
+    rows = math.prod(task.src.sizes[1:])
     args = [address_of(operand.region(call)) for operand in task.operands]
     args += [*src.sizes, *src.strides, task.dst.sizes[0], room, items, rows]
     args += [-1 if task.descends else 1, *MAGNITUDES[src.operand.type]]

@@ -88,10 +88,13 @@ def _tile(_: Any, width: Any, operands: Any) -> Any:
 def _multiply() -> Callable[..., None]:
     def multiply(args: Any, _begin: int, _end: int) -> None:
         out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
-        width, depth, adds = args[5], args[6], args[7] != 0
+        width = args[5]
+        depth = args[6]
+        adds = args[7] != 0
         for column in range(0, width, WIDTH):
             at = 8 if column == 0 else 11
-            ahead, panel = (args[at], args[at + 1], args[at + 2]), panels + column * padded(depth)
+            ahead = (args[at], args[at + 1], args[at + 2])
+            panel = panels + column * padded(depth)
             _tile(
                 min(WIDTH, width - column), (out + column, args[1], strip, args[3], panel, depth, adds, ahead)
             )

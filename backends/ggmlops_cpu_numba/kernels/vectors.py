@@ -115,7 +115,8 @@ def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
 
     If the CPU `SATURATES`, two neighbouring products must add up within 16 bits.
     """
-    builder, shape = total.builder, total.value.type
+    builder = total.builder
+    shape = total.value.type
     if has("avx512vnni"):
         return total.made(
             llvm_call(
@@ -149,14 +150,17 @@ def _pair_sums(unsigned: Vec, signed: Vec) -> list[Vec]:
 
 
 def _widened(total: Vec, halves: Sequence[Vec]) -> Vec:
-    name, shape = "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8)
+    name = "llvm.x86.avx2.pmadd.wd"
+    shape = ir.VectorType(I32, 8)
     low, high = (total.made(llvm_call(total.builder, name, shape, x.value, _SHORTS(1))) for x in halves)
     return total + low.joined(high)
 
 
 def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
     """`byte_dots` of signed bytes, for a CPU that `SATURATES`. No `x` may be -128."""
-    builder, shape, halves = total.builder, ir.VectorType(I8, 32), []
+    builder = total.builder
+    shape = ir.VectorType(I8, 32)
+    halves = []
     for lanes in (range(8), range(8, 16)):
         operands = (each[lanes].view(I8).value for each in (x, weights))
         halves.append(total.made(llvm_call(builder, "llvm.x86.avx2.psign.b", shape, *operands)).view(I32))

@@ -32,7 +32,8 @@ def store_pair(
 ) -> None:
     """Two stores with gaps would each write half of every sector, which is several times slower."""
     values = tl.join(tl.broadcast_to(first, place.shape), tl.broadcast_to(second, place.shape))
-    has_first, has_second = has_first[:, :, None], has_second[:, :, None]
+    has_first = has_first[:, :, None]
+    has_second = has_second[:, :, None]
     which = tl.arange(0, 2)[None, None, :]
     store(place[:, :, None] + which, values, tl.where(which == 0, has_first, has_second))
 

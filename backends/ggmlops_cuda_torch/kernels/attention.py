@@ -25,12 +25,12 @@ def _entries(
     """Whether these places in a block of the mask let their scores through."""
     keys, queries, heads, _ = sizes
     across, down = tl.cdiv(keys, KEYS), tl.cdiv(queries, QUERIES)
-    key, query, plane = (
-        block % across * KEYS + ks,
-        block // across % down * QUERIES + qs,
-        block // (across * down),
-    )
-    head, image, inside = plane % heads, plane // heads, (key < keys) & (query < queries)
+    key = block % across * KEYS + ks
+    query = block // across % down * QUERIES + qs
+    plane = block // (across * down)
+    head = plane % heads
+    image = plane // heads
+    inside = (key < keys) & (query < queries)
     if FORMULA is None:
         mask += key * steps[0] + query * steps[1] + head * steps[2] + image * steps[3]
         entries = converted(tl.load(mask, inside), tl.float32)
@@ -47,7 +47,8 @@ def _mark_blocks(
 ) -> None:  # fmt: skip
     """Whether each of a run of blocks lets any score through. Their first entries usually tell."""
     wait_for_turn(OVERLAPS)
-    sizes, first = revealed(sizes), tl.program_id(0).to(INT) * RUN
+    sizes = revealed(sizes)
+    first = tl.program_id(0).to(INT) * RUN
     run = tl.minimum(first + tl.arange(0, RUN), sizes[3] - 1)
     is_open = _entries(mask, sizes, steps, run, 0 * run, 0 * run, formula_args, FORMULA, QUERIES, KEYS).to(
         tl.int32
@@ -90,9 +91,12 @@ def _attend(
     k_group, v_group, mask_planes = revealed(groups[0]), revealed(groups[1]), revealed(groups[2])
     dst_steps, q_steps, k_steps, v_steps, mask_steps, sink_step = steps
     keys = keys // MASK_UNIT * MASK_UNIT  # no change, but it shows that the mask's loads can be wide
-    down, blocks, program = tl.cdiv(queries, QUERIES), tl.cdiv(keys, KEYS), tl.program_id(0).to(INT)
+    down = tl.cdiv(queries, QUERIES)
+    blocks = tl.cdiv(keys, KEYS)
+    program = tl.program_id(0).to(INT)
     band, head, image = program % down, program // down % heads, program // down // heads
-    qs, ks = band * QUERIES + tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS).to(INT)
+    qs = band * QUERIES + tl.arange(0, QUERIES)[:, None]
+    ks = tl.arange(0, KEYS).to(INT)
     ds, es = tl.arange(0, K_WIDTH).to(INT), tl.arange(0, V_WIDTH)[None, :].to(INT)
 
     q += ds[None, :] * q_steps[0] + qs * q_steps[1] + head * q_steps[2] + image * q_steps[3]
@@ -100,7 +104,8 @@ def _attend(
     query, scale = narrowed_queries(query, scale, OPERAND)
     k += head // k_group[0] * k_steps[2] + image // k_group[1] * k_steps[3] + ds[:, None] * k_steps[0]
     v += head // v_group[0] * v_steps[2] + image // v_group[1] * v_steps[3] + es * v_steps[0]
-    first, last = 0, blocks
+    first = 0
+    last = blocks
     if marks is not None:
         plane, volume = head % mask_planes[0], image % mask_planes[1]
         if FORMULA is None:
@@ -110,7 +115,8 @@ def _attend(
         first, last = _marked_range(marks, blocks)
         slope = mask_factor(head, heads, max_bias) * UNIT
 
-    top, weight = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    top = tl.full((QUERIES,), LOWEST, tl.float32)
+    weight = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, V_WIDTH), tl.float32)
     tl.assume(first < last)
     for block in range(first, last):
@@ -150,14 +156,15 @@ def _attend(
 
 def launch(tiled: TiledAttention, call: Call) -> Replay:
     task, tile = tiled.task, tiled.tile
-    (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
-    mask, formula, formula_args = task.mask, None, (0,)
+    k_width, queries, heads, images = task.q.sizes
+    v_width, keys = task.v.sizes[:2]
+    mask = task.mask
+    formula = None
+    formula_args = (0,)
     if tiled.mask_formula:
         shape = map_tiles.Tile(tile.queries, tile.keys)
-        mask, (formula, formula_args) = (
-            None,
-            map.function(tiled.mask_formula, shape, call, map.MapPrinter.value),
-        )
+        mask = None
+        formula, formula_args = map.function(tiled.mask_formula, shape, call, map.MapPrinter.value)
     tensors = task.dst, task.q, task.k, task.v, mask, tiled.marks, task.sinks
     memory = [each and typed(each.operand, call) for each in tensors]
     mask_heads, mask_steps = (task.mask.sizes[2], task.mask.moves) if task.mask else (1, (0,) * 4)

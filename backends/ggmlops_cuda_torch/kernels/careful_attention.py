@@ -29,7 +29,9 @@ def attend_row(
     q_args, k_args, v_args, mask_args, sinks, sizes, numbers = given
     k_width, v_width, keys, heads, sink_step = revealed(sizes)
     scale, max_bias, softcap = numbers
-    ks, ds, es = tl.arange(0, KEYS), tl.arange(0, K_WIDTH)[None, :], tl.arange(0, V_WIDTH)[None, :]
+    ks = tl.arange(0, KEYS)
+    ds = tl.arange(0, K_WIDTH)[None, :]
+    es = tl.arange(0, V_WIDTH)[None, :]
     question = Q(ds, 0, query, head, image, ds < k_width, query >= 0, *q_args)
     top = tl.cast(LOWEST, tl.float32)
     weight = tl.cast(0.0, tl.float32)

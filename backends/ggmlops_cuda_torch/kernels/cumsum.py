@@ -27,7 +27,9 @@ def _post(place: tl.tensor, launch: tl.tensor, total: tl.tensor) -> None:
 
 @jit
 def _sum_before(posts: tl.tensor, piece: tl.tensor, launch: tl.tensor, POSTS: tl.constexpr) -> tl.tensor:
-    others, before, awaited = tl.arange(0, POSTS), 0.0, 1
+    others = tl.arange(0, POSTS)
+    before = 0.0
+    awaited = 1
     while awaited > 0:
         found = tl.load(posts + others, others < piece, other=0, volatile=True)
         awaited = tl.max(((others < piece) & ((found >> 32).to(tl.int32) - launch < 0)).to(tl.int32))
@@ -43,7 +45,8 @@ def _add_up(
     pieces, height, depth = revealed(sizes)
     piece, row = tl.program_id(0) % pieces, tl.program_id(0) // pieces
     y, z, w = (row % height).to(INT), (row // height % depth).to(INT), (row // height // depth).to(INT)
-    at, start = piece.to(INT) * PIECE + tl.arange(0, PIECE), y * steps[1] + z * steps[2] + w * steps[3]
+    at = piece.to(INT) * PIECE + tl.arange(0, PIECE)
+    start = y * steps[1] + z * steps[2] + w * steps[3]
     wait_when_ready(OVERLAPS, start | length)
 
     terms = converted(tl.load(src + start + at * steps[0], at < length, other=0), tl.float32)

@@ -33,10 +33,12 @@ def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Ta
     counts = [slide.taps for slide in window]
     if 0 in image.sizes or counts[0] >= _LONG_RUN:
         return im2col.unfold(patches, image, window)
-    positions, width = patches.sizes[len(window) + 1 :], math.prod(patches.sizes[: len(window) + 1])
+    positions = patches.sizes[len(window) + 1 :]
+    width = math.prod(patches.sizes[: len(window) + 1])
     rows = patches.with_axes([(width, 1), (math.prod(positions), width)])
     if image.operand.type == rows.operand.type:
-        image, rows = image.bits, rows.bits
+        image = image.bits
+        rows = rows.bits
     if rows.operand.size < _WORTH_A_KERNEL:
         value = _pixel(image, window, positions, _digits(COLUMN, [*map(arg, counts)]))
         return [Transposing(rows.sizes, rows.store(INDEX, value))]
@@ -48,7 +50,8 @@ def unfold(patches: Strided, image: Strided, window: Sequence[Slide]) -> list[Ta
 
 def _pixel(image: Strided, window: Sequence[Slide], positions: Sequence[int], place: Sequence[Expr]) -> Expr:
     """At this place, which is a tap on each axis and a channel, in the row's patch."""
-    (*taps, channel), (*position, batch) = place, _digits(ROW, [*map(arg, positions[:-1])])
+    *taps, channel = place
+    *position, batch = _digits(ROW, [*map(arg, positions[:-1])])
     corner = [slide.tap(at, lift(0)) for slide, at in zip(window, position, strict=True)]
     within = [tap * (1 if x.dilation == 1 else arg(x.dilation)) for x, tap in zip(window, taps, strict=True)]
     inside = image.contains([*map(add, corner, within)], leaving_axes(image, window, positions))

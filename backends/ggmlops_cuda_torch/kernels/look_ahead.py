@@ -39,9 +39,11 @@ def look_ahead(launches: Sequence[tuple[Task, Call]], copies: Sequence[Copy]) ->
         position += nbytes
         if stream[place + 1 : place + 2] and stream[place + 1][0] == index:
             continue
-        ranges, start = [], position
+        ranges = []
+        start = position
         for _, first, size in stream[place + 1 : place + 1 + _MOST_RANGES]:
-            low, high = max(fetched - start, 0), min(position + AHEAD_BYTES - start, size)
+            low = max(fetched - start, 0)
+            high = min(position + AHEAD_BYTES - start, size)
             if high - low >= 32:
                 ranges.append((first + low + 15 & ~15, high - low - 16 & ~15))
                 fetched = start + high

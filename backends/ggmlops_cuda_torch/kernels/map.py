@@ -66,7 +66,8 @@ class MapPrinter(Printer):
 
     def __init__(self, task: Map, tile: Tile) -> None:
         super().__init__(task)
-        self._tile, width = tile, task.sizes[0]
+        self._tile = tile
+        width = task.sizes[0]
         # Wide loads need Triton to see that rows start on whole vectors. Each such fact costs a compile.
         has_vectors = tile.rows * tile.columns > 32 * tile.warps
         self._alignment = math.gcd(width, 8) if width % 4 == 0 and has_vectors else 1
@@ -78,7 +79,9 @@ class MapPrinter(Printer):
 
     def kernel(self) -> tuple[str, int]:
         """The source of a whole kernel, and its number of programs."""
-        task, tile, (width, height, *outer) = self.task, self._tile, self.task.sizes
+        task = self.task
+        tile = self._tile
+        width, height, *outer = self.task.sizes
         # A tile keeps to one plane, whose indices are then scalars, unless planes are too low to fill it.
         spans_planes = bool(outer) and fill(height, tile.rows) < 0.75 and not task.transposed
         self._row_axes = set(INDEX[1:]) if spans_planes else {ROW}
@@ -133,7 +136,8 @@ class MapPrinter(Printer):
 
     def value(self) -> str:
         """The source of a function that gives the task's one value for a tile. Its rows are on axis 2."""
-        self._row_axes, names = {INDEX[2]}, [f"i{axis}" for axis in range(len(self.task.sizes))]
+        self._row_axes = {INDEX[2]}
+        names = [f"i{axis}" for axis in range(len(self.task.sizes))]
         for index, name in zip(INDEX, names, strict=False):
             self.bind(index, f"tl.cast({name}, INT)")
         self.line(f"return {self.emit(*self.task.stores)}")
@@ -215,11 +219,13 @@ class MapPrinter(Printer):
         return f"{self._filled('0', expr)} + {value}"
 
     def _mask(self, expr: Expr, when: str | None) -> str:
-        in_rows, in_columns = bool(expr.free & self._row_axes), COLUMN in expr.free
+        in_rows = bool(expr.free & self._row_axes)
+        in_columns = COLUMN in expr.free
         return " & ".join(["in_rows"] * in_rows + ["in_columns"] * in_columns + [str(when)] * bool(when))
 
     def _place(self, expr: Expr, address: str) -> str:
-        pointer, offset = self.pointer(expr.detail.operand), expr.args[0]
+        pointer = self.pointer(expr.detail.operand)
+        offset = expr.args[0]
         is_transposed = isinstance(self.task, Transposing) and expr.op == "load" and ROW in offset.free
         if not (is_transposed or (self._tile.singly and COLUMN in offset.free)):
             return f"{pointer} + {address}"
@@ -228,7 +234,8 @@ class MapPrinter(Printer):
         return f"one_each({pointer}, {address}, {'2, 1' if is_transposed else '1, 2'})"
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
-        place, mask = self._place(expr, address), self._mask(expr, when)
+        place = self._place(expr, address)
+        mask = self._mask(expr, when)
         raw = f"load({place}, {mask})" if mask else f"tl.load({place})"
         if expr.detail.operand.type == "bf16":
             return f"from_bf16({raw})"
@@ -271,7 +278,8 @@ class MapPrinter(Printer):
 
     def over_some_rows(self, expr: Expr, when: str) -> str:
         """The whole tile does the work if one of its rows needs it."""
-        result, is_by_row = self.fresh(), self._loops or bool(expr.free & self._row_axes)
+        result = self.fresh()
+        is_by_row = self._loops or bool(expr.free & self._row_axes)
         dtype = "tl.float32" if expr.kind == "float" else "INT"
         self.assign(result, f"tl.full({(self._tile.rows, 1) if is_by_row else ()}, 0, {dtype})")
         with self.only_if(f"tl.max(tl.where({when} & in_rows, 1, 0)) > 0"):
@@ -281,7 +289,8 @@ class MapPrinter(Printer):
 
     def over_row(self, expr: Expr) -> str:
         lowest = "float('-inf')" if expr.kind == "float" else str(-(2**31))
-        total, neutral = self.fresh(), lowest if expr.detail == "max" else "0"
+        total = self.fresh()
+        neutral = lowest if expr.detail == "max" else "0"
         if not self._loops and (expr.detail, expr.kind) != ("max", "float"):  # which must pass over NaN
             terms = f"tl.where(in_columns, {self.emit(expr.args[0])}, {neutral})"
             by_row = f"tl.{expr.detail}({terms}, 1)"

@@ -84,7 +84,8 @@ def gathers(task: Map) -> bool:
 
 
 def _reducing_tile(task: Map, on_gpu: bool) -> Tile:
-    width, has_few_rows = task.sizes[0], task.rows <= _FEW_ROWS
+    width = task.sizes[0]
+    has_few_rows = task.rows <= _FEW_ROWS
     if width >= 16384 and has_few_rows:
         return Tile(1, 16384, 32)
     if width == LANES and len(task.stores) > 1:  # an encoder, whose rows of 1,024 elements then fill a tile

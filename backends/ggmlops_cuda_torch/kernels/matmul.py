@@ -82,11 +82,13 @@ def _product(
     m, k = sizes
     n, heads, heads_per_a, images_per_a = revealed(batch)
     across, down = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
-    tile, matrix = tl.program_id(0) % (across * down), (tl.program_id(0) // (across * down)).to(INT)
+    tile = tl.program_id(0) % (across * down)
+    matrix = (tl.program_id(0) // (across * down)).to(INT)
     head, image = matrix % heads, matrix // heads
     # Neighbouring programs keep to a few bands of b, so that both operands stay in the L2 cache.
     top = tile // (_GROUP * across) * _GROUP
-    bands, within = tl.minimum(down - top, _GROUP), tile - top * across
+    bands = tl.minimum(down - top, _GROUP)
+    within = tile - top * across
     ms = (within // bands).to(INT) * TILE_M + tl.arange(0, TILE_M)[None, :]
     ns = (top + within % bands).to(INT) * TILE_N + tl.arange(0, TILE_N)[:, None]
     ks = tl.arange(0, TILE_K).to(INT)

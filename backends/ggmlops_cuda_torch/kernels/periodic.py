@@ -26,7 +26,8 @@ class _Printer(map.MapPrinter):
         super().row()
 
     def columns(self, body: Callable[[], None]) -> None:
-        period, width = self.task.period, self._tile.columns
+        period = self.task.period
+        width = self._tile.columns
         span = math.lcm(period, width)
         for phase in range(phases := span // width):
             with self.block(f"if piece % {phases} == {phase}:"):

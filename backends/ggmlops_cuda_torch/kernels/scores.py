@@ -20,7 +20,8 @@ LIFT = tl.constexpr(14)
 
 def numbers(task: Attention) -> list[Any]:
     """A kernel's arguments `widths`, `sizes`, `groups`, `steps`, `scale`, `max_bias` and `softcap`."""
-    (k_width, queries, heads, images), (v_width, keys) = task.q.sizes, task.v.sizes[:2]
+    k_width, queries, heads, images = task.q.sizes
+    v_width, keys = task.v.sizes[:2]
     groups = [hidden(heads // each.sizes[2], images // each.sizes[3]) for each in (task.k, task.v)]
     mask_planes, mask_steps = (task.mask.sizes[2:], task.mask.moves) if task.mask else ((1, 1), (0,) * 4)
     steps = [each.moves for each in (task.dst, task.q, task.k, task.v)]

@@ -33,13 +33,15 @@ def _attend(
     _, q_steps, k_steps, v_steps, mask_steps, _ = steps
     # The first keys go first, since the later ones are more often masked.
     programs = tl.num_programs(0) // splits
-    program, split = (tl.program_id(0) % programs).to(INT), tl.program_id(0) // programs
+    program = (tl.program_id(0) % programs).to(INT)
+    split = tl.program_id(0) // programs
     bands = tl.cdiv(queries * sharing, ROWS)
     first_head, image = program // bands * sharing % heads, program // bands * sharing // heads
     rows = program % bands * ROWS + tl.arange(0, ROWS)[:, None]
     is_row = rows < queries * sharing
     rows = tl.minimum(rows, queries * sharing - 1)
-    query, head = rows % queries, first_head + rows // queries
+    query = rows % queries
+    head = first_head + rows // queries
     ds, es = tl.arange(0, K_WIDTH).to(INT), tl.arange(0, V_WIDTH)[None, :].to(INT)
     q += ds[None, :] * q_steps[0] + query * q_steps[1] + head * q_steps[2] + image * q_steps[3]
     k += ds[:, None] * k_steps[0] + first_head // k_group[0] * k_steps[2] + image // k_group[1] * k_steps[3]
@@ -99,7 +101,8 @@ def _join(
     queries, _, heads, splits, _ = revealed(sizes)
     row = tl.program_id(0).to(INT)
     query, head, image = row % queries, row // queries % heads, row // queries // heads
-    which, es = tl.arange(0, SPLITS), tl.arange(0, V_WIDTH).to(INT)
+    which = tl.arange(0, SPLITS)
+    es = tl.arange(0, V_WIDTH).to(INT)
     parts += (row * splits + which) * (V_WIDTH + 4)
     wait_for_turn(OVERLAPS)
     totals = tl.load(parts[:, None] + es[None, :], which[:, None] < splits, other=0)
@@ -118,7 +121,9 @@ def _join(
 
 
 def launch(split: SplitAttention, call: Call) -> Replay:
-    task, tile, (_, splits, rows) = split.task, split.tile, split.parts.sizes
+    task = split.task
+    tile = split.tile
+    _, splits, rows = split.parts.sizes
     tensors = task.dst, split.parts, task.q, task.k, task.v, task.mask, task.sinks
     dst, parts, *sources, sinks = (each and typed(each.operand, call) for each in tensors)
     widths, sizes, groups, steps, *floats = numbers(task)

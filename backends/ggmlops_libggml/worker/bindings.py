@@ -96,7 +96,8 @@ class Ggml:
             if not hasattr(self.dll, f"ggml_{name}"):
                 raise Failure(f"its layout is unknown: it has no ggml_{name}; ggml 0.12 to 1.0 are known")
             function = getattr(self.dll, f"ggml_{name}")
-            function.restype, function.argtypes = result, arguments
+            function.restype = result
+            function.argtypes = arguments
             setattr(self, name, function)
         if not self._has_our_layout():
             raise Failure("its layout is unknown: struct ggml_tensor is not that of ggml 0.12 to 1.0")
@@ -130,7 +131,8 @@ class Ggml:
         for function in filter(None, functions.values()):
             function.restype = c_void_p
         starts = {function(0) for function in functions.values() if function}
-        dladdr, info = ctypes.CDLL(None).dladdr, (c_void_p * 4)()
+        dladdr = ctypes.CDLL(None).dladdr
+        info = (c_void_p * 4)()
         for group, function in functions.items():
             names = tables[group] = []
             while function and (address := function(len(names))) and dladdr(c_void_p(address), info):

@@ -25,7 +25,8 @@ def make_tensors(ggml: Ggml, context: int, specs: Sequence[TensorSpec]) -> list[
         tensor = Tensor.from_address(made[-1])
         tensor.nb[:] = nb
         if root is not None:
-            tensor.view_src, tensor.view_offs = made[root], view_offs
+            tensor.view_src = made[root]
+            tensor.view_offs = view_offs
     return made
 
 
@@ -34,7 +35,8 @@ def make_node(ggml: Ggml, context: int, node: NodeSpec) -> list[int]:
     op, words, specs, result, sources = node
     made = make_tensors(ggml, context, specs)
     tensor = Tensor.from_address(made[result])
-    tensor.op, tensor.op_params[:] = op, words
+    tensor.op = op
+    tensor.op_params[:] = words
     tensor.src[: len(sources)] = [None if index is None else made[index] for index in sources]
     return made
 
@@ -43,7 +45,8 @@ class Buffer:
     """Memory on a backend. ggml reads and writes only tensors, so `whole` is one of all its bytes."""
 
     def __init__(self, ggml: Ggml, backend: int, nbytes: int) -> None:
-        self._ggml, self.address = ggml, ggml.backend_alloc_buffer(backend, max(nbytes, 1))
+        self._ggml = ggml
+        self.address = ggml.backend_alloc_buffer(backend, max(nbytes, 1))
         if not self.address:
             raise Failure(f"cannot allocate {nbytes:,} bytes")
         self._context = ggml.context(1)
@@ -66,7 +69,9 @@ class Program:
     """Graphs, with copies between them, and the memory that only they use."""
 
     def __init__(self, ggml: Ggml, backend: int, buffers: Mapping[int, Buffer]) -> None:
-        self._ggml, self._backend, self._buffers = ggml, backend, buffers
+        self._ggml = ggml
+        self._backend = backend
+        self._buffers = buffers
         self._steps: list[int | tuple[int, int]] = []  # a graph, or a copy's source and destination
         self._pending: list[tuple[int, int]] = []  # results for the next graph, with their counts of tensors
         self._contexts: list[int] = []
@@ -78,17 +83,22 @@ class Program:
 
     def add_node(self, node: NodeSpec) -> None:
         """Some backends work in room that they ask for behind a tensor: such a tensor runs in a copy."""
-        ggml, (_, _, specs, result, _) = self._ggml, node
-        context, copy_back = self._context(3 * len(specs)), None
+        ggml = self._ggml
+        _, _, specs, result, _ = node
+        context = self._context(3 * len(specs))
+        copy_back = None
         tensors = make_node(ggml, context, node)
         for index, (tensor, (*_, place)) in enumerate(zip(tensors, specs, strict=True)):
             if place is None:
                 ggml.backend_view_init(tensor)
                 continue
-            buffer, offset, nbytes = self._buffers[place[0]], place[1], ggml.nbytes(tensor)
+            buffer = self._buffers[place[0]]
+            offset = place[1]
+            nbytes = ggml.nbytes(tensor)
             if (needed := ggml.backend_buffer_get_alloc_size(buffer.address, tensor)) > nbytes:
                 home = buffer.span(context, offset, nbytes)
-                buffer, offset = Buffer(ggml, self._backend, needed), 0
+                buffer = Buffer(ggml, self._backend, needed)
+                offset = 0
                 self._own.append(buffer)
                 self._copy(home, away := buffer.span(context, 0, nbytes))
                 if index in (result, specs[result][3]):
@@ -101,7 +111,8 @@ class Program:
     def end_graph(self) -> None:
         if not self._pending:
             return
-        ggml, size = self._ggml, sum(count for _, count in self._pending)
+        ggml = self._ggml
+        size = sum(count for _, count in self._pending)
         graph = ggml.new_graph_custom(self._context(0, ggml.graph_overhead_custom(size, False)), size, False)
         for result, _ in self._pending:
             ggml.build_forward_expand(graph, result)

@@ -37,7 +37,8 @@ class Server:
 
     def describe(self) -> tuple[str, dict[str, list[str]], list[tuple[str, str, int, int]]]:
         """The version, the ops' names and the devices."""
-        ggml, version = self.ggml, "of unknown version"
+        ggml = self.ggml
+        version = "of unknown version"
         if self.exports("ggml_version"):
             ggml.dll.ggml_version.restype = c_char_p
             version = ggml.dll.ggml_version().decode()
@@ -113,9 +114,12 @@ class Server:
             time.sleep(0.001)
 
     def _about(self, device: int) -> tuple[str, str, int, int]:
-        ggml, free, total = self.ggml, c_size_t(), c_size_t()
+        ggml = self.ggml
+        free = c_size_t()
+        total = c_size_t()
         ggml.backend_dev_memory(device, free, total)
-        name, description = ggml.backend_dev_name(device), ggml.backend_dev_description(device)
+        name = ggml.backend_dev_name(device)
+        description = ggml.backend_dev_description(device)
         return name.decode(), description.decode().strip(), ggml.backend_dev_type(device), total.value
 
     def _remote(self, endpoint: str) -> int:
