@@ -45,6 +45,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	PYTHONPATH=.:backends $(BIN)/lint-imports --no-cache --no-logo
 
 docs: $(VENV)/.run  # writes docs/ops.md, docs/support.md and tests/public_surface.txt
 	$(BIN)/python tests/op_pages.py

@@ -64,27 +64,12 @@ def theirs(program: Path, path: Path, jobs: list[Job], on_cpu: bool) -> dict[Job
     def listed(counts: Iterator[int]) -> str:
         return ",".join(str(count) for count in counts if count) or "0"
 
-    rates = {}
-    environment = os.environ | {
-        "LD_LIBRARY_PATH": f"{program.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    }
+    rates: dict[Job, float] = {}
+    libraries = [str(program.parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
     for depth in {job.depth for job in jobs}:
         alike = [job for job in jobs if job.depth == depth]
-        command = [
-            program,
-            "-m",
-            path,
-            "-o",
-            "json",
-            "-fa",
-            "1",
-            "-r",
-            RUNS,
-            "-t",
-            thread_count(),
-            "-d",
-            depth,
-        ]
+        command = [program, "-m", path, "-o", "json", "-fa", 1, "-r", RUNS, "-t", thread_count(), "-d", depth]
         command += ["-p", listed(job.prompt for job in alike), "-n", listed(job.generated for job in alike)]
         command += ["-ngl", 0 if on_cpu else 999]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)

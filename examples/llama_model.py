@@ -3,6 +3,7 @@
 Sizes are ggml's, fastest first: a sequence is [channels, tokens].
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -149,7 +150,7 @@ class Conversation:
         self._model = model
         self._every_position = every_position
         self._plan_options = plan_options
-        self._rows = rows = -(-capacity // SHORT) * SHORT
+        self._rows = rows = math.ceil(capacity / SHORT) * SHORT
         self._caches = [
             [
                 gg.tensor(np.zeros((rows, model[f"blk.{layer}.attn_{part}.weight"].ne[1]), np.float16))

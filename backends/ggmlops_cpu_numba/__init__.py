@@ -2,7 +2,7 @@
 
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
-from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
 from .supports import table
 
@@ -12,7 +12,7 @@ backend = KernelBackend(
     "ggmlops_cpu_numba.device",
     "pip install numba",
     aliases=("cpu",),
-    fuses=(Map, MatMul),
+    fusion=Fusion((Map, MatMul)),
     fork_safe=True,
 )
 supports_op = backend.supports_op

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ggmlops.codegen.scan import Scan
 from ggmlops.codegen.strided import Strided, views
+from ggmlops.core.integers import round_up
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import FLOATS
 from ggmlops.lowering import matmul, moe
@@ -76,7 +77,7 @@ def _banded(task: Scan) -> Task:
     width, height, *outer = task.sizes
     if width <= STACKED_COLUMNS:
         return BandedScan(task, None)
-    size = math.prod([-(-width // 16) * 16, -(-height // 16) * 16, *outer])
+    size = math.prod([round_up(width, 16), round_up(height, 16), *outer])
     return BandedScan(task, Operand(SCRATCH, "f32", size, scratch_end([task])))
 
 

@@ -2,8 +2,9 @@
 
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
-from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
+from .lowering import can_pair
 from .supports import table
 from .waves import WIDEST_WAVE
 
@@ -14,7 +15,6 @@ backend = KernelBackend(
     "install ggmlops with its [cuda] extra",
     aliases=("cuda",),
     priority=30,
-    fuses=(Map, MatMul),
-    side_by_side=WIDEST_WAVE,
+    fusion=Fusion((Map, MatMul), can_pair, side_by_side=WIDEST_WAVE),
 )
 supports_op = backend.supports_op

@@ -91,8 +91,8 @@ class KernelLaunch:
     registers: int | None = None  # that a thread may use
 
     def __call__(self) -> None:
-        options = {"enable_fp_fusion": False, **self.options}
-        memory = self.args[0]  # formulas say `fma`
+        options = {"enable_fp_fusion": False, **self.options}  # formulas say `fma`
+        memory = self.args[0]
         if "OVERLAPS" in self.kernel.arg_names:  # it calls `wait_for_turn`
             options["OVERLAPS"] = options["launch_pdl"] = memory.is_cuda and _can_overlap(memory.device)
         if memory.is_cuda:

@@ -22,6 +22,7 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import PRODUCT, MatMul
 from ggmlops.codegen.scratch import Steps
 from ggmlops.codegen.strided import Strided, optional_view, views
+from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES
 from ggmlops.lowering import attention, indexer, matmul, moe, reduce, repeat, sort
@@ -76,6 +77,12 @@ class BlockProduct(MatMul):
         return [*super().operands, *(self.pack.operands if self.pack else ())]
 
 
+def can_pair(task: MatMul) -> bool:
+    """The kernels that are bound by memory can read a second matrix beside the first."""
+    columns = MMVQ_COLUMNS if isinstance(task, BlockProduct) else 1
+    return not task.routes and task.dst.sizes[1] <= columns
+
+
 def mul_mat(node: Tensor) -> list[Task]:
     dst, a, b = views(node)
     if _is_read_in_place(a) and node.params.prec_src != "f32":
@@ -125,10 +132,10 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
         b = tasks.copied(b, "f32")
     product = BlockProduct(task.dst, task.a, b, "f16", routes=task.routes)
     if b.sizes[1] <= MMVQ_COLUMNS:
-        return replace(product, may_pair=not task.routes)
+        return product
     columns = _all_columns(product)
     k, *counts = columns.sizes
-    packed = tasks.scratch("f16", [-(-k // CHUNK) * CHUNK, -(-counts[0] // 8) * 8, *counts[1:]])
+    packed = tasks.scratch("f16", [round_up(k, CHUNK), round_up(counts[0], 8), *counts[1:]])
     tasks.append(pack := Pack(packed, tasks.scratch("f32", counts), columns))
     return replace(product, pack=pack)
 
@@ -137,10 +144,8 @@ def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
     """Tensor cores reach full speed only on operands that are narrow in memory: round a large b first."""
     m, n, *_ = task.dst.sizes
     k = task.a.sizes[0]
-    if n == 1:
-        return replace(task, may_pair=not task.routes)
     is_large = min(m, n) >= _ROWS_WORTH_A_COPY or m * k >= _WEIGHTS_WORTH_A_COPY or task.routes
-    if task.precision in ("f32", task.b.operand.type) or not is_large:
+    if n == 1 or task.precision in ("f32", task.b.operand.type) or not is_large:
         return task
     columns = _all_columns(task)
     if task.precision == "bf16" or columns.strides[0] != 1:
@@ -285,7 +290,7 @@ def _sources(node: Tensor, task: Attention, keys: int) -> Sources:
     if task.mask:
         tiled = [head % arg(task.mask.sizes[2]), image % arg(task.mask.sizes[3])]
         entry = task.mask.load([ROW * keys + COLUMN, row, *tiled])
-        mask = Map((keys, -(-task.k.sizes[1] // keys), queries, heads, images), entry)
+        mask = Map((keys, ceil_div(task.k.sizes[1], keys), queries, heads, images), entry)
     return Sources(task, keys, formula(0, task.q), formula(1, task.k), formula(2, task.v), mask)
 
 
@@ -343,8 +348,8 @@ def _split(node: Tensor, task: Attention, offset: int) -> SplitAttention:
     sharing = heads // math.lcm(task.k.sizes[2], task.v.sizes[2])
     rows = 32 if queries * sharing > 16 and width <= 256 else 16
     tile = AttentionTile(rows, min(max(_BLOCK_ELEMENTS // width, 16), 64), stages=1)
-    programs = -(-queries * sharing // rows) * heads // sharing * images
-    splits = min(-(-task.k.sizes[1] // tile.keys), _MOST_SPLITS, -(-_ENOUGH_SPLITS // programs))
+    programs = ceil_div(queries * sharing, rows) * heads // sharing * images
+    splits = min(ceil_div(task.k.sizes[1], tile.keys), _MOST_SPLITS, ceil_div(_ENOUGH_SPLITS, programs))
     parts = Strided.scratch("f32", [padded(task.v.sizes[0]) + 4, splits, queries * heads * images], offset)
     return SplitAttention(task, tile, sharing, parts, _sources(node, task, 8))
 
@@ -359,6 +364,6 @@ def flash_attn_ext(node: Tensor) -> list[Task]:
     tile = choose_tile(task)
     marks = None
     if task.mask:
-        blocks = -(-task.k.sizes[1] // tile.keys), -(-task.q.sizes[1] // tile.queries)
+        blocks = ceil_div(task.k.sizes[1], tile.keys), ceil_div(task.q.sizes[1], tile.queries)
         marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]], scratch_end(staging))
     return [*staging, TiledAttention(task, tile, marks, _sources(node, task, tile.keys))]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ggmlops.core.integers import ceil_div
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import FLOATS, TYPES
 from ggmlops.ops.window import rel_pos_rows
@@ -38,7 +39,7 @@ def _win_part(node: Tensor, out: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
 def _win_unpart(node: Tensor, out: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
     w = node.params.w
     batch, height, width, channels = out.shape
-    nx, ny = -(-width // w), -(-height // w)
+    nx, ny = ceil_div(width, w), ceil_div(height, w)
     whole = a.view(batch, ny, nx, w, w, channels).transpose(2, 3).reshape(batch, ny * w, nx * w, channels)
     return out.copy_(whole[:, :height, :width])
 

@@ -1,7 +1,7 @@
 """opencl: OpenCL C through pyopencl."""
 
 from ggmlops.codegen.map import Map
-from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
 from .supports import table
 
@@ -11,6 +11,6 @@ backend = KernelBackend(
     "ggmlops_opencl.device",
     "install ggmlops with its [opencl] extra",
     priority=10,
-    fuses=(Map,),
+    fusion=Fusion((Map,)),
 )
 supports_op = backend.supports_op

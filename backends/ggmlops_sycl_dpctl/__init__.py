@@ -1,7 +1,7 @@
 """sycl-dpctl: SYCL queues and USM through dpctl."""
 
 from ggmlops.codegen.map import Map
-from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
 from .supports import table
 
@@ -12,6 +12,6 @@ backend = KernelBackend(
     "install ggmlops with its [sycl] extra",
     aliases=("sycl",),
     priority=20,
-    fuses=(Map,),
+    fusion=Fusion((Map,)),
 )
 supports_op = backend.supports_op

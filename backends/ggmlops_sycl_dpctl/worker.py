@@ -30,9 +30,8 @@ class Worker:
     def _ask(self, source: str, options: str) -> bytes | str | None:
         process = self._process if self._process and self._process.poll() is None else self._start()
         assert process.stdin and process.stdout
-        self._process = (
-            None  # until it has answered: after an interrupt its answer would be taken for the next
-        )
+        # Forgotten until it has answered: after an interrupt its answer would be taken for the next.
+        self._process = None
         try:
             pickle.dump((source, options), process.stdin)
             process.stdin.flush()
@@ -70,9 +69,10 @@ def _serve(device_index: int) -> None:
     from .device import Compiler, dpctl, sycl_devices  # type: ignore[attr-defined]
 
     compiler = Compiler(dpctl.SyclContext([sycl_devices()[device_index]]), device_index)
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    requests = os.fdopen(0, "rb")
+    while requests.peek():
         try:
-            answer: bytes | str = compiler.compile_here(*pickle.load(sys.stdin.buffer))
+            answer: bytes | str = compiler.compile_here(*pickle.load(requests))
         except dpctl.program.SyclProgramCompilationError as error:
             answer = str(error)
         pickle.dump(answer, answers)

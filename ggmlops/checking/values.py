@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, INTEGERS, QUANTISED, WRITTEN, Array
 from ..quants import decode, encode
@@ -154,7 +155,7 @@ def _changed(
 ) -> Iterator[tuple[int, Array]]:
     rounded = node.op.rounds(node)
     widths = sorted({source.ne[0] for source in node.parents} - {0})
-    columns = {width: random.integers(width, size=-(-width // 100)) for width in widths}
+    columns = {width: random.integers(width, size=ceil_div(width, 100)) for width in widths}
     for index in free_sources(node):
         tensor = node.src[index]
         stored = sources[index]

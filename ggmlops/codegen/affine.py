@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from ..core.integers import ceil_div
 from .expr import COLUMN, INDEX, Expr, arg, lift, stride
 
 
@@ -50,7 +51,7 @@ class Affine(NamedTuple):
             elif divisor % step == 0 and index is not COLUMN:  # dividing the column would cost in each lane
                 period = arg(divisor // step)
                 low.append(Term(index % period, step, divisor // step))
-                high.append(Term(index // period, 1, -(-size * step // divisor)))
+                high.append(Term(index // period, 1, ceil_div(size * step, divisor)))
             else:
                 return None
         whole, rest = divmod(self.offset, divisor)

@@ -81,7 +81,7 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
 def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int, int], ...]) -> Fused | None:
     """As `fuse`, for two products of the same `b`, where the second's epilogue reads the first's result."""
     forms = [(x.dst.sizes, x.precision, *map(_without_slot, (x.a, x.b))) for x in (producer, consumer)]
-    if not (producer.may_pair and consumer.may_pair) or forms[0] != forms[1]:
+    if producer.second_a or consumer.second_a or forms[0] != forms[1]:
         return None
     made = producer.epilogue_or_store
     wanted = consumer.epilogue_or_store
@@ -95,7 +95,7 @@ def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int
         return None
     (value,) = restated(made.stores[0].args[1:], {PRODUCT: SECOND_PRODUCT}, _as_guest(shift))
     epilogue = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
-    both = replace(consumer, epilogue=epilogue, may_pair=False, second_a=_shifted(producer.a.operand, shift))
+    both = replace(consumer, epilogue=epilogue, second_a=_shifted(producer.a.operand, shift))
     return Fused(both, False, shift) if _is_light(epilogue) else None
 
 

@@ -42,7 +42,6 @@ class MatMul:
     # Set by fusion, if a backend asks for it: what to do with each PRODUCT instead of storing it in `dst`.
     epilogue: Map | None = None
     routes: Routes | None = None
-    may_pair: bool = False
     # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `epilogue` as SECOND_PRODUCT.
     second_a: Operand | None = None
 
@@ -57,10 +56,5 @@ class MatMul:
     @property
     def operands(self) -> list[Operand]:
         table = [self.routes.table.operand] if self.routes else []
-        return [
-            *self.epilogue_or_store.operands,
-            self.a.operand,
-            self.b.operand,
-            *table,
-            *filter(None, [self.second_a]),
-        ]
+        second = [self.second_a] if self.second_a else []
+        return [*self.epilogue_or_store.operands, self.a.operand, self.b.operand, *table, *second]

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from ..core.integers import ceil_div
 from .access import all_of
 from .expr import COLUMN, INDEX, RUN, Expr, Value, arg, fold, lift, long_sum, stride
 from .map import Map
@@ -39,12 +40,12 @@ class Slide(NamedTuple):
     def interior(self, n: int) -> range:
         """The positions whose windows lie wholly inside a source of `n` elements."""
         last = (n - 1 + self.pad - (self.taps - 1) * self.dilation) // self.stride
-        return range(-(-self.pad // self.stride), last + 1)
+        return range(ceil_div(self.pad, self.stride), last + 1)
 
     @property
     def visits(self) -> int:
         """How many windows `visitor` must try."""
-        return -(-self.taps // self.stride) if self.dilation == 1 else self.taps
+        return ceil_div(self.taps, self.stride) if self.dilation == 1 else self.taps
 
     def visitor(self, place: Expr, attempt: Expr) -> tuple[Expr, Expr, Expr | None]:
         """A window that may cover a place, the tap that would lie there, and whether it does."""
@@ -171,7 +172,7 @@ def overlap_by_cells(dst: Strided, window: Sequence[Slide], positions: Sequence[
     ):
         return overlap(dst, window, positions, term)
     outer = INDEX[rank : len(dst.sizes)]
-    cells = [-(-n // each.stride) for n, each in zip(dst.sizes, window, strict=False)]
+    cells = [ceil_div(n, each.stride) for n, each in zip(dst.sizes, window, strict=False)]
     ragged = [axis for axis, slide in enumerate(window) if dst.sizes[axis] % slide.stride]
     for phases in product(*(range(slide.stride) for slide in window)):
         total = lift(0.0)

@@ -94,7 +94,7 @@ class Strided:
         return (self.strides[0], *(0 if n == 1 else step for n, step in self.axes[1:]))
 
     @property
-    def turned(self) -> Strided:
+    def transposed(self) -> Strided:
         """With the first two axes swapped."""
         columns, rows, *outer = self.axes
         return self.with_axes([rows, columns, *outer])

@@ -8,13 +8,14 @@ import numpy as np
 
 from ..quants import encode, overflows
 from .errors import GraphError
+from .integers import round_up
 from .types import INTEGERS, TYPES, Array, dtype_of, plain_type
 
 ALIGNMENT = 256  # of every buffer: a whole number of cache lines and of GPU memory transactions
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 def host_memory(nbytes: int) -> Array:

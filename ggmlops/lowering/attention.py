@@ -16,6 +16,7 @@ from ..codegen.indices import checked
 from ..codegen.map import Map
 from ..codegen.quantised import in_lanes
 from ..codegen.strided import Strided, optional_view, views
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED
 from ..runtime.task import Task, scratch_end
@@ -43,7 +44,7 @@ def staged(
         size, keys, heads, batch = source.sizes
         keys, batch = rows.sizes[:2] if rows else (keys, batch)
         if not tasks and mask and keys > _LONGEST_BLOCK and math.prod(mask.sizes[1:]) <= _FEW_QUERIES:
-            seen = Strided.scratch("i32", [-(-keys // _CHUNK)])
+            seen = Strided.scratch("i32", [ceil_div(keys, _CHUNK)])
             tasks.append(_survey(seen, mask))
         kept = type if is_quantised else source.operand.type
         results.append(Strided.scratch(kept, [size, keys, heads, batch], scratch_end(tasks)))
@@ -72,7 +73,7 @@ def _stage(dst: Strided, src: Strided, rows: Strided | None, seen: Strided | Non
     size, keys, *outer = dst.sizes
     chunk, *plane = INDEX[2:5]
     spans = size // SPAN if src.block > 1 else 1
-    chunks = -(-keys // _CHUNK)
+    chunks = ceil_div(keys, _CHUNK)
     key = chunk * _CHUNK + (ROW // spans if spans > 1 else ROW)
     exists = key < arg(keys) if keys % _CHUNK else None
     row = key

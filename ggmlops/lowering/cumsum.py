@@ -4,6 +4,7 @@ from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fold, minimum, over_ro
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS
 from .table import lowers
@@ -15,7 +16,7 @@ def _running_sum(dst: Strided, src: Strided, offset: int) -> list[Map]:
     """Scratch memory is free from `offset` on."""
     length, *outer = src.sizes
     rest = INDEX[2:5]
-    blocks = -(-length // _BLOCK)
+    blocks = ceil_div(length, _BLOCK)
     first = ROW * _BLOCK
     sizes = (_BLOCK, blocks, *outer)
     position = first + COLUMN

@@ -109,9 +109,12 @@ def rounding(a: Strided, b: Strided, least: str) -> str:
 def out_prod(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     dst, a, b = views(node)
     if a.operand.type not in QUANTISED or a.sizes[1] == 0:
-        return [product(dst, a.turned, b.turned, rounding(a, b, "f32"))]
+        return [product(dst, a.transposed, b.transposed, rounding(a, b, "f32"))]
     tasks: list[Task] = []
     for start, part in panels(a, 0, how.panel):
         values = Strided.scratch("f32", part.sizes)
-        tasks += [copy(values, part), product(dst.part(0, start, part.sizes[0]), values.turned, b.turned)]
+        tasks += [
+            copy(values, part),
+            product(dst.part(0, start, part.sizes[0]), values.transposed, b.transposed),
+        ]
     return tasks

@@ -14,6 +14,7 @@ from ..codegen.matmul import MatMul, Routes
 from ..codegen.quantised import panels, row_dot
 from ..codegen.scratch import Steps
 from ..codegen.strided import Strided, views
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED
 from ..runtime.task import Task
@@ -112,7 +113,7 @@ def _count(condition: Expr) -> Expr:
 def _sort(tasks: Steps, ids: Strided, experts: int, height: int) -> tuple[Strided, Strided]:
     """Each pair's place in the order of experts, or -1, and the routes to bands of up to `height` places."""
     pairs = ids.sizes[0] * ids.sizes[1]
-    chunks = -(-pairs // _CHUNK)
+    chunks = ceil_div(pairs, _CHUNK)
     bands = pairs // height + min(experts, pairs)
     chosen, places = (tasks.scratch("i32", [pairs]) for _ in range(2))
     counts, starts, first_bands = (tasks.scratch("i32", [experts]) for _ in range(3))

@@ -26,6 +26,7 @@ from ..codegen.map import Map
 from ..codegen.squares import moments, offsets, squares, squares_of
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS
 from .table import lowers
@@ -81,7 +82,7 @@ def l2_norm(node: Tensor) -> list[Map]:
 @lowers("GROUP_NORM", FLOATS)
 def group_norm(node: Tensor, few_pieces: int = 0) -> list[Map]:
     """Up to `few_pieces` need no launch to merge them, on a device where a tile's rows share that work."""
-    channels = -(-node.ne[2] // node.params.n_groups)
+    channels = ceil_div(node.ne[2], node.params.n_groups)
     tasks = []
     whole, rest = divmod(node.ne[2], channels)
     for start, size, groups in [(0, channels, whole)] + [(whole * channels, rest, 1)] * bool(rest):
@@ -100,7 +101,7 @@ def group_norm(node: Tensor, few_pieces: int = 0) -> list[Map]:
 
 def _in_pieces(tensor: Strided, width: int) -> Strided:
     (length, step), *others = tensor.axes
-    return tensor.with_axes([(width, step), (-(-length // width), width * step), *others])
+    return tensor.with_axes([(width, step), (ceil_div(length, width), width * step), *others])
 
 
 def _norm_in_pieces(dst: Strided, src: Strided, eps: float, few_pieces: int) -> list[Map]:

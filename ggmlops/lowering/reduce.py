@@ -8,6 +8,7 @@ from ..codegen.expr import COLUMN, INDEX, Expr, arg, fold, over_row, real, strid
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.arrays import aligned
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, INTEGERS, TYPES
 from .table import lowers
@@ -47,7 +48,7 @@ def total(
         in_row = summed[0] == 0 and sizes[0] >= 16
         axis = 0 if in_row else max(summed, key=lambda axis: sizes[axis])
         terms = min(sizes[axis], along_row if in_row else down_column[min(len(tasks), len(down_column) - 1)])
-        parts = -(-sizes[axis] // terms)
+        parts = ceil_div(sizes[axis], terms)
         dst = dst.with_axes([*dst.axes[:axis], *dst.axes[axis + 1 :], (parts, 0)])
         is_last = parts == 1 and len(summed) == 1
         sums = dst if is_last else Strided.scratch(partial_type, dst.sizes, offset)
@@ -66,7 +67,7 @@ def _in_parts(tensor: Strided, axis: int, terms: int) -> Strided:
     """The terms of one part as the first axis, and the parts as the last."""
     n, step = tensor.axes[axis]
     others = [*tensor.axes[:axis], *tensor.axes[axis + 1 :]]
-    return tensor.with_axes([(terms, step), *others, (-(-n // terms), terms * step)])
+    return tensor.with_axes([(terms, step), *others, (ceil_div(n, terms), terms * step)])
 
 
 def _partial_sums(

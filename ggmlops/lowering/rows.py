@@ -8,6 +8,7 @@ from ..codegen.indices import checked
 from ..codegen.map import Map
 from ..codegen.quantised import OUTER, by_spans, encoded, in_lanes
 from ..codegen.strided import Strided, views
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import PLAIN, QUANTISED, WRITTEN
 from ..ops.rows import GET_ROWS_BACK
@@ -64,7 +65,7 @@ def get_rows_back(node: Tensor) -> list[Map]:
     count = indices.sizes[0]
     if count == 0:
         return tasks
-    batch = min(count, max(_SMALLEST_BATCH, -(-count // _MOST_BATCHES)))
+    batch = min(count, max(_SMALLEST_BATCH, ceil_div(count, _MOST_BATCHES)))
     notes = Strided.scratch("i32", [count, 3])
     order, starts, lengths = (notes.part(1, k, 1) for k in range(3))
     tasks.append(_sort_batches(indices, batch, node.ne[1], [order, starts, lengths]))

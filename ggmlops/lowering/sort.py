@@ -8,6 +8,7 @@ from ..codegen.expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum,
 from ..codegen.map import Map
 from ..codegen.strided import Strided, optional_view, views
 from ..core.arrays import aligned
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS
 from .table import lowers
@@ -100,7 +101,7 @@ def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
     outer = INDEX[2:5]
     while True:
         width = min(entries.count, part)
-        parts = -(-entries.count // width)
+        parts = ceil_div(entries.count, width)
         position = INDEX[1] * stride(width) + COLUMN
         exists = position < stride(entries.count) if entries.count % width else None
         key = entries.key(position, *outer, when=exists)
@@ -151,7 +152,7 @@ def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
         at = [group * arg(kept) + rank, *_OUTER]
         tasks.append(Map(sizes, keys.store(at, key, is_kept), indices.store(at, index, is_kept)))
         run = kept
-        runs = min(_RUNS_MERGED, -(-entries.count // kept))
+        runs = min(_RUNS_MERGED, ceil_div(entries.count, kept))
 
 
 @lowers("TOP_K_MASK", (*FLOATS, "i32"))

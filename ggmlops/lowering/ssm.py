@@ -109,8 +109,8 @@ def ssm_scan(node: Tensor) -> list[Map]:
 def ssm_conv(node: Tensor, packs_weights: bool = True) -> list[Map]:
     """The result is transposed. Each tap of a short filter is a view, which a backend can read in tiles."""
     dst, sx, weights = views(node)
-    sx = sx.turned
-    weights = weights.turned
+    sx = sx.transposed
+    weights = weights.transposed
     tokens = dst.sizes[1]
     taps = weights.sizes[1]
     tasks = []

@@ -29,9 +29,9 @@ def solve_tri(node: Tensor) -> list[Map]:
     """Substitution. A row of state is the unknowns for one right-hand side, and each step finds one."""
     x, a, b = views(node)
     if node.params.right:
-        x = x.turned
-        a = a.turned
-        b = b.turned
+        x = x.transposed
+        a = a.transposed
+        b = b.transposed
     sides, n, *batch = b.sizes
     outer = INDEX[2:4]
     is_backward = node.params.upper != node.params.right

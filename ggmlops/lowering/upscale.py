@@ -9,6 +9,7 @@ from typing import TypeVar
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fma, lift, long_sum, maximum, real, to_float, where
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
+from ..core.integers import ceil_div
 from ..core.params import Params
 from ..core.tensor import Tensor
 from ..core.types import FLOATS
@@ -120,7 +121,7 @@ def enlarge_in_bands(node: Tensor) -> Map | None:
         index = [COLUMN, ROW * band + row, *INDEX[2:4]]
         value = _cubic(summed, before, lift(float(past)))
         stores.append(dst.store(index, value, dst.contains(index, [1] if dst.sizes[1] % band else [])))
-    return Map((dst.sizes[0], -(-dst.sizes[1] // band), *dst.sizes[2:]), *stores)
+    return Map((dst.sizes[0], ceil_div(dst.sizes[1], band), *dst.sizes[2:]), *stores)
 
 
 @lowers(

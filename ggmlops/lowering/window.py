@@ -4,6 +4,7 @@ from ..codegen.elementwise import elementwise, remap
 from ..codegen.expr import INDEX, arg, real, to_float, to_int
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
+from ..core.integers import ceil_div
 from ..core.tensor import Tensor
 from ..core.types import FLOATS
 from .table import lowers
@@ -40,7 +41,7 @@ def win_unpart(node: Tensor) -> list[Map]:
     dst, src = views(node)
     channel, x, y, image = INDEX[:4]
     w = arg(node.params.w)
-    nx, ny = (arg(-(-n // node.params.w)) for n in dst.sizes[1:3])
+    nx, ny = (arg(ceil_div(n, node.params.w)) for n in dst.sizes[1:3])
     px, py = x // w, y // w
     return remap(dst, src, [channel, x - px * w, y - py * w, (image * ny + py) * nx + px])
 

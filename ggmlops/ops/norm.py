@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.descriptors import ROUNDED_ONCE, Draft, Op, Result, registry, require
+from ..core.integers import ceil_div
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
@@ -127,7 +128,7 @@ def l2_norm_inplace(a: Tensor, eps: float) -> Tensor:
 
 def _over_groups(node: Tensor, a: Array, numerator: Callable[[Array, Array], Array]) -> Array:
     """`numerator(x, mean)` over the deviation, in each group."""
-    size = -(-node.ne[2] // node.params.n_groups)
+    size = ceil_div(node.ne[2], node.params.n_groups)
     axes = (1, 2, 3)
     groups = np.split(a, range(size, node.ne[2], size), axis=1)
     parts = [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core.descriptors import Draft, Op, Result, registry, require, unless_packed
+from ..core.integers import ceil_div
 from ..core.layout import four
 from ..core.params import Param
 from ..core.tensor import Tensor
@@ -22,10 +23,6 @@ _SAM_BATCHES = (("f32", 1), ("f16", 32))
 _MOST_INDICES = 2**24  # in the table that GET_REL_POS's rewrite builds, even just to explain a refusal
 
 
-def windows_across(n: int, w: int) -> int:
-    return -(-n // w)
-
-
 def _window_beyond_ggml(image: Tensor) -> str | None:
     if image.ne[3] != 1:
         return f"ggml's window ops take one image, not a batch of {image.ne[3]}"
@@ -36,7 +33,7 @@ def _infer_win_part(draft: Draft) -> Result:
     (a,) = draft.src
     w = draft.params.w
     channels, width, height, batch = a.ne
-    nx, ny = windows_across(width, w), windows_across(height, w)
+    nx, ny = ceil_div(width, w), ceil_div(height, w)
     return Result(a.type, [channels, w, w, nx * ny * batch], derived={"nx": nx, "ny": ny})
 
 
@@ -92,7 +89,7 @@ def _infer_win_unpart(draft: Draft) -> Result:
     w = draft.params.w
     ne = draft.wanted_ne()
     _, width, height, batch = four(ne)
-    count = windows_across(width, w) * windows_across(height, w) * batch
+    count = ceil_div(width, w) * ceil_div(height, w) * batch
     require(
         a.ne[1:] == (w, w, count),
         f"w0={width}, h0={height}, b0={batch}, w={w} need a of ne [C,{w},{w},{count}], got {a.layout}",
@@ -103,7 +100,7 @@ def _infer_win_unpart(draft: Draft) -> Result:
 def _reference_win_unpart(node: Tensor, a: Array) -> Array:
     channels, width, height, batch = node.ne
     w = node.params.w
-    nx, ny = windows_across(width, w), windows_across(height, w)
+    nx, ny = ceil_div(width, w), ceil_div(height, w)
     whole = a.reshape(batch, ny, nx, w, w, channels).swapaxes(2, 3).reshape(batch, ny * w, nx * w, channels)
     return whole[:, :height, :width]
 
@@ -111,7 +108,7 @@ def _reference_win_unpart(node: Tensor, a: Array) -> Array:
 def _rewrite_win_unpart(node: Tensor) -> Tensor:
     channels, width, height, batch = node.ne
     w = node.params.w
-    nx, ny = windows_across(width, w), windows_across(height, w)
+    nx, ny = ceil_div(width, w), ceil_div(height, w)
     by_window = reshape(_packed(node.src[0]), [channels * w, w, nx, ny * batch])
     whole = cont_4d(permute(by_window, 0, 2, 1, 3), channels, nx * w, ny * w, batch)
     return part(part(whole, 1, 0, width), 2, 0, height)

@@ -43,7 +43,7 @@ class _Records:
         self.device.write(self._buffer, 0, np.zeros(self._nbytes, np.uint8))
 
 
-class Faults:
+class BadIndices:
     """Those of one plan. Each is raised once, to the first who asks for anything that its launch wrote."""
 
     def __init__(self, nodes: Mapping[Device, list[Tensor]], written: Sequence[Store]) -> None:
@@ -64,7 +64,7 @@ class Faults:
                     store.unchecked.add(self)
 
     def wait(self) -> str | None:
-        """Wait for the plan's devices. Gives the words for a fault since the last call, if there was one."""
+        """Wait for the plan's devices. Gives the words for a bad index since the last call, if any."""
         with self._lock:
             reads = [each.start_read() for each in self._records] if self.is_unchecked else []
             for device in self._devices:
@@ -83,10 +83,10 @@ class Faults:
             raise GraphError(f"{words}, in an earlier launch that wrote a tensor which is now read")
 
 
-_unchecked: weakref.WeakSet[Faults] = weakref.WeakSet()  # mostly empty, which spares a look at each store
+_unchecked: weakref.WeakSet[BadIndices] = weakref.WeakSet()  # mostly empty, which spares a look at each store
 
 
-def raise_faults_behind(stores: Iterable[Store]) -> None:
+def raise_bad_indices_behind(stores: Iterable[Store]) -> None:
     if _unchecked:
         for store in stores:
             if store.unchecked:

@@ -12,7 +12,7 @@ from ..runtime.store import Store
 from ..runtime.task import DST, SCRATCH
 from ..runtime.threads import in_turn
 from .arena import Block
-from .bad_indices import Faults, raise_faults_behind
+from .bad_indices import BadIndices, raise_bad_indices_behind
 from .schedule import Schedule
 from .steps import Move, Place, Run, Step
 
@@ -36,7 +36,7 @@ class Executable:
         self._reads_files = any(each.uses_host_memory and schedule.stored(x) for x, each in devices.items())
         written = [root.store for root in schedule.written if root.store]
         self._claims = frozenset(map(id, [*self._stores, *written])), frozenset(map(id, written))
-        self._bad_indices = Faults(
+        self._bad_indices = BadIndices(
             {device: schedule.index_readers(target) for target, device in devices.items()}, written
         )
         self.in_turn(self._prepare)
@@ -95,8 +95,8 @@ class Executable:
             file.check()
 
     def settle(self) -> None:
-        """Before a run, which must not take an earlier fault for its own: raise one that it would read."""
-        raise_faults_behind(self._stores)
+        """Before a run: raise an earlier bad index whose results it would read, and take for its own."""
+        raise_bad_indices_behind(self._stores)
         if self._bad_indices.is_unchecked:
             self._bad_indices.wait()  # it spoilt only outputs, which the run replaces
 
@@ -104,13 +104,13 @@ class Executable:
         """Raise, once, if a launch since the last call met an index out of range, or read what one spoilt."""
         if words := self._bad_indices.wait():
             raise GraphError(words)
-        raise_faults_behind(self._stores)
+        raise_bad_indices_behind(self._stores)
 
     def raise_bad_indices(self) -> None:
         """As `wait`, but a plan that reads no indices is not waited for."""
         if self._bad_indices.is_unchecked:
             self.wait()
-        raise_faults_behind(self._stores)
+        raise_bad_indices_behind(self._stores)
 
     def _check_fit(self, target: Target) -> None:
         sizes = [self._schedule.arenas[target].nbytes]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from ..codegen.fusion import formulas, fuse, pair
 from ..codegen.matmul import MatMul
-from ..runtime.kernel_table import KernelBackend
+from ..runtime.kernel_table import KernelBackend, fusion_of
 from ..runtime.task import SCRATCH
 from .arena import Block
 from .steps import Move, Run, Step
@@ -50,9 +50,9 @@ def fused(steps: Sequence[Step], outputs: Collection[Block]) -> list[Step]:
 
 def _launches(step: Step) -> list[Step]:
     """A node's tasks one by one, on a backend that takes fused ones."""
-    if isinstance(step, Move) or not (
-        isinstance(backend := step.device.backend, KernelBackend) and backend.fuses
-    ):
+    if isinstance(step, Move) or not isinstance(backend := step.device.backend, KernelBackend):
+        return [step]
+    if not backend.fusion.producers:
         return [step]
     launches: list[Step] = []
     for task in backend.tasks(step.nodes[0]):
@@ -70,21 +70,21 @@ def _share_an_input(*launches: Run) -> bool:
 
 
 def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
-    backend = consumer.device.backend
-    if not (isinstance(backend, KernelBackend) and isinstance(producer.task, backend.fuses)):
+    fusion = fusion_of(consumer.device.backend)
+    if not isinstance(producer.task, fusion.producers):
         return None
     written, read = (
         {slot: place.offset for slot, place in each.places.items() if place.block is between}
         for each in (producer, consumer)
     )
-    # Scratch may be written in part, and a launch has one record of a bad index.
-    if (
-        list(written.values()) != [0]
-        or SCRATCH in written
-        or (producer.index_reader and consumer.index_reader)
-    ):
+    if list(written.values()) != [0] or SCRATCH in written:  # scratch may be written in part
         return None
-    join = pair if _share_an_input(producer, consumer) else fuse
+    if producer.index_reader and consumer.index_reader:  # a launch has one record of a bad index
+        return None
+    are_products = _share_an_input(producer, consumer)
+    if are_products and not (fusion.can_pair(producer.task) and fusion.can_pair(consumer.task)):
+        return None
+    join = pair if are_products else fuse
     if (both := join(producer.task, *written, consumer.task, tuple(read.items()))) is None:
         return None
     shifts = (0, both.shift) if both.producer_is_host else (both.shift, 0)

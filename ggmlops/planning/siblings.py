@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..codegen.matmul import MatMul
-from ..runtime.kernel_table import KernelBackend
+from ..runtime.kernel_table import fusion_of
 from ..runtime.task import SCRATCH
 from .arena import Block
 from .steps import Place, Run, Step
@@ -36,8 +36,7 @@ def with_siblings_together(steps: Sequence[Step]) -> list[Step]:
 
 
 def _side_by_side(run: Run) -> int:
-    backend = run.device.backend
-    return backend.side_by_side if isinstance(backend, KernelBackend) else 1
+    return fusion_of(run.device.backend).side_by_side
 
 
 def _prepared_once(steps: Sequence[Step]) -> list[Step]:

@@ -113,7 +113,7 @@ class Call:
     src: Sequence[Region | None]
     scratch: Region | None = None
     fault: Region | None = None  # the record, if the op has a `fault`
-    # For a backend that `fuses`: one launch, in place of the node's own. `src` has its slots.
+    # For a backend that fuses: one launch, in place of the node's own. `src` has its slots.
     task: Any = None
     device: Device | None = None  # for a kernel that needs `Device.constant`
 

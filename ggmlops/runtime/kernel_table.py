@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.descriptors import Op, registry, require
 from ..core.errors import DeviceError, GraphError, UnsupportedOpError, unknown
@@ -172,12 +172,27 @@ def _checked_modes(ops: Sequence[Op], name: str, modes: Sequence[Any]) -> list[A
     return [params[name].checked(mode) for mode in modes]
 
 
+class Fusion(NamedTuple):
+    """How a backend's launches may be joined. The planner knows no more of a backend than this."""
+
+    producers: tuple[type[Task], ...] = ()  # the kinds of task that may take over their readers' work
+    can_pair: Callable[[Any], bool] = lambda product: False  # whether this MatMul could take a `second_a`
+    side_by_side: int = 1  # independent launches that a device runs at once
+
+
+UNFUSED = Fusion()
+
+
+def fusion_of(backend: Backend) -> Fusion:
+    return backend.fusion if isinstance(backend, KernelBackend) else UNFUSED
+
+
 class KernelBackend(Backend):
     """A backend from a kernel table and a driver module, which is imported only when a device is needed.
 
-    The module has `discover()` and `connect(backend, info)`. `fuses` names the kinds of task that may take
-    over their readers' work; a backend that names any must launch what `launches` gives. Few drivers
-    are `fork_safe`: the others' devices call `require_own_process` before each use.
+    The module has `discover()` and `connect(backend, info)`. With any `fusion`, a device must launch what
+    `launches` gives. Few drivers are `fork_safe`: the others' devices call `require_own_process`
+    before each use.
     """
 
     def __init__(
@@ -188,19 +203,17 @@ class KernelBackend(Backend):
         cure: str,
         aliases: tuple[str, ...] = (),
         priority: int = 0,
-        fuses: tuple[type[Task], ...] = (),
+        fusion: Fusion = UNFUSED,
         fork_safe: bool = False,
-        side_by_side: int = 1,
     ) -> None:
         super().__init__()
-        self.side_by_side = side_by_side  # independent launches that its devices run at once
         self._fork_safe = fork_safe
         self._process = 0  # that loaded the driver
         self.name = name
         self.kernels = kernels
         self.aliases = aliases
         self.priority = priority
-        self.fuses = fuses
+        self.fusion = fusion
         self._driver = driver
         self._cure = cure
         self._lowered: dict[object, Sequence[Task]] = {}

@@ -11,7 +11,7 @@ from .mapped_files import can_borrow, file_behind
 from .threads import Lock, in_turn
 
 if TYPE_CHECKING:
-    from ..planning.bad_indices import Faults
+    from ..planning.bad_indices import BadIndices
     from .backend import Device
 
 
@@ -31,7 +31,7 @@ class Store:
         self._buffers: dict[Device, Any] = {}
         self._current: set[Device | None] = {None}  # None is the host
         self.file = file_behind(data)  # while the value is the file's
-        self.unchecked: set[Faults] = set()  # of the launches that wrote it, and may have met a bad index
+        self.unchecked: set[BadIndices] = set()  # of the launches that wrote it, and may have met a bad index
         if data.flags.writeable:  # the caller could change it behind our back
             self._own()
 
@@ -85,8 +85,8 @@ class Store:
         return in_turn(work, {id(self)}, set())
 
     def raise_bad_indices(self) -> None:
-        for faults in list(self.unchecked):
-            faults.raise_earlier()
+        for launch in list(self.unchecked):
+            launch.raise_earlier()
 
     def assign(self, data: Array) -> None:
         def work() -> None:

@@ -10,6 +10,7 @@ from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr
 from ggmlops.codegen.functions import PRIMITIVES
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.core.integers import ceil_div, round_up
 
 from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
 
@@ -49,9 +50,9 @@ class MapPrinter(Printer):
         # On a GPU a work item keeps to one column if it can: that loop unrolls with no remainder.
         self._goes_down = tuning.is_gpu and not task.reduces_rows and (height >= 4 or width <= self._lanes)
         span, band = self._tile(width, height)
-        pieces, bands = -(-width // span), -(-height // band)
+        pieces, bands = ceil_div(width, span), ceil_div(height, band)
         tiles = pieces * bands * math.prod(outer)
-        self.groups = -(-tiles * self._lanes // tuning.group)
+        self.groups = ceil_div(tiles * self._lanes, tuning.group)
 
         count = self.number(tiles)
         per_group = tuning.group // self._lanes
@@ -102,7 +103,7 @@ class MapPrinter(Printer):
             return self._lanes, height if height < 2 * rows else rows
         if self.task.transposed:
             return 32, 32
-        span = -(-width // max(width // elements, 1) // 32) * 32
+        span = round_up(ceil_div(width, max(width // elements, 1)), 32)
         return span, max(elements // 2 // span, 1)
 
     def source(self) -> str:

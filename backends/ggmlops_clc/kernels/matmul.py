@@ -75,7 +75,7 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if task.routes and dst.sizes[1] > 1:
         is_thin = False
     if is_thin and dst.sizes[0] < dst.sizes[1]:
-        dst, a, b = dst.turned, b, a
+        dst, a, b = dst.transposed, b, a
     m, n, *batch = dst.sizes
     matrices = math.prod(batch)
     tensors = {"dst": dst, "a": a, "b": b}

@@ -217,12 +217,12 @@ def launch(task: Attention, call: Call) -> Launch:
     widest = max(size, value_size)
     is_tiled = queries > _FEW_QUERIES and widest <= _PITCH
     if is_tiled:
-        k = k.turned
+        k = k.transposed
         readers = [stager(q), stager(k), stager(v)]
         helper = multiplier()
         longest = min(_LONGEST, _PANELS // piece_size(widest, 1, WIDTH) // WIDTH * WIDTH)
     else:
-        v = v.turned
+        v = v.transposed
         readers = [row_stager(q), applier(k), applier(v, skips_zeros=True)]
         helper = stager(Strided.scratch("f32", (1, 1)))
         longest = _LONGEST

@@ -13,6 +13,7 @@ from ggmlops.codegen.functions import PRIMITIVES
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import PRODUCT
 from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call
 
@@ -80,7 +81,7 @@ class MapPrinter(Printer):
         self._staged = {} if task.reduces_rows else {load: f"t{k}" for k, load in enumerate(task.transposed)}
         span = _STAGED_COLUMNS if self._staged else width if task.reduces_rows else min(width, _TILE_ELEMENTS)
         band = _STAGED_ROWS if self._staged else max(_TILE_ELEMENTS // span, 1)
-        pieces, bands = -(-width // span), -(-height // band)
+        pieces, bands = ceil_div(width, span), ceil_div(height, band)
         self.items = pieces * bands * math.prod(outer)
 
         self._streamed = _streamed(task)
@@ -165,7 +166,7 @@ class MapPrinter(Printer):
         is_short = self._has_many_rows and (width < LANES or width == 2 * LANES)
         if (width == LANES or is_short) and self.task.interior is None:  # a loop would cost more than the row
             self.line("column = 0")
-            for _ in range(-(-width // LANES)):
+            for _ in range(ceil_div(width, LANES)):
                 self._vectors("if True:", "i0 < last" if width < LANES else None, body)
             return
         self.line("column = first")

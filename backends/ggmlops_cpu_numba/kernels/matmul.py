@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ggmlops.codegen.matmul import MatMul
+from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call
 from ggmlops.runtime.threads import thread_count
@@ -37,8 +38,8 @@ from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 # The width and the depth of a packed block of `a`.
 _IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
 _IN_BYTES = mmq.WIDEST, mmq.DEPTH
-_LEAST_HEIGHT = 32 * ROWS
-_TALLEST = 720  # a band of `b`: it must repay the packing, and fit the stack
+_LEAST_HEIGHT = 32 * ROWS  # of a band of `b`, which must repay the packing
+_TALLEST = 720  # and fit the stack
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
 _FEW_WIDTH = MOST_ROWS
 _FEW_ELEMENTS = 2**16
@@ -193,12 +194,12 @@ def launch(task: MatMul, call: Call) -> Launch:
         band = n
         work = 2 * k * m * n
     else:
-        a = a.turned
+        a = a.transposed
         across = math.ceil(m / (_IN_BYTES if block > 1 else _IN_FLOATS)[0])
         function = native(_by_tiles, block)
         readers = native(mmq.packer, type) if block > 1 else stager(a), stager(b)
         inner = native(mmq.multiplier, type) if block > 1 else multiplier()
-        pieces = -(-pieces // _BYTE_ITEMS) if block > 1 else pieces
+        pieces = ceil_div(pieces, _BYTE_ITEMS) if block > 1 else pieces
         levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
         span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16

@@ -77,8 +77,8 @@ def keep_rest(_: Any, values: Any, codes: Any, scale: Any, zero: Any) -> Any:
 def _flat_words(codes: Bytes) -> Vec:
     """For each four codes of a group, whether they are all the same."""
     words = codes.load(I32, GROUP // 4)
-    turned = words.view(I8)[[byte & -4 | (byte + 1) & 3 for byte in range(GROUP)]].view(I32)
-    return words.made(codes.builder.icmp_unsigned("==", words.value, turned.value))
+    rotated = words.view(I8)[[byte & -4 | (byte + 1) & 3 for byte in range(GROUP)]].view(I32)
+    return words.made(codes.builder.icmp_unsigned("==", words.value, rotated.value))
 
 
 def _bits(lanes: Vec) -> Any:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.codegen.printer import Printer
 from ggmlops.codegen.scan import STEP, Scan, ScanPrinter
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
 from ..compiler import Launch, address_of, native
@@ -34,7 +35,7 @@ class _Printer(ScanPrinter, MapPrinter):
         self._place = "state, ramp(0)"  # of the state in the current column
         self._copy = 0  # of an unrolled loop's body
         self._goes_through = task.steps == 1 and bool(task.saves)  # from `initial` to `save`, kept nowhere
-        bands = -(-height // LANES)
+        bands = ceil_div(height, LANES)
         self.items = bands * math.prod(outer)
 
         self.line(f"tile = stack('f32', {LANES * LANES})")
@@ -42,7 +43,7 @@ class _Printer(ScanPrinter, MapPrinter):
             self.line(f"state = stack('f32', {STACKED_COLUMNS * LANES})")
         else:
             self.line(
-                f"state = pointer({spill}, 'f32') + begin * {self.number(-(-width // LANES) * LANES**2)}"
+                f"state = pointer({spill}, 'f32') + begin * {self.number(ceil_div(width, LANES) * LANES**2)}"
             )
         with self.block("for item in range(begin, end):"):
             self.line("rest = item")

@@ -2,6 +2,8 @@
 
 import triton.language as tl
 
+from ggmlops.core.integers import ceil_div
+
 from ..compiler import jit
 
 
@@ -87,7 +89,7 @@ def divided(number: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
 def reciprocal(divisor: int) -> tuple[int, int]:
     """A GPU takes some thirty instructions to divide, and three to do the same by these two numbers."""
     shift = (divisor - 1).bit_length()
-    return -(-(2 ** (31 + shift)) // divisor) - 2**32, shift
+    return ceil_div(2 ** (31 + shift), divisor) - 2**32, shift
 
 
 def hidden(*counts: int) -> tuple[int, ...]:

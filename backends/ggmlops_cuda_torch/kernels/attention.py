@@ -2,9 +2,9 @@
 
 import math
 
-import triton
 import triton.language as tl
 
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
 from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
@@ -186,7 +186,7 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
-    programs = triton.cdiv(queries, tile.queries) * heads * images
+    programs = ceil_div(queries, tile.queries) * heads * images
     attend = KernelLaunch(
         _attend, (programs,), [*memory, *numbers(task), formula_args], options, flushes=True
     )
@@ -196,5 +196,5 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
     blocks = tiled.marks.operand.size
     run = 16 if blocks >= _MANY_BLOCKS else 1
     args = [memory[5], memory[4], hidden(keys, queries, mask_heads, blocks), mask_steps, formula_args]
-    mark = KernelLaunch(_mark_blocks, (triton.cdiv(blocks, run),), args, shared | {"RUN": run})
+    mark = KernelLaunch(_mark_blocks, (ceil_div(blocks, run),), args, shared | {"RUN": run})
     return in_turn([mark, attend, mend])

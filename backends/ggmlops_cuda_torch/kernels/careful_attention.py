@@ -6,9 +6,9 @@ quantised K or V may have overflowed f16. This reads only what the mask leaves o
 
 from typing import Any
 
-import triton
 import triton.language as tl
 
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, index_type, jit, typed
@@ -116,4 +116,4 @@ def launch(tiled: TiledAttention, call: Call) -> KernelLaunch:
     at_once = max(_ELEMENTS_LOOKED_AT // padded(width), 1)
     options = {**constants, "ROWS": at_once, "INT": index_type(tiled.operands), "num_warps": 8}
     args = [typed(dst.operand, call), hidden(width, heads, queries, rows), given]
-    return KernelLaunch(_mend, (triton.cdiv(rows, at_once),), args, options)
+    return KernelLaunch(_mend, (ceil_div(rows, at_once),), args, options)

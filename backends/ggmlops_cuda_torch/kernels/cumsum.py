@@ -8,6 +8,7 @@ import math
 import torch
 import triton.language as tl
 
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, index_type, jit, typed
@@ -60,7 +61,7 @@ def _add_up(
 def launch(task: RunningSums, call: Call) -> KernelLaunch:
     dst, src = (typed(operand, call) for operand in task.operands)
     length, *outer = task.src.sizes
-    pieces = -(-length // task.piece)
+    pieces = ceil_div(length, task.piece)
     programs = pieces * math.prod(outer)
     posts = torch.zeros(programs, dtype=torch.int64, device=dst.device)  # they outlast a launch: no scratch
     args = [dst, src, posts, length, hidden(pieces, *outer[:2]), task.src.moves]

@@ -8,6 +8,7 @@ from ggmlops.codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, res
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.sliding import Slide, Term, leaving_axes, overlap, overlap_by_cells
 from ggmlops.codegen.strided import Strided
+from ggmlops.core.integers import ceil_div
 from ggmlops.lowering import im2col
 from ggmlops.runtime.task import Task
 
@@ -93,4 +94,4 @@ def fold_back(image: Strided, patches: Strided, window: Sequence[Slide]) -> list
     )
     width, channels, height, images = total.sizes
     stores = [restated([store], {y: y * lines + k})[0] for k in range(lines)]
-    return [Transposing((width, channels, -(-height // lines), images), *stores)]
+    return [Transposing((width, channels, ceil_div(height, lines), images), *stores)]

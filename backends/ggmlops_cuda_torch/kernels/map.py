@@ -11,6 +11,7 @@ from ggmlops.codegen.functions import PRIMITIVES
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import PRODUCT, SECOND_PRODUCT, MatMul
 from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, jit_source, typed
@@ -85,9 +86,9 @@ class MapPrinter(Printer):
         # A tile keeps to one plane, whose indices are then scalars, unless planes are too low to fill it.
         spans_planes = bool(outer) and fill(height, tile.rows) < 0.75 and not task.transposed
         self._row_axes = set(INDEX[1:]) if spans_planes else {ROW}
-        pieces = 1 if task.reduces_rows else -(-width // tile.columns)
+        pieces = 1 if task.reduces_rows else ceil_div(width, tile.columns)
         rows = task.rows if spans_planes else height
-        bands = -(-rows // tile.rows)
+        bands = ceil_div(rows, tile.rows)
 
         self._counts_narrowly = task.elements < 2**30  # dividing 64 bits takes a hundred instructions
         self.line("rest = tl.program_id(0)" + ("" if self._counts_narrowly else ".to(INT)"))

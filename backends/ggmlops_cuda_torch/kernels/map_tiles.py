@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ggmlops.codegen.blocks import LANES
 from ggmlops.codegen.expr import COLUMN, ROW, Expr, variable
 from ggmlops.codegen.map import Map
+from ggmlops.core.integers import round_up
 from ggmlops.core.types import TYPES
 
 _FEW_ELEMENTS = 2**15
@@ -49,7 +50,7 @@ class Ored(Map):
 
 
 def fill(n: int, step: int) -> float:
-    return n / (-(-n // step) * step)
+    return n / (round_up(n, step))
 
 
 def power_of_two(n: int, least: int) -> int:

@@ -7,12 +7,12 @@ mmvq and mmq cannot run, and are then decoded by their formula.
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
 from ggmlops.codegen.expr import COLUMN, INDEX
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 from ggmlops.runtime.task import Operand
 
@@ -64,7 +64,7 @@ def choose_tile(task: MatMul) -> Tile:
     if max(m, n) <= 16 and task.a.sizes[0] <= 256:
         return Tile(16, 16, 64, 1, 1)
     for tile in tiles:
-        programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * batch[0] * batch[1]
+        programs = ceil_div(m, tile.m) * ceil_div(n, tile.n) * batch[0] * batch[1]
         if programs >= _ENOUGH_PROGRAMS and 2 * m > tile.m and 2 * n > tile.n:
             return tile
     return tiles[-1]
@@ -179,7 +179,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
-    programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * heads * images
+    programs = ceil_div(m, tile.m) * ceil_div(n, tile.n) * heads * images
     return KernelLaunch(
         _product,
         (programs,),

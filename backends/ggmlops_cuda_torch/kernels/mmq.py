@@ -4,8 +4,7 @@ import ctypes
 import math
 from typing import NamedTuple
 
-import triton
-
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
 from ..lowering import CHUNK, BlockProduct, Pack
@@ -36,7 +35,7 @@ def _shared_bytes(tile: Tile, tile_bytes: int) -> int:
 def _tiles(task: BlockProduct, tile: Tile) -> int:
     m, n, *matrices = task.dst.sizes
     n += 7 * bool(task.routes)
-    return int(triton.cdiv(m, 16 * tile.warps) * triton.cdiv(n, tile.columns) * math.prod(matrices))
+    return int(ceil_div(m, 16 * tile.warps) * ceil_div(n, tile.columns) * math.prod(matrices))
 
 
 def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int) -> Tile:
@@ -52,7 +51,7 @@ def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int) -> Tile:
         return tile
     most_blocks = gpu.multiprocessors * (1 if tile.warps > 4 else {128: 2, 64: 4}.get(tile.columns, 8))
     fewest_chunks = 2 if tile.columns <= 32 else 7
-    most = min(8, most_blocks // _tiles(task, tile), triton.cdiv(task.a.sizes[0], CHUNK) // fewest_chunks)
+    most = min(8, most_blocks // _tiles(task, tile), ceil_div(task.a.sizes[0], CHUNK) // fewest_chunks)
     return tile._replace(splits=1 << max(most, 1).bit_length() - 1)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-import triton
+from ggmlops.core.integers import ceil_div
 
 from ..lowering import CHUNK, BlockProduct
 from . import weights
@@ -25,9 +25,9 @@ def _shared_bytes(tile: Tile, tile_bytes: int, columns: int) -> int:
 def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int, columns: int) -> Tile:
     """Where there are rows enough, a warp takes more of them and more chunks, which spreads its set-up."""
     m, _, *matrices = task.dst.sizes
-    bands = triton.cdiv(m, 16) * math.prod(matrices) / gpu.multiprocessors
+    bands = ceil_div(m, 16) * math.prod(matrices) / gpu.multiprocessors
     tiles = 2 if task.second_a or (columns > 2 and bands > 1.5) else 1
-    warps = min(triton.cdiv(task.a.sizes[0], CHUNK), 4 if bands > 4 else 8)
+    warps = min(ceil_div(task.a.sizes[0], CHUNK), 4 if bands > 4 else 8)
     tile = Tile(warps, tiles, 2, 3 if (warps, tiles, columns) == (8, 1, 1) and task.a.sizes[0] <= 4096 else 1)
     while _shared_bytes(tile, tile_bytes, columns) > gpu.shared_bytes:
         tile = tile._replace(warps=tile.warps // 2)
@@ -49,6 +49,6 @@ def program(task: BlockProduct, gpu: Gpu, align: int) -> Program:
         "IS_PAIRED": task.second_a is not None,
         "SHARED_BYTES": shared_bytes,
     }
-    blocks = triton.cdiv(m, 16 if task.second_a else 16 * tile.tiles) * math.prod(matrices)
+    blocks = ceil_div(m, 16 if task.second_a else 16 * tile.tiles) * math.prod(matrices)
     source = weights.source(task, align, constants, text_of("mmvq.cu"))
     return Program(source, blocks, 32 * tile.warps, shared_bytes)

@@ -4,9 +4,9 @@ A program's rows are the queries of all the heads that share a head of K and V, 
 A part is a row of f32: the weighted sum of its values, the score that its weights count from, and their sum.
 """
 
-import triton
 import triton.language as tl
 
+from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
 from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
@@ -140,7 +140,7 @@ def launch(split: SplitAttention, call: Call) -> Replay:
         "num_stages": tile.stages,
     }
     together = task.q.sizes[1] * split.sharing
-    programs = rows // together * triton.cdiv(together, tile.queries) * splits
+    programs = rows // together * ceil_div(together, tile.queries) * splits
     args = [parts, *sources, widths, sizes, groups, steps, *floats]
     attend = KernelLaunch(_attend, (programs,), args, shared | options)
     joining = {"SPLITS": power_of_two(splits, 8), "num_warps": 1 if splits <= 8 else 4}

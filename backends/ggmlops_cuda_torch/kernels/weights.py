@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 from ggmlops.codegen.decoders import CODEBOOKS, codebook
+from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call
 from ggmlops.runtime.task import Operand
@@ -102,7 +103,7 @@ def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
     for k, (start, nbytes) in enumerate(task.ahead):
         product.ahead[k] = start
         product.ahead_bytes[k] = nbytes
-        product.ahead_share[k] = -(-nbytes // program.blocks // 128) * 128
+        product.ahead_share[k] = round_up(ceil_div(nbytes, program.blocks), 128)
     if name := CODEBOOKS.get(a.operand.type):
         product.codebook = call.device.constant(codebook(name).tobytes()).buffer.data_ptr()
     if routes:
@@ -114,8 +115,7 @@ def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
         product.packed = address(task.pack.packed.operand, call)
         product.packed_columns = task.pack.b.sizes[1]
         product.restoring = address(task.pack.restoring.operand, call)
-    words = [address(each, call) for each in task.epilogue_or_store.operands] + epilogue(
-        task.epilogue_or_store
-    ).numbers
+    formulas = task.epilogue_or_store
+    words = [address(each, call) for each in formulas.operands] + epilogue(formulas).numbers
     memory = [each.region(call).buffer for each in task.operands]
     return nvrtc.Launch(program, [product, (ctypes.c_int64 * len(words))(*words)], memory)

@@ -1,0 +1,10 @@
+"""Counts of tiles, blocks and pieces."""
+
+
+def ceil_div(n: int, size: int) -> int:
+    """How many parts of that size hold `n`."""
+    return -(-n // size)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
