@@ -43,7 +43,7 @@ def rwkv_wkv6(node: Tensor) -> list[Map]:
 def gated_linear_attn(node: Tensor) -> list[Map]:
     layer, initial, (k, v, q, g) = _shared_axis(node, is_transposed=True)
     updated = fma(state(), g(COLUMN), k(COLUMN) * v(ROW))
-    return layer.tasks(initial, updated, updated * q(COLUMN), lambda y: y * real(node.params.scale))
+    return layer.tasks(initial, updated, updated * (q(COLUMN) * real(node.params.scale)))
 
 
 @lowers("RWKV_WKV7", (*FLOATS, "i32"))
@@ -75,4 +75,4 @@ def gated_delta_net(node: Tensor) -> list[Map]:
     updated = fma(state(), decay, key * ((v.load([ROW, *token]) - recalled) * beta.load([0, *token])))
     layer = Layer(node, size, v.sizes)
     initial = states.load(INDEX[:4])
-    return tasks + layer.tasks(initial, updated, updated * query, lambda y: y * real(size**-0.5))
+    return tasks + layer.tasks(initial, updated, updated * (query * real(size**-0.5)))

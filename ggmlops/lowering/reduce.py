@@ -34,7 +34,7 @@ def total(
     `along_row` is the same for sums along the first axis, in every stage.
     """
 
-    def epilogue(value: Expr) -> Expr:
+    def scaled(value: Expr) -> Expr:
         return value if divisor == 1 else value / real(divisor)
 
     tasks: list[Map] = []
@@ -55,7 +55,7 @@ def total(
         split = [_in_parts(each, axis, terms) for each in tensors]
         index, value = _partial_sums(split, sizes[axis], in_row, term)
         box = split[0].sizes if in_row else sums.sizes
-        tasks.append(Map(box, sums.store(index, epilogue(value) if is_last else value)))
+        tasks.append(Map(box, sums.store(index, scaled(value) if is_last else value)))
         if is_last:
             return tasks
         sources = (sums,)

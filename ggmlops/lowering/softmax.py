@@ -44,4 +44,5 @@ def soft_max(node: Tensor) -> list[Map]:
 def soft_max_back(node: Tensor) -> list[Map]:
     dst, *sources = by_rows(views(node))
     dy, y = (each.load(INDEX) for each in sources)
-    return [Map(dst.sizes, dst.store(INDEX, (dy - over_row("sum", y * dy)) * y * real(node.params.scale)))]
+    factor = y * real(node.params.scale)  # first, or the product could overflow where the result does not
+    return [Map(dst.sizes, dst.store(INDEX, (dy - over_row("sum", y * dy)) * factor))]

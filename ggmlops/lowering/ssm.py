@@ -1,7 +1,7 @@
 """State space models. SSM_SCAN is a Scan, in which a row of state belongs to one element of the output."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..codegen.elementwise import copy, elementwise
@@ -48,9 +48,7 @@ class Layer:
     place: Sequence[Value] = (ROW, HEAD, SEQUENCE)
     is_transposed: bool = False  # whether a state's rows are its fastest axis
 
-    def tasks(
-        self, initial: Expr, updated: Expr, term: Expr, epilogue: Callable[[Expr], Expr] = lambda y: y
-    ) -> list[Map]:
+    def tasks(self, initial: Expr, updated: Expr, term: Expr) -> list[Map]:
         rows, heads, tokens, batch = self.outputs
         row, head, sequence = self.place
         count = self.node.params.get("K", 1)
@@ -68,7 +66,7 @@ class Layer:
             return states.store([*within, head, sequence, age], value)
 
         def output(total: Expr) -> Expr:
-            return outputs.store([row, head, STEP, sequence], epilogue(total))
+            return outputs.store([row, head, STEP, sequence], total)
 
         if tokens:
             tasks: list[Map] = [

@@ -58,6 +58,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.ops.common.samples import extremes, permuted
+from ggmlops.runtime.discovery import open_device
 from ggmlops_cpu_numba.compiler import CPU_NAME, has
 
 assert not has("avx512bw") and has("f16c") == (CPU_NAME == "haswell")
@@ -68,6 +69,8 @@ nodes += [gg.cast(permuted("f32", [70, 67]), "f16"), gg.cont(permuted("f16", [70
 nodes += [gg.pad_circular(wide, 3), gg.repeat_back(gg.new_tensor("f16", [260, 3]), [1, 3])]
 a, b = gg.new_tensor("f16", [300, 150]), gg.new_tensor("f32", [300, 23])
 nodes += [gg.mul_mat(a, b), gg.flash_attn_ext(b, a, a, gg.new_tensor("f16", [150, 23]), 0.2)]
+for type in ("q4_0", "q5_1", "q6_K", "q8_0") if has("avx2") else ():  # whose products add up in 16 bits
+    nodes.append(gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512, 23])))
 for node in nodes:
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome

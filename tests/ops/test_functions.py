@@ -65,7 +65,7 @@ def test_a_cpu_without_vector_extensions_is_accurate_too(request):
     script = (
         "from test_functions import *; print(max(worst_ulps(n, 'cpu-numba') for n in ('EXP', 'LOG', 'SIN')))"
     )
-    prefix = f"import sys; sys.path.append({str(request.path.parent)!r}); "
+    prefix = f"import sys; sys.path += {list(map(str, request.path.parents[:2]))!r}; "
     done = python("-c", prefix + script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) <= 3

@@ -14,9 +14,9 @@ import pytest
 import ggmlops as gg
 import random_graphs
 from ggmlops.checking.reference import evaluate
-from ggmlops.core import reference
 from ggmlops.core.graph import in_order
 from ggmlops.core.reference import stored_results
+from ggmlops.interop import own_ops
 from ggmlops.interop.own_ops import NumpyBackend
 from ggmlops.planning import executable
 from ggmlops.runtime.backend import Backend, Device, Verdict
@@ -197,7 +197,7 @@ def caught(seeds, spoil):
     gg.register_backend(backend)
     failures = 0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "stored_results", lambda node, src: spoil(node, stored_results(node, src)))
+        patch.setattr(own_ops, "stored_results", lambda node, src: spoil(node, stored_results(node, src)))
         for seed in seeds:
             try:
                 random_graphs.check(seed, "planted")
