@@ -1,13 +1,14 @@
 """GGUF files with the shapes of real Llama models, and random blocks for weights."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
 import numpy as np
 
-from ggmlops.core.types import QUANTISED, TYPES
+from ggmlops.core.types import QUANTISED, TYPES, Array
 from ggmlops.quants.noise import random_blocks
 
 
@@ -46,6 +47,13 @@ def _matrices(shape: Shape, type: str) -> Iterator[tuple[str, str, int, int]]:
         yield f"blk.{layer}.ffn_down", sometimes, shape.width, shape.hidden
 
 
+def _random_bytes(type: str, rows: int, columns: int) -> Array:
+    random = np.random.default_rng(0)
+    if type == "f16":
+        return (2 * random.random((rows, columns), np.float32) - 1).astype(np.float16).view(np.uint8)
+    return random_blocks(type, (rows, columns // TYPES[type].block), random).view(np.uint8)
+
+
 def write(path: Path, shape: Shape, type: str) -> None:
     """The file appears whole or not at all. It has no vocabulary."""
     partial = path.with_suffix(".partial")
@@ -66,14 +74,10 @@ def write(path: Path, shape: Shape, type: str) -> None:
     norms = [f"blk.{layer}.{part}_norm" for layer in range(shape.layers) for part in ("attn", "ffn")]
     for name in ["output_norm", *norms]:
         writer.add_tensor(f"{name}.weight", gain)
-    random = np.random.default_rng(0)
+    drawn = cache(_random_bytes)  # layers repeat their values, which no timing depends on
     for name, kind, rows, columns in _matrices(shape, type):
-        if kind == "f16":
-            blocks = (2 * random.random((rows, columns), np.float32) - 1).astype(np.float16)
-        else:
-            blocks = random_blocks(kind, (rows, columns // TYPES[kind].block), random)
         number = gguf.GGMLQuantizationType(TYPES[kind].number)
-        writer.add_tensor(f"{name}.weight", blocks.view(np.uint8), raw_dtype=number)
+        writer.add_tensor(f"{name}.weight", drawn(kind, rows, columns), raw_dtype=number)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
