@@ -1,7 +1,7 @@
 """Segment Anything (Kirillov et al., 2023) as graphs.
 
 Sizes are ggml's, fastest first: a feature map is [channels, width, height, batch], and a sequence is
-[channels, tokens, batch]. Activations are f32; the model's type is that of its matrices and its attention.
+[channels, tokens, batch]. Activations are f32; the model's type is that of its products and its attention.
 """
 
 import math
@@ -17,7 +17,10 @@ from sam_weights import Model, Weights
 
 
 def linear(w: Weights, x: Tensor) -> Tensor:
-    return gg.set_name(gg.mul_mat(w.matrix(), x) + w.exact("bias"), w.name)
+    matrix = w.matrix()
+    if matrix.type == "f16":  # SAM's activations fit, and a GPU need not find each column's range
+        x = gg.cast(x, "f16")
+    return gg.set_name(gg.mul_mat(matrix, x) + w.exact("bias"), w.name)
 
 
 def layer_norm(w: Weights, x: Tensor, eps: float = 1e-6) -> Tensor:

@@ -3,10 +3,10 @@
 import ctypes
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,20 +35,11 @@ from .kernels import (
     periodic,
     scan,
     split_attention,
-    weights,
 )
 from .kernels.look_ahead import look_ahead
 from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
 from .lowering import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
 from .waves import Work, copy_touches, in_waves, task_touches
-
-
-def _launch_on_blocks(task: BlockProduct, call: Call) -> Replay:
-    if not (gpu := nvrtc.gpu_of(task.a.operand.region(call).buffer.device)):
-        return matmul.launch(task, call)
-    program = (mmq if task.pack else mmvq).program(task, gpu, weights.alignment(task, call))
-    return weights.launch(program, task, call)
-
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: map.launch,
@@ -60,7 +51,7 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     RunningSums: cumsum.launch,
     MatMul: matmul.launch,
     Pack: mmq.launch_pack,
-    BlockProduct: _launch_on_blocks,
+    BlockProduct: matmul.launch,  # where mmvq and mmq cannot run
     TiledAttention: attention.launch,
     SplitAttention: split_attention.launch,
 }
@@ -135,19 +126,32 @@ class CudaDevice(Device):
         return partial(self.view(region, tensor).copy_, data.detach())
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
-        launches = [(task, step) for step in steps if isinstance(step, Call) for task in self._tasks(step)]
-        tasks = iter(look_ahead(launches, [step for step in steps if isinstance(step, Copy)]))
         works: list[Work] = []
         for step in steps:
             if isinstance(step, Copy):
-                works.append(Work(_copy(step), copy_touches(step)))
+                works.append(Work(None, step, copy_touches(step)))
             else:
-                for task in islice(tasks, len(self._tasks(step))):
-                    works.append(Work(_LAUNCHERS[type(task)](task, step), task_touches(task, step)))
+                works += [Work(task, step, task_touches(task, step)) for task in self._tasks(step)]
+        waves = [self._launches(wave) for wave in look_ahead(in_waves(works))]
         if not (self._is_gpu and works):
-            return partial(self._guarded, in_turn([launch for wave in in_waves(works) for launch in wave]))
+            return partial(self._guarded, in_turn([launch for wave in waves for launch in wave]))
         with self._failures():
-            return partial(self._guarded, capture_waves(in_waves(works), self._device))
+            return partial(self._guarded, capture_waves(waves, self._device))
+
+    def _launches(self, wave: Sequence[Work]) -> list[Replay]:
+        gpu = nvrtc.gpu_of(self._device)
+        launches: list[Replay] = []
+        alike = defaultdict(list)
+        for task, step, _ in wave:
+            if isinstance(step, Copy):
+                launches.append(_copy(step))
+            elif not (gpu and isinstance(task, BlockProduct)):
+                launches.append(_LAUNCHERS[type(task)](task, step))
+            elif task.pack:
+                launches.append(mmq.launch(task, step, gpu))
+            else:
+                alike[task.b.sizes[:2]].append((task, step))
+        return [*(mmvq.launch(products, gpu) for products in alike.values() if gpu), *launches]
 
     def wait(self) -> None:
         if self._is_gpu:

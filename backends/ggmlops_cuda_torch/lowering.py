@@ -37,7 +37,8 @@ from .kernels.map_tiles import Ored, power_of_two
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
 CHUNK = 256  # elements of a row that mmvq and mmq take at a time
-MMVQ_COLUMNS = 8
+MMVQ_WARPS = 16
+MMVQ_COLUMNS = 8  # or twice as many, if each warp has one chunk of them
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
 _ROWS_WORTH_A_COPY = 256
 _WEIGHTS_WORTH_A_COPY = 2**22
@@ -73,14 +74,18 @@ class BlockProduct(MatMul):
     ahead: tuple[tuple[int, int], ...] = ()
 
     @property
+    def weights(self) -> list[Operand]:
+        return [self.a.operand, *([self.second_a] if self.second_a else [])]
+
+    @property
     def operands(self) -> list[Operand]:
         return [*super().operands, *(self.pack.operands if self.pack else ())]
 
 
 def can_pair(task: MatMul) -> bool:
     """The kernels that are bound by memory can read a second matrix beside the first."""
-    columns = MMVQ_COLUMNS if isinstance(task, BlockProduct) else 1
-    return not task.routes and task.dst.sizes[1] <= columns
+    is_few = not task.pack if isinstance(task, BlockProduct) else task.dst.sizes[1] == 1
+    return is_few and not task.routes
 
 
 def mul_mat(node: Tensor) -> list[Task]:
@@ -131,7 +136,8 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
     if b.operand.type != "f32" or not b.is_aligned or b.strides[0] != 1 or any(n % 4 for n in b.moves[1:]):
         b = tasks.copied(b, "f32")
     product = BlockProduct(task.dst, task.a, b, "f16", routes=task.routes)
-    if b.sizes[1] <= MMVQ_COLUMNS:
+    has_registers = b.sizes[0] <= MMVQ_WARPS * CHUNK and not task.routes  # a route's band has 16 or more
+    if b.sizes[1] <= MMVQ_COLUMNS * (2 if has_registers else 1):
         return product
     columns = _all_columns(product)
     k, *counts = columns.sizes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ggmlops.codegen.fusion import formulas
 from ggmlops.core.types import TYPES
-from ggmlops.runtime.backend import Call, Copy, Region, Replay
+from ggmlops.runtime.backend import Call, Copy, Region
 from ggmlops.runtime.task import Operand, Task
 
 _LOOK_BACK = 4  # waves that a launch may move ahead of
@@ -27,7 +27,8 @@ class Touch(NamedTuple):
 
 
 class Work(NamedTuple):
-    launch: Replay
+    task: Task | None  # None for a copy
+    step: Call | Copy
     touches: Sequence[Touch]
 
     def clashes(self, other: "Work") -> bool:
@@ -50,7 +51,7 @@ def copy_touches(copy: Copy) -> list[Touch]:
     return [Touch.of(copy.dst, copy.nbytes, True), Touch.of(copy.src, copy.nbytes, False)]
 
 
-def in_waves(works: Sequence[Work]) -> list[list[Replay]]:
+def in_waves(works: Sequence[Work]) -> list[list[Work]]:
     """Each launch goes into the earliest wave after those that it must follow."""
     waves: list[list[Work]] = []
     for work in works:
@@ -62,4 +63,4 @@ def in_waves(works: Sequence[Work]) -> list[list[Replay]]:
         if chosen == len(waves):
             waves.append([])
         waves[chosen].append(work)
-    return [[work.launch for work in wave] for wave in waves]
+    return waves

@@ -8,7 +8,7 @@ from ..core.errors import DeviceError, GraphError, size_text
 from ..core.tensor import Tensor
 from ..runtime.backend import Call, Copy, Device, Region, Replay, Target
 from ..runtime.mapped_files import MappedFile
-from ..runtime.store import Store
+from ..runtime.store import Store, Writes
 from ..runtime.task import DST, SCRATCH
 from ..runtime.threads import in_turn
 from .arena import Block
@@ -158,11 +158,10 @@ class Executable:
         return replays
 
     def _marks(self, steps: Sequence[Step]) -> list[Replay]:
-        """They come before the steps, so that a run may be cut short anywhere."""
+        """For steps on one device. They come before the steps, so that a run may be cut short anywhere."""
         blocks = {block: None for step in steps if isinstance(step, Run) for block in step.written}
-        return [
-            partial(x.stored.store.will_write, self.device(x)) for x in blocks if x.stored and x.stored.store
-        ]
+        stores = [block.stored.store for block in blocks if block.stored and block.stored.store]
+        return [Writes(stores, self.device(next(iter(blocks))))] if stores else []
 
     def _resolve(self, step: Step) -> Call | Copy:
         if isinstance(step, Move):

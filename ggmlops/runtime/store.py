@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..core.arrays import host_memory
@@ -24,6 +24,7 @@ class Store:
 
     # Counts the changes that can outdate a copy, so that a replay checks one number and not every weight.
     changes: ClassVar[int] = 0
+    copies: ClassVar[int] = 0  # counts those that were brought up to date, likewise
     lock: ClassVar[Lock] = Lock()
 
     def __init__(self, data: Array) -> None:
@@ -62,7 +63,7 @@ class Store:
                 if not device.uses_host_memory:
                     device.write(self.buffer(device), 0, data)
                     self._check_file()
-                    self._current.add(device)
+                    self._add(device)
 
     def will_write(self, device: Device) -> None:
         """Make the device's copy the only current one. It is then the value, however far the writing gets."""
@@ -104,7 +105,7 @@ class Store:
             if None not in self._current:
                 holder = next(device for device in self._current if device)
                 self._overwrite(holder.read(self._buffers[holder], 0, self._host.size))
-                self._current.add(None)
+                self._add(None)
             return self._host
 
     def _check_file(self) -> None:
@@ -128,6 +129,10 @@ class Store:
             self._host = memory
             self.file = None
 
+    def _add(self, home: Device | None) -> None:
+        Store.copies += 1
+        self._current.add(home)
+
     def _leave_only(self, home: Device | None) -> None:
         with self.lock:
             if self._current != {home}:
@@ -135,6 +140,21 @@ class Store:
                 self._current = {home}
             if home is not None:
                 self.file = None
+
+
+class Writes:
+    """`will_write` for several stores, which is skipped while no store has changed."""
+
+    def __init__(self, stores: Sequence[Store], device: Device) -> None:
+        self._stores = stores
+        self._device = device
+        self._seen: tuple[int, int] | None = None
+
+    def __call__(self) -> None:
+        if self._seen != (Store.changes, Store.copies):
+            for store in self._stores:
+                store.will_write(self._device)
+            self._seen = Store.changes, Store.copies
 
 
 def _copy_of(data: Array) -> Array:

@@ -22,6 +22,8 @@ INSTRUCTIONS = """
 #define __popc __builtin_popcount
 #define __ldg(place) (*(place))
 #define pinned(value) (value)
+#define in_register(value) (value)
+#define and_or(word, kept, set) ((word) & (kept) | (set))
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 struct uint2 { u32 x, y; };
 u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
@@ -39,7 +41,8 @@ float from_f16(u32 bits) { return __uint_as_float(bits >> 15 << 31 | (bits & 0x7
 ENTRY = """
 extern "C" void decode_{0}(float* values, int count, const u8* memory, int at, const u32* codebook) {{
     for (int k = 0; k < count; k++)
-        values[k] = element<{0}>(group_in_row<{0}, 16>(memory, at, codebook, k / 32, k / 16 % 2), k % 16);
+        values[k] = element<{0}>(
+            group_in_row<{0}, 16>(memory, at, codebook, k / 64 * 2, k / 32 % 2, k / 16 % 2), k % 16);
 }}"""
 
 
@@ -65,6 +68,4 @@ def test_each_format_decodes_as_the_reference(formats, type):
     want = decode(blocks, type)
     got = np.empty_like(want)
     getattr(formats, f"decode_{type}")(got.ctypes, got.size, memory[start:].ctypes, at, levels.ctypes)
-    np.testing.assert_allclose(
-        got, want, rtol=0, atol=2**-22
-    )  # of values up to 1, by another order of rounding
+    np.testing.assert_allclose(got, want, rtol=0, atol=2**-22)  # values up to 1, rounded in another order

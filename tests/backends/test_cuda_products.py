@@ -75,6 +75,18 @@ def gated(type, k, m, n):
     return gg.swiglu_split(*(gg.mul_mat(weights(type, k, m, seed=seed), x) for seed in (2, 3))) + noise(m)
 
 
+@pytest.mark.parametrize(("k", "m", "columns"), [(256, 150_001, 13), (4096, 9001, 16), (4352, 9001, 8)])
+def test_more_tiles_than_a_block_holds_the_sums_of(gpu, k, m, columns):
+    assert_right(gpu, gated("q4_0", k, m, columns))
+
+
+@pytest.mark.parametrize("columns", [1, 6])
+def test_products_of_other_types_and_heights_side_by_side(gpu, columns):
+    x = noise(1024, columns)
+    kinds = [("q4_K", 9000), ("q6_K", 30), ("iq3_s", 500)]
+    assert_right(gpu, *(gg.mul_mat(weights(type, 1024, m), x) + noise(m) for type, m in kinds))
+
+
 @pytest.mark.parametrize(("columns", "launches"), [(1, 1), (3, 1), (20, 3)])
 def test_a_gate_and_its_value_share_a_launch_for_few_columns(cuda, columns, launches):
     node = gated("q5_K", 512, 21, columns)
@@ -132,12 +144,12 @@ def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
             gg.mul_mat(gg.new_tensor(type, [4096, 4096]), gg.new_tensor("f32", [4096, columns]))
         )
 
-    (few,), (pack, many) = tasks("q8_0", 8), tasks("q8_0", 512)
+    (few,), (pack, many) = tasks("q8_0", 16), tasks("q8_0", 512)
     programs = [
-        *(mmvq.program(*tasks(type, 1), target, 16) for type in types),
-        mmvq.program(replace(few, second_a=few.a.operand), target, 2),
+        *(mmvq.program(tasks(type, 1), [16], target)[0] for type in types),
+        mmvq.program([replace(few, second_a=few.a.operand), *tasks("q6_K", 16)], [2, 16], target)[0],
         mmq.program(many, target, 2),
-        mmq.program(tasks("q4_K", 16)[1], target, 16),
+        mmq.program(tasks("q4_K", 32)[1], target, 16),
         mmq.pack_program(pack),
     ]
     for program in programs:

@@ -1,10 +1,14 @@
 """Loads, stores and conversions for Triton kernels."""
 
+import os
+
 import triton.language as tl
 
 from ggmlops.core.integers import ceil_div
 
 from ..compiler import jit
+
+FEW_PROGRAMS = tl.constexpr(int(os.environ.get("FEW", 128)))
 
 
 @jit
@@ -103,17 +107,26 @@ def revealed(counts: tl.tuple) -> tl.tuple:
 
 
 @jit
+def _let_next_start_early() -> None:
+    """Only a small launch does: behind a large one, the waiting kernels would crowd out the working one."""
+    if tl.num_programs(0) <= FEW_PROGRAMS:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@jit
 def wait_for_turn(OVERLAPS: tl.constexpr) -> None:
     """A kernel that overlaps starts while the one before it runs, and must touch no memory until this."""
     if OVERLAPS:
+        _let_next_start_early()
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()  # any sooner, and waiting kernels crowd out the working one
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @jit
 def wait_when_ready(OVERLAPS: tl.constexpr, ready: tl.tensor) -> None:
     """`wait_for_turn`, with `ready` worked out first. The assembler moves a plain wait to the top."""
     if OVERLAPS:
+        _let_next_start_early()
         tl.inline_asm_elementwise(
             "{.reg .pred p; setp.ne.b32 p, $1, 0; @p griddepcontrol.wait; @!p griddepcontrol.wait;} // $0",
             "=r,r",

@@ -3,10 +3,15 @@
 // Two groups are a span. Offsets are in bytes.
 
 struct Group {
-    u32 pairs[8];  // of f16, each 1024 + code
+    u32 pairs[8];  // of f16, each a base + code. Of every four elements, a pair has the even ones or the odd.
     float scale;
     float offset;
+    int shift = 0;  // of the codes in their f16
 };
+
+// The power of two in whose f16 that bit counts 1.
+__device__ constexpr u32 base_bits(int shift) { return 25 - shift << 10; }
+__device__ constexpr u32 twice(u32 half) { return half * 0x10001; }
 
 template <int BYTES_, int ELEMENTS, int ZERO_, int OVER = 1> struct Format {
     static constexpr int BYTES = BYTES_, SPANS = ELEMENTS / 32, ZERO = ZERO_;
@@ -31,19 +36,21 @@ template <int MULTIPLE> struct Block {
     __device__ u32 pair(int offset) const { return *(const u16*)(memory + at + offset); }
     __device__ float f16(int offset) const { return from_f16(pair(offset)); }
 
-    // Of the runs of N words that follow START, the one with this index, in the widest loads that it allows.
-    template <int N, int START> __device__ Words<N> words(int index) const {
+    // Of the runs of N words that follow START, the one with this index, in the widest loads that it allows. Each
+    // is shifted down by up to 7 bits, with anything in their place.
+    template <int N, int START> __device__ Words<N> words(int index, int shift = 0) const {
         constexpr int WIDTH = common_power_of_two(MULTIPLE | START, 4 * N);
         Words<N> run;
         if constexpr (WIDTH >= 4) {
             struct alignas(WIDTH) Aligned { Words<N> run; };
             run = ((const Aligned*)(memory + at + START))[index].run;
+            for (int k = 0; k < N; k++) run.w[k] >>= shift;
         } else {
             int skewed = at + START % 4;
             const u32* whole = (const u32*)(memory + (skewed & ~3)) + START / 4 + N * index;
             u32 last = skewed & 3 ? whole[N] : 0;  // never a word that the run has no byte of
             for (int k = 0; k < N; k++)
-                run.w[k] = __funnelshift_r(whole[k], k + 1 < N ? whole[k + 1] : last, 8 * skewed);
+                run.w[k] = __funnelshift_r(whole[k], k + 1 < N ? whole[k + 1] : last, 8 * skewed + shift);
         }
         return run;
     }
@@ -55,22 +62,36 @@ constexpr u32 ONES = 0x01010101;
 // The same field of each byte.
 template <int BITS> __device__ u32 fields(u32 word, int start) { return word >> start & ((1 << BITS) - 1) * ONES; }
 
+// The bits that `mask` has in each byte come from `other`.
+__device__ inline u32 with_fields(u32 word, u32 other, u32 mask) { return word & ~(mask * ONES) | other & mask * ONES; }
+
 // The lowest four bits, one to a byte.
 __device__ inline u32 spread(u32 bits) { return (bits & 15) * 0x00204081 & ONES; }
 
-// Two bytes of a word, as f16 that are 1024 more.
-__device__ inline u32 raised(u32 codes, int first, int second) { return permute(codes, 0x64, 0x4040 + first + 256 * second); }
+// Two bytes of a word, as f16 with a base of 1024.
+__device__ inline u32 raised(u32 codes, int first, int second) {
+    return permute(codes, in_register(0x64), 0x4040 + first + 256 * second);
+}
 
 template <class Codes> __device__ Group group_of(float scale, float offset, Codes codes) {
     Group group{{}, scale, offset};
-    for (int k = 0; k < 8; k++) group.pairs[k] = raised(codes(k / 2), k % 2 * 2, k % 2 * 2 + 1);
+    for (int k = 0; k < 8; k++) group.pairs[k] = raised(codes(k / 2), k % 2, k % 2 + 2);
+    return group;
+}
+
+// Codes that are the same field of each byte need not move, if the compiler knows where it starts.
+template <int BITS> __device__ Group group_of_fields(float scale, float offset, Words<4> words, int start) {
+    Group group{{}, scale, offset, start};
+    for (int k = 0; k < 8; k++)
+        group.pairs[k] = and_or(words[k / 2] >> k % 2 * 8, twice((1 << BITS) - 1 << start), in_register(twice(base_bits(start))));
     return group;
 }
 
 // An offset of -0 adds nothing, even to -0, so the compiler drops it.
 template <class Codes> __device__ Group group_of(float scale, Codes codes) { return group_of(scale, -0.0f, codes); }
 
-#define DECODER template <int MULTIPLE> __device__ static Group decode(Block<MULTIPLE> x, int group, int span, int half)
+// A span's number is `even + odd`. Given apart, they show the compiler which loads two spans share.
+#define DECODER template <int MULTIPLE> __device__ static Group decode(Block<MULTIPLE> x, int group, int span, int half, int even, int odd)
 #define WORDS(N, START) x.template words<N, START>
 #define WORD(START) x.template word<START>
 
@@ -78,9 +99,10 @@ template <bool HAS_OFFSET, bool HAS_FIFTH_BIT>
 struct Legacy : Format<18 + 2 * HAS_OFFSET + 4 * HAS_FIFTH_BIT, 32, HAS_OFFSET ? 0 : 8 << HAS_FIFTH_BIT> {
     DECODER {
         auto low = WORDS(4, 2 + 2 * HAS_OFFSET + 4 * HAS_FIFTH_BIT)(0);
-        u32 high = HAS_FIFTH_BIT ? x.pair(2 + 2 * HAS_OFFSET + 2 * half) : 0;
-        return group_of(x.f16(0), HAS_OFFSET ? x.f16(2) : -0.0f,
-                        [&](int k) { return fields<4>(low[k], 4 * half) | spread(high >> 4 * k) << 4; });
+        float offset = HAS_OFFSET ? x.f16(2) : -0.0f;
+        if (!HAS_FIFTH_BIT) return group_of_fields<4>(x.f16(0), offset, low, 4 * half);
+        u32 high = x.pair(2 + 2 * HAS_OFFSET + 2 * half);
+        return group_of(x.f16(0), offset, [&](int k) { return fields<4>(low[k], 4 * half) | spread(high >> 4 * k) << 4; });
     }
 };
 using q4_0 = Legacy<false, false>;
@@ -112,11 +134,9 @@ struct q2_0 : Format<18, 64, 1> {
     }
 };
 
-// Four spans share 32 bytes, with two bits of each byte to a span.
-template <int START, int MULTIPLE> __device__ Words<4> pairs_of_bits(Block<MULTIPLE> x, int span, int half) {
-    Words<4> run = WORDS(4, START)(span / 4 * 2 + half);
-    for (int k = 0; k < 4; k++) run.w[k] = fields<2>(run[k], span % 4 * 2);
-    return run;
+// Four spans share 32 bytes, with two bits of each byte to a span. Here an even span's are the lowest.
+template <int START, int MULTIPLE> __device__ Words<4> pairs_of_bits(Block<MULTIPLE> x, int even, int half) {
+    return WORDS(4, START)(even / 4 * 2 + half, (even & 2) * 2);
 }
 
 // A format with an offset counts its codes from the middle one. What is then left of the offset is small, and loses
@@ -125,20 +145,21 @@ template <int ZERO> __device__ float centred(float scale, float minimum) { retur
 
 struct q2_K : Format<84, 256, 2> {
     DECODER {
-        auto codes = pairs_of_bits<16>(x, span, half);
-        u32 both = WORD(0)(group / 4) >> group % 4 * 8;
+        auto codes = pairs_of_bits<16>(x, even, half);
+        u32 both = WORD(0)(even / 2) >> (odd * 2 + half) * 8;
         float scale = x.f16(80) * (both & 15);
-        return group_of(scale, centred<2>(scale, x.f16(82) * (both >> 4 & 15)), [&](int k) { return codes[k]; });
+        return group_of_fields<2>(scale, centred<2>(scale, x.f16(82) * (both >> 4 & 15)), codes, odd * 2);
     }
 };
 
 struct q3_K : Format<110, 256, 4> {
     DECODER {
-        auto low = pairs_of_bits<32>(x, span, half);
-        auto high = WORDS(4, 0)(half);
-        u32 scales = fields<4>(WORD(96)(group / 4 % 2), group / 8 * 4) | fields<2>(WORD(104)(0), group / 4 * 2) << 4;
-        int scale = (scales >> group % 4 * 8 & 63) - 32;
-        return group_of(x.f16(108) * scale, [&](int k) { return low[k] | fields<1>(high[k], span) << 2; });
+        auto low = pairs_of_bits<32>(x, even, half);
+        auto high = WORDS(4, 0)(half, even);
+        u32 scales = fields<4>(WORD(96)(even / 2 % 2), even / 4 * 4) | fields<2>(WORD(104)(0), even / 2 * 2) << 4;
+        int scale = (scales >> (odd * 2 + half) * 8 & 63) - 32;
+        for (int k = 0; k < 4; k++) low.w[k] = with_fields(low[k], high[k] << 2 + odd, 4 << odd * 2);
+        return group_of_fields<3>(x.f16(108) * scale, -0.0f, low, odd * 2);
     }
 };
 
@@ -148,14 +169,16 @@ template <bool HAS_FIFTH_BIT> struct Q45_K : Format<144 + 32 * HAS_FIFTH_BIT, 25
         // The first four spans have a byte each. Its two spare bits go to one of the last four.
         auto six_bits = [&](int which) {
             u32 own = head[1 + which];
-            u32 four = span < 4 ? own : fields<4>(head[3], 4 * which) | own >> 2 & 0x30 * ONES;
+            u32 four = even < 4 ? own : fields<4>(head[3], 4 * which) | own >> 2 & 0x30 * ONES;
             return permute(four & 63 * ONES, 0, 0x4440 + span % 4);
         };
-        auto low = WORDS(4, 16 + 32 * HAS_FIFTH_BIT)((span & 6) + half);
-        auto high = HAS_FIFTH_BIT ? WORDS(4, 16)(half) : Words<4>{};
+        auto low = WORDS(4, 16 + 32 * HAS_FIFTH_BIT)(even + half);
         float scale = from_f16(head[0]) * six_bits(0);
-        return group_of(scale, centred<(8 << HAS_FIFTH_BIT)>(scale, from_f16(head[0] >> 16) * six_bits(1)),
-                        [&](int k) { return fields<4>(low[k], span % 2 * 4) | fields<1>(high[k], span) << 4; });
+        float offset = centred<(8 << HAS_FIFTH_BIT)>(scale, from_f16(head[0] >> 16) * six_bits(1));
+        if (!HAS_FIFTH_BIT) return group_of_fields<4>(scale, offset, low, odd * 4);
+        auto high = WORDS(4, 16)(half, even);
+        for (int k = 0; k < 4; k++) low.w[k] = with_fields(low[k] >> odd * 4, high[k] << 4 - odd, 16);
+        return group_of_fields<5>(scale, offset, low, 0);
     }
 };
 using q4_K = Q45_K<false>;
@@ -163,10 +186,10 @@ using q5_K = Q45_K<true>;
 
 struct q6_K : Format<210, 256, 32> {
     DECODER {
-        auto low = WORDS(4, 0)((span & 4) + span % 2 * 2 + half);
-        auto high = pairs_of_bits<128>(x, span, half);
-        return group_of(x.f16(208) * (signed char)x.byte(192 + group),
-                        [&](int k) { return fields<4>(low[k], (span & 2) * 2) + high[k] * 16; });
+        auto low = WORDS(4, 0)((even & 4) + odd * 2 + half, (even & 2) * 2);
+        auto high = pairs_of_bits<128>(x, even, half);
+        for (int k = 0; k < 4; k++) low.w[k] = with_fields(low[k], high[k] << 4 - odd * 2, 48);
+        return group_of_fields<6>(x.f16(208) * (signed char)x.byte(192 + group), -0.0f, low, 0);
     }
 };
 
@@ -186,18 +209,19 @@ struct tq1_0 : Format<54, 256, 1> {
 
 struct tq2_0 : Format<66, 256, 1> {
     DECODER {
-        auto codes = pairs_of_bits<0>(x, span, half);
-        return group_of(x.f16(64), [&](int k) { return codes[k]; });
+        return group_of_fields<2>(x.f16(64), -0.0f, pairs_of_bits<0>(x, even, half), odd * 2);
     }
 };
 
 // Sixteen levels, each raised by 128.
 template <u32 A, u32 B, u32 C, u32 D> struct Levels {
-    // The levels of the low nibbles of two bytes of a word, or of the high ones.
+    // The levels of the low nibbles of the even or the odd bytes of a word, or of the high ones.
     __device__ static u32 pair(u32 word, int which, int is_high) {
+        word = permute(word, 0, 0x3120);
         u32 within = pinned(word & 0x77777777) >> 16 * which;
         u32 choice = pinned(word >> 1 & 0x44444444 | 0x32103210) >> 16 * which;
-        return raised(permute(permute(A, B, within), permute(C, D, within), choice), is_high, is_high + 2);
+        u32 both = permute(permute(in_register(A), B, within), permute(in_register(C), D, within), choice);
+        return raised(both, is_high, is_high + 2);
     }
 
     __device__ static Group group(float scale, Words<4> codes, int half) {
@@ -258,11 +282,11 @@ __device__ inline u32 with_signs(u32 levels, u32 signs) {
 // An eighth sign makes the number of negative ones even.
 __device__ inline u32 even_signs(u32 seven) { return seven & 127 | __popc(seven & 127) << 7; }
 
-__device__ inline float odd(u32 scale) { return 2 * scale + 1; }
+__device__ inline float twice_plus_one(u32 scale) { return 2 * scale + 1; }
 
 // A word has seven signs for each eight elements of the span, and then its scale.
 template <class Entries> __device__ Group scaled_by_word(float d, u32 word, int half, Entries levels) {
-    return group_of(d * odd(word >> 28), [&](int k) {
+    return group_of(d * twice_plus_one(word >> 28), [&](int k) {
         return with_signs(levels(k), even_signs(word >> 14 * half + k / 2 * 7) >> k % 2 * 4);
     });
 }
@@ -285,7 +309,7 @@ struct iq3_xxs : Format<98, 256, 128, 4> {
 
 struct iq2_xs : Format<74, 256, 128, 8> {
     DECODER {
-        return group_of(x.f16(0) * odd(x.byte(66 + span) >> 4 * half & 15), [&](int k) {
+        return group_of(x.f16(0) * twice_plus_one(x.byte(66 + span) >> 4 * half & 15), [&](int k) {
             u32 code = x.pair(2 + 4 * group + k / 2 * 2);
             return with_signs(half_of_entry(x, code & 511, k % 2), even_signs(code >> 9) >> k % 2 * 4);
         });
@@ -295,7 +319,7 @@ struct iq2_xs : Format<74, 256, 128, 8> {
 struct iq2_s : Format<82, 256, 128, 8> {
     DECODER {
         u32 high = x.byte(66 + span) >> 4 * half;
-        return group_of(x.f16(0) * odd(x.byte(74 + span) >> 4 * half & 15), [&](int k) {
+        return group_of(x.f16(0) * twice_plus_one(x.byte(74 + span) >> 4 * half & 15), [&](int k) {
             u32 entry = x.pair(2 + 2 * group) >> k / 2 * 8 & 255 | (high >> k / 2 * 2 & 3) << 8;
             return with_signs(half_of_entry(x, entry, k % 2), x.pair(34 + 2 * group) >> 4 * k);
         });
@@ -306,7 +330,7 @@ struct iq3_s : Format<110, 256, 128> {
     DECODER {
         u32 entries = WORD(2)(group);
         u32 high = x.byte(66 + span) >> 4 * half;
-        return group_of(x.f16(0) * odd(x.byte(106 + span / 2) >> span % 2 * 4 & 15), [&](int k) {
+        return group_of(x.f16(0) * twice_plus_one(x.byte(106 + even / 2) >> odd * 4 & 15), [&](int k) {
             u32 entry = entries >> 8 * k & 255 | (high >> k & 1) << 8;
             return with_signs(__ldg(x.codebook + entry), x.pair(74 + 2 * group) >> 4 * k);
         });
@@ -321,7 +345,7 @@ __device__ inline u32 shifted(u32 levels, u32 is_lowered) {
 struct iq1_s : Format<50, 256, 9, 8> {
     DECODER {
         u32 high = x.pair(34 + 2 * span);
-        return group_of(x.f16(0) * odd(high >> 12 & 7), [&](int k) {
+        return group_of(x.f16(0) * twice_plus_one(high >> 12 & 7), [&](int k) {
             u32 entry = x.pair(2 + 2 * group) >> k / 2 * 8 & 255 | (high >> 6 * half + k / 2 * 3 & 7) << 8;
             return shifted(half_of_entry(x, entry, k % 2), high >> 15);
         });
@@ -333,7 +357,7 @@ struct iq1_m : Format<56, 256, 9, 8> {
     DECODER {
         auto scales = WORDS(2, 48)(0);
         u32 quarters = scales[0] >> 12 & 0x000F000F | scales[1] >> 4 & 0x0F000F00;
-        float scale = odd(x.pair(48 + (span & 6)) >> span % 2 * 6 + 3 * half & 7);
+        float scale = twice_plus_one(x.pair(48 + even) >> odd * 6 + 3 * half & 7);
         return group_of(from_f16(quarters | quarters >> 12) * scale, [&](int k) {
             u32 high = x.byte(32 + group) >> k / 2 * 4;
             u32 entry = x.pair(2 * group) >> k / 2 * 8 & 255 | (high & 7) << 8;
@@ -344,12 +368,15 @@ struct iq1_m : Format<56, 256, 9, 8> {
 
 // A half of a span of a row that starts `at` bytes into `memory`, a multiple of MULTIPLE.
 template <class Type, int MULTIPLE>
-__device__ Group group_in_row(const u8* memory, int at, const u32* codebook, u32 span, int half) {
-    Block<common_power_of_two(MULTIPLE, Type::BYTES)> block{memory, at + (int)(span / Type::SPANS) * Type::BYTES, codebook};
-    return Type::decode(block, span % Type::SPANS * 2 + half, span % Type::SPANS, half);
+__device__ Group group_in_row(const u8* memory, int at, const u32* codebook, u32 even, int odd, int half) {
+    int number = Type::SPANS > 1 ? even / Type::SPANS : even + odd;
+    Block<common_power_of_two(MULTIPLE, Type::BYTES)> block{memory, at + number * Type::BYTES, codebook};
+    even %= Type::SPANS;
+    odd %= Type::SPANS;
+    return Type::decode(block, 2 * (even + odd) + half, even + odd, half, even, odd);
 }
 
 template <class Type> __device__ float element(const Group& group, int k) {
-    int code = group.pairs[k / 2] >> k % 2 * 16 & 255;
+    int code = (group.pairs[k / 4 * 2 + k % 2] >> (k & 2) * 8 & 1023) >> group.shift;
     return fmaf(code - Type::ZERO, group.scale, group.offset) * Type::UNIT;
 }

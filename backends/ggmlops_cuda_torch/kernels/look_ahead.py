@@ -1,54 +1,64 @@
 """What a quantised product can start on before its turn, given all the launches of its replay."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call, Copy
-from ggmlops.runtime.task import Task
 
 from ..lowering import BlockProduct
-from ..waves import stored
-from .weights import address
+from ..waves import Work, stored
+from .weights import MOST_AHEAD, address
 
-AHEAD_BYTES = 16 * 2**20  # of the L2 cache, for weights that are not yet due
-_MOST_RANGES = 4
+IDLE_BYTES = 6 * 2**20  # that memory could deliver while one small launch runs
+_MOST_BYTES = 24 * 2**20  # that the L2 cache keeps until they are due
 
 
-def look_ahead(launches: Sequence[tuple[Task, Call]], copies: Sequence[Copy]) -> list[Task]:
-    """The tasks, with `is_constant` and `ahead` set.
+def look_ahead(waves: Sequence[Sequence[Work]]) -> list[list[Work]]:
+    """The same, with the products' `is_constant` and `ahead` set.
 
-    Weights that nothing writes can be read while the launch before still runs. And as a product ends, it
-    fetches those that follow into the L2 cache.
+    Weights that nothing writes can be read while the launches before still run. A product whose own weights
+    would not keep memory busy for that long also fetches the first of the next product's into the L2 cache.
     """
-    written = {id(copy.dst.buffer) for copy in copies}
-    written |= {id(each.region(call).buffer) for task, call in launches for each in stored(task)}
-    tasks = [task for task, _ in launches]
-    stream: list[tuple[int, int, int]] = []  # a launch, and the address and the bytes of its weights
-    for index, (task, call) in enumerate(launches):
-        if isinstance(task, BlockProduct) and not task.routes:
-            matrices = [each for each in (task.a.operand, task.second_a) if each]
-            if not any(id(each.region(call).buffer) in written for each in matrices):
-                tasks[index] = replace(task, is_constant=True)
-                stream += [
-                    (index, address(each, call), each.size * TYPES[each.type].size) for each in matrices
-                ]
+    written = {id(buffer) for wave in waves for work in wave for buffer in _written(work)}
+    marked = [[_marked(work, written) for work in wave] for wave in waves]
+    reading = [(turn, found) for turn, wave in enumerate(marked) if (found := _constant_weights(wave))]
+    before = -1
+    for (turn, own), (_, later) in pairwise(reading):
+        spare = min(IDLE_BYTES * (turn - before) - sum(nbytes for _, nbytes in own), _MOST_BYTES)
+        before = turn
+        later = later[:MOST_AHEAD]
+        share = min(spare / sum(nbytes for _, nbytes in later), 1)
+        ahead = [(start + 15 & ~15, int(share * nbytes) - 16 & ~15) for start, nbytes in later]
+        place = next(k for k, work in enumerate(marked[turn]) if _constant_weights([work]))
+        task = marked[turn][place].task
+        assert isinstance(task, BlockProduct)
+        task = replace(task, ahead=tuple(each for each in ahead if each[1] > 0))
+        marked[turn][place] = marked[turn][place]._replace(task=task)
+    return marked
 
-    position = fetched = 0  # in bytes of the stream
-    for place, (index, _, nbytes) in enumerate(stream):
-        position += nbytes
-        if stream[place + 1 : place + 2] and stream[place + 1][0] == index:
-            continue
-        ranges = []
-        start = position
-        for _, first, size in stream[place + 1 : place + 1 + _MOST_RANGES]:
-            low = max(fetched - start, 0)
-            high = min(position + AHEAD_BYTES - start, size)
-            if high - low >= 32:
-                ranges.append((first + low + 15 & ~15, high - low - 16 & ~15))
-                fetched = start + high
-            start += size
-        product = tasks[index]
-        assert isinstance(product, BlockProduct)
-        tasks[index] = replace(product, ahead=tuple(ranges))
-    return tasks
+
+def _written(work: Work) -> Iterator[object]:
+    if isinstance(work.step, Copy):
+        yield work.step.dst.buffer
+    elif work.task:
+        yield from (operand.region(work.step).buffer for operand in stored(work.task))
+
+
+def _marked(work: Work, written: set[int]) -> Work:
+    task, call = work.task, work.step
+    if not isinstance(task, BlockProduct) or not isinstance(call, Call) or task.routes:
+        return work
+    is_constant = not any(id(each.region(call).buffer) in written for each in task.weights)
+    return work._replace(task=replace(task, is_constant=is_constant))
+
+
+def _constant_weights(wave: Sequence[Work]) -> list[tuple[int, int]]:
+    """The address and the bytes of each matrix."""
+    return [
+        (address(each, call), each.size * TYPES[each.type].size)
+        for task, call, _ in wave
+        if isinstance(task, BlockProduct) and isinstance(call, Call) and task.is_constant
+        for each in task.weights
+    ]

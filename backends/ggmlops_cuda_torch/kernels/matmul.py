@@ -17,7 +17,7 @@ from ggmlops.runtime.backend import Call
 from ggmlops.runtime.task import Operand
 
 from ..compiler import KernelLaunch, dot_options, index_type, jit, typed
-from ..lowering import MMVQ_COLUMNS
+from ..lowering import BlockProduct
 from . import map, map_tiles
 from .access import converted, hidden, prefetch_rows, revealed, wait_for_turn
 from .routes import arguments, follow
@@ -48,7 +48,7 @@ def choose_tile(task: MatMul) -> Tile:
     m, n, *batch = task.dst.sizes
     is_narrow = _precision(task) in ("f16", "bf16")
     if task.a.block > 1:
-        return Tile(32, 1 if n <= MMVQ_COLUMNS else 64, 128, stages=1)
+        return Tile(32, 64 if isinstance(task, BlockProduct) and task.pack else 1, 128, stages=1)
     if n == 1:
         if task.a.strides[0] != 1:
             return Tile(64, 1, 32, stages=1)

@@ -2,8 +2,8 @@
 //
 // A block does 16 rows for each of its WARPS warps, by COLUMNS columns. A step is 64 terms: each warp decodes
 // its weights into registers, while the tensor cores still work on the step before. The columns' terms pass
-// through STAGES buffers in shared memory, STEPS steps to each. A cluster of SPLITS blocks shares out the chunks of a tile, and
-// then its columns for the epilogue.
+// through STAGES buffers in shared memory, STEPS steps to each. A cluster of SPLITS blocks shares out the chunks
+// of a tile, and then its columns for the epilogue.
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int ROWS = 16 * WARPS;
@@ -104,7 +104,7 @@ template <int COUNT, class Element> __device__ inline void in_one_go(Element ele
     store();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void kernel(Product p, Operands operands) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(Product p, Operands operands) {
     extern __shared__ __align__(1024) u8 shared[];
     int lane = threadIdx.x % 32;
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that the lanes agree
@@ -169,7 +169,6 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void kernel(Product p, 
             if (step % STEPS == 0 && turn) terms.release(turn - 1);
         }
     } while (++chunk < count);
-    if (threadIdx.x == THREADS - 1) fetch_ahead(p);
 #if HAS_WGMMA
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
@@ -184,7 +183,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void kernel(Product p, 
         laid_out[(i / 4 * 8 + lane % 4 * 2 + i % 2) * SUMS_PITCH + 16 * warp + i / 2 % 2 * 8 + lane / 4] = sums[i];
     sync_cluster<SPLITS>();
     constexpr int SHARE = COLUMNS / SPLITS;
-    constexpr int AT_ONCE = SHARE < 2 * MOST_AT_ONCE ? SHARE / 2 : MOST_AT_ONCE;
+    constexpr int AT_ONCE = SHARE < 32 ? SHARE / 2 : 16;
     int row = top + threadIdx.x % ROWS;
     int stop = row < p.m ? min(SHARE * (int)(split + 1), columns) : 0;
 #pragma unroll 1

@@ -21,8 +21,6 @@ class Tile(NamedTuple):
     stages: int
     chunks_ahead: int = 1  # of weights
     splits: int = 1
-    blocks: int = 1  # that a multiprocessor must have the registers for
-    at_once: int = 16
 
 
 def _shared_bytes(tile: Tile, tile_bytes: int) -> int:
@@ -77,16 +75,19 @@ def program(task: BlockProduct, gpu: Gpu, align: int) -> Program:
         "WARPS": tile.warps,
         "COLUMNS": tile.columns,
         "STEPS": tile.steps,
-        "MOST_AT_ONCE": tile.at_once,
         "STAGES": tile.stages,
         "CHUNKS_AHEAD": tile.chunks_ahead,
         "SPLITS": tile.splits,
-        "BLOCKS": tile.blocks,
-        "HAS_WGMMA": gpu.has_wgmma,
         "SHARED_BYTES": shared_bytes,
     }
-    source = weights.source(task, align, constants, _wgmma(tile.columns) * gpu.has_wgmma, text_of("mmq.cu"))
+    parts = weights.source(task, align, constants), _wgmma(tile.columns) * gpu.has_wgmma, text_of("mmq.cu")
+    source = source_of({"HAS_WGMMA": gpu.has_wgmma}, *map(text_of, weights.HEADERS), *parts)
     return Program(source, _tiles(task, tile) * tile.splits, 32 * tile.warps, shared_bytes, tile.splits)
+
+
+def launch(task: BlockProduct, call: Call, gpu: Gpu) -> Replay:
+    whole = program(task, gpu, weights.alignment(task, call))
+    return nvrtc.Launch(whole, weights.arguments(task, call), weights.memory(task, call))
 
 
 class _Columns(ctypes.Structure):

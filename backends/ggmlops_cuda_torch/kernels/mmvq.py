@@ -1,54 +1,124 @@
-"""The shape of a launch of mmvq.cu."""
+"""A launch of mmvq.cu. Products of one width and one depth can share it, each with blocks of its own."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggmlops.core.integers import ceil_div
+from ggmlops.runtime.backend import Call
 
-from ..lowering import CHUNK, BlockProduct
-from . import weights
+from ..lowering import CHUNK, MMVQ_WARPS, BlockProduct
+from . import nvrtc, weights
 from .map_tiles import power_of_two
-from .nvrtc import Gpu, Program, text_of
+from .nvrtc import Gpu, Program, source_of, text_of
+
+_MOST_STAGES = 3
+_RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
 
 
-class Tile(NamedTuple):
-    warps: int
-    tiles: int  # of 16 rows
+class Shape(NamedTuple):
+    """Of one product's share of a launch."""
+
     stages: int
-    blocks: int = 1  # that a multiprocessor must have the registers for
+    held: int  # tiles whose sums wait in shared memory
+    blocks: int  # for each of its matrices
+    shared_bytes: int
 
 
-def _shared_bytes(tile: Tile, tile_bytes: int, columns: int) -> int:
-    return tile.warps * (tile.stages * tile.tiles * tile_bytes + columns * (2 * CHUNK + 64))
+def _bands(task: BlockProduct) -> int:
+    return ceil_div(task.dst.sizes[0], 16)
 
 
-def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int, columns: int) -> Tile:
-    """Where there are rows enough, a warp takes more of them and more chunks, which spreads its set-up."""
-    m, _, *matrices = task.dst.sizes
-    bands = ceil_div(m, 16) * math.prod(matrices) / gpu.multiprocessors
-    tiles = 2 if task.second_a or (columns > 2 and bands > 1.5) else 1
-    warps = min(ceil_div(task.a.sizes[0], CHUNK), 4 if bands > 4 else 8)
-    tile = Tile(warps, tiles, 2, 3 if (warps, tiles, columns) == (8, 1, 1) and task.a.sizes[0] <= 4096 else 1)
-    while _shared_bytes(tile, tile_bytes, columns) > gpu.shared_bytes:
-        tile = tile._replace(warps=tile.warps // 2)
-    return tile
+def _matrices(task: BlockProduct) -> int:
+    return math.prod(task.dst.sizes[2:])
 
 
-def program(task: BlockProduct, gpu: Gpu, align: int) -> Program:
-    m, n, *matrices = task.dst.sizes
-    columns = power_of_two(n, 1)
-    tile_bytes = weights.tile_bytes(task, align)
-    tile = choose_tile(task, gpu, tile_bytes, columns)
-    shared_bytes = _shared_bytes(tile, tile_bytes, columns)
+def _warp_bytes(task: BlockProduct, align: int, stages: int, held: int) -> int:
+    """WARP_BYTES, which the kernel asserts."""
+    columns = power_of_two(task.dst.sizes[1], 1)
+    return stages * weights.tile_bytes(task, align) + min(columns, 4) * (2 * CHUNK + 64) + held * 64 * columns
+
+
+def _bands_per_block(tasks: Sequence[BlockProduct], places: int) -> int:
+    """The fewest with which all blocks run at once. Each then prepares the activations only once."""
+    bands = ceil_div(sum(_bands(task) * _matrices(task) for task in tasks), places)
+    most = max(map(_bands, tasks))
+    while bands < most and sum(ceil_div(_bands(task), bands) * _matrices(task) for task in tasks) > places:
+        bands += 1
+    return min(bands, most)
+
+
+def _shape(task: BlockProduct, align: int, warps: int, bands: int, room: int) -> Shape:
+    """The deepest pipeline, and then the most sums, that fit `room` bytes. The fewest may not."""
+    pair = 2 if task.second_a else 1
+    chunks = ceil_div(task.a.sizes[0], CHUNK * warps)
+    wanted = min(power_of_two(bands, 1), 8)  # bands held; rounded, so that few sizes need their own kernel
+    choices = [
+        (stages, pair * held)
+        for held in (wanted, *(fewer for fewer in (4, 2, 1) if fewer < wanted))
+        for stages in range(min(_MOST_STAGES, max(pair * bands * chunks, 2)), 1, -1)
+    ]
+    fitting = (each for each in choices if warps * _warp_bytes(task, align, *each) <= room)
+    stages, held = next(fitting, (1, pair))
+    blocks = ceil_div(_bands(task), bands if chunks == 1 else min(bands, held // pair))
+    return Shape(stages, held, blocks, warps * _warp_bytes(task, align, stages, held))
+
+
+def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> tuple[Program, list[Shape]]:
+    chunks = ceil_div(tasks[0].a.sizes[0], CHUNK)
+    least = max(_warp_bytes(task, align, 1, 2) for task, align in zip(tasks, aligns, strict=True))
+    warps = min(chunks, MMVQ_WARPS, gpu.shared_bytes // least)
+    resident = MMVQ_WARPS // warps  # blocks on a multiprocessor
+    room = (gpu.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+    bands = _bands_per_block(tasks, resident * gpu.multiprocessors)
+    shapes = [_shape(task, align, warps, bands, room) for task, align in zip(tasks, aligns, strict=True)]
+    parts = []
+    for number, (task, align, shape) in enumerate(zip(tasks, aligns, shapes, strict=True)):
+        constants = {
+            "STAGES": shape.stages,
+            "HELD": shape.held,
+            "IS_PAIRED": task.second_a is not None,
+            "SHARED_BYTES": shape.shared_bytes,
+        }
+        own = weights.source(task, align, constants)
+        parts.append(f"namespace product{number} {{\n{own}\n{text_of('mmvq.cu')}}}")
     constants = {
-        "WARPS": tile.warps,
-        "TILES": tile.tiles,
-        "STAGES": tile.stages,
-        "BLOCKS": tile.blocks,
-        "COLUMNS": columns,
-        "IS_PAIRED": task.second_a is not None,
-        "SHARED_BYTES": shared_bytes,
+        "WARPS": warps,
+        "RESIDENT": resident,
+        "ONE_CHUNK": warps == chunks,
+        "COLUMNS": power_of_two(tasks[0].dst.sizes[1], 1),
     }
-    blocks = ceil_div(m, 16 if task.second_a else 16 * tile.tiles) * math.prod(matrices)
-    source = weights.source(task, align, constants, text_of("mmvq.cu"))
-    return Program(source, blocks, 32 * tile.warps, shared_bytes)
+    source = source_of(constants, *map(text_of, weights.HEADERS), *parts, _entry(len(tasks)))
+    blocks = sum(shape.blocks * _matrices(task) for task, shape in zip(tasks, shapes, strict=True))
+    return Program(source, blocks, 32 * warps, max(shape.shared_bytes for shape in shapes)), shapes
+
+
+def _entry(count: int) -> str:
+    parameters = ", ".join(f"product{k}::Product p{k}, product{k}::Operands o{k}" for k in range(count))
+    lines = [
+        f'extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void kernel({parameters}) {{',
+        "    extern __shared__ __align__(16) u8 shared[];",
+        "    int block = blockIdx.x;",
+    ]
+    for k in range(count - 1):
+        lines.append(f"    if (block < p{k}.all_blocks) return product{k}::run(p{k}, o{k}, shared, block);")
+        lines.append(f"    block -= p{k}.all_blocks;")
+    last = count - 1
+    return "\n".join([*lines, f"    product{last}::run(p{last}, o{last}, shared, block);", "}"])
+
+
+def launch(products: Sequence[tuple[BlockProduct, Call]], gpu: Gpu) -> nvrtc.Launch:
+    tasks = [task for task, _ in products]
+    whole, shapes = program(tasks, [weights.alignment(*each) for each in products], gpu)
+    arguments = []
+    for (task, call), shape in zip(products, shapes, strict=True):
+        product, operands = weights.arguments(task, call)
+        product.blocks = shape.blocks
+        product.all_blocks = shape.blocks * _matrices(task)
+        product.bands, product.longer_blocks = divmod(_bands(task), shape.blocks)
+        for k, (start, nbytes) in enumerate(task.ahead):
+            product.ahead[k] = start
+            product.ahead_bytes[k] = nbytes
+            product.ahead_share[k] = 128 * ceil_div(nbytes, 128 * product.all_blocks)
+        arguments += [product, operands]
+    return nvrtc.Launch(whole, arguments, [buffer for each in products for buffer in weights.memory(*each)])

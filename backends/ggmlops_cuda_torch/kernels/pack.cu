@@ -17,7 +17,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void kernel(Columns p) {
     u32 column = blockIdx.x % p.n;
     const float* b = p.b + column * p.steps[0] + matrix % p.heads * p.steps[1] + matrix / p.heads * p.steps[2];
     int length = p.k + 255 & ~255;
-    // A slice, the 16 terms of one `mma`, is four neighbours from each quarter of a chunk: first two each, then the rest.
+    // A slice, the 16 terms of one `mma`, is four neighbours from each quarter of a chunk: the even ones, then the odd.
     auto load = [&](float4(&x)[4], int slice) {
 #pragma unroll
         for (int t = 0; t < 4; t++) {
@@ -42,10 +42,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void kernel(Columns p) {
     i64 columns = p.n + 7 & ~7;
     for (slice -= THREADS; slice >= 0; slice -= THREADS) {  // backwards, since the last is still at hand
         uint4* terms = (uint4*)p.packed + (((i64)matrix * (length / 64) + slice / 4) * columns + column) * 8;
-        terms[slice % 4 * 2 ^ column % 8] = {range.narrowed(x[0].x, x[0].y), range.narrowed(x[1].x, x[1].y),
-                                             range.narrowed(x[2].x, x[2].y), range.narrowed(x[3].x, x[3].y)};
-        terms[slice % 4 * 2 + 1 ^ column % 8] = {range.narrowed(x[0].z, x[0].w), range.narrowed(x[1].z, x[1].w),
-                                                 range.narrowed(x[2].z, x[2].w), range.narrowed(x[3].z, x[3].w)};
+        terms[slice % 4 * 2 ^ column % 8] = {range.narrowed(x[0].x, x[0].z), range.narrowed(x[1].x, x[1].z),
+                                             range.narrowed(x[2].x, x[2].z), range.narrowed(x[3].x, x[3].z)};
+        terms[slice % 4 * 2 + 1 ^ column % 8] = {range.narrowed(x[0].y, x[0].w), range.narrowed(x[1].y, x[1].w),
+                                                 range.narrowed(x[2].y, x[2].w), range.narrowed(x[3].y, x[3].w)};
         if (slice >= THREADS) load(x, slice - THREADS);
     }
 }

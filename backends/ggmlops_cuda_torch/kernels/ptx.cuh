@@ -53,6 +53,15 @@ __device__ inline u32 permute(u32 low, u32 high, u32 nibbles) {
     return picked;
 }
 
+// In one instruction. The compiler takes two if both masks are constants.
+__device__ inline u32 and_or(u32 word, u32 kept, u32 set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(kept), "r"(set));
+    return word;
+}
+
+// A constant that the assembler takes for a variable. It would otherwise load it again before each use.
+__device__ inline u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
 __device__ inline u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
     return __reduce_max_sync(~0u, value);

@@ -1,8 +1,9 @@
 // What mmvq and mmq share: how a warp brings 16 rows of blocks to the tensor cores.
 //
 // Rows go in chunks of 256 elements, which are copied to shared memory as ggml stores them. The order of a sum's
-// terms is free, so lane 4g + t decodes whole groups: elements 64t to 64t + 63 of rows g and g + 8.
-// The launcher defines Type; ALIGN, of the rows' starts; WHOLE_CHUNKS; IS_BATCHED and IS_ROUTED.
+// terms is free, so lane 4g + t decodes whole groups: elements 64t to 64t + 63 of rows g and g + 8,
+// with the middle two of every four exchanged.
+// The launcher defines Type; ALIGN, of the rows' starts; WHOLE_CHUNKS; IS_BATCHED, IS_ROUTED and IS_CONSTANT.
 
 // As `Product` in weights.py. The steps of `a` are in bytes, and those of `b` in floats.
 struct Product {
@@ -13,10 +14,12 @@ struct Product {
     const int* routes;
     const u8* packed;
     const float* restoring;
-    const u8* ahead[4];  // weights of later products, and how many bytes of each a block fetches into the L2 cache
-    int ahead_bytes[4], ahead_share[4];
+    const u8* ahead[3];  // weights of later products, and how many bytes of each a block fetches into the L2 cache
+    int ahead_bytes[3], ahead_share[3];
     i64 a_steps[2], b_steps[3], route_step;
     int k, m, n, row_bytes, heads, heads_per_a, images_per_a, first_matrix, matrices, packed_columns;
+    // For mmvq: the blocks of a matrix, and of all; the bands that each has, and how many have one more.
+    int blocks, all_blocks, bands, longer_blocks;
 };
 
 constexpr int CHUNK = 256;
@@ -69,7 +72,6 @@ struct Tile {
     const u8* memory;
     int skew, last_piece, row_bytes;
 
-    Tile() = default;
     __device__ Tile(const Product& p, const u8* a, int row) : row_bytes(p.row_bytes) {
         row = min(row, p.m - 1);
         a += (i64)row * row_bytes;
@@ -92,29 +94,30 @@ struct Tile {
     // This lane's group `quarter` of both its rows, as the `a` of four `mma`.
     __device__ void decode(u32 (&a)[16], const Product& p, const u8* staged, int chunk, int quarter) const {
         u32 g = threadIdx.x % 32 / 4;
-        u32 span = threadIdx.x % 4 * 2 + quarter / 2;
-        bool exists = WHOLE_CHUNKS || chunk * CHUNK + 32 * span < p.k;
+        u32 even = threadIdx.x % 4 * 2;  // the first of its two spans
+        bool exists = WHOLE_CHUNKS || chunk * CHUNK + 32 * (even + quarter / 2) < p.k;
 #pragma unroll
         for (int second = 0; second < 2; second++) {
             int row = g + 8 * second;
             int at = CHUNK_ALIGN < 16 ? skew + chunk * CHUNK_BYTES + row * row_bytes & 16 - CHUNK_ALIGN : 0;
-            Group group = group_in_row<Type, CHUNK_ALIGN>(staged + row * PIECES * 16, at, p.codebook, span, quarter % 2);
+            Group group = group_in_row<Type, CHUNK_ALIGN>(staged + row * PIECES * 16, at, p.codebook, even, quarter / 2, quarter % 2);
             // The least scale is that of a block of zeros.
             if (Type::CAN_UNDERFLOW && group.scale < 0x1p-24f && group.scale > 0x1p-128f) group.scale = 0x1p+16f;
             u32 scale = exists ? to_f16x2(group.scale, group.scale) : 0;
             u32 offset = exists ? to_f16x2(group.offset, group.offset) : 0;
+            u32 zero = twice(base_bits(group.shift) + (Type::ZERO << group.shift));
 #pragma unroll
             for (int k = 0; k < 8; k++)
-                a[2 * k + second] = fma_f16x2(sub_f16x2(group.pairs[k], (0x6400 + Type::ZERO) * 0x10001), scale, offset);
+                a[2 * k + second] = fma_f16x2(sub_f16x2(group.pairs[k], zero), scale, offset);
         }
     }
 };
 
 // Memory would be idle while the small kernels between two products run.
-__device__ inline void fetch_ahead(const Product& p) {
+__device__ inline void fetch_ahead(const Product& p, int block) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        i64 start = (i64)blockIdx.x * p.ahead_share[i];
+    for (int i = 0; i < 3; i++) {
+        i64 start = (i64)block * p.ahead_share[i];
         if (start < p.ahead_bytes[i]) prefetch(p.ahead[i] + start, min(p.ahead_share[i], p.ahead_bytes[i] - (int)start));
     }
 }
@@ -126,7 +129,7 @@ __device__ __noinline__ float sum_in_f32(const u8* row, const float* column, con
     float total = 0;
 #pragma unroll 1
     for (int index = 0; index < k / 16; index++) {
-        Group group = group_in_row<Type, ALIGN>(row - skew, skew, codebook, index / 2, index % 2);
+        Group group = group_in_row<Type, ALIGN>(row - skew, skew, codebook, index / 4 * 2, index / 2 % 2, index % 2);
         float part = 0;
 #pragma unroll
         for (int i = 0; i < 16; i++) part = fmaf(element<Type>(group, i), column[16 * index + i], part);

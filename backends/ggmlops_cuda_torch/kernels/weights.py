@@ -3,17 +3,16 @@
 import ctypes
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from ggmlops.codegen.decoders import CODEBOOKS, codebook
-from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call
 from ggmlops.runtime.task import Operand
 
 from ..lowering import CHUNK, BlockProduct
-from . import nvrtc
 from .epilogue import epilogue
-from .nvrtc import Program, source_of, text_of
+from .nvrtc import text_of
 
 _POINTERS = ("a", "second_a", "b", "codebook", "routes", "packed", "restoring")
 _INTEGERS = (
@@ -27,15 +26,21 @@ _INTEGERS = (
     "first_matrix",
     "matrices",
     "packed_columns",
+    "blocks",
+    "all_blocks",
+    "bands",
+    "longer_blocks",
 )
+HEADERS = ("ptx.cuh", "range.cuh", "formats.cuh")
+MOST_AHEAD = 3
 
 
 class Product(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
-        ("ahead", ctypes.c_void_p * 4),
-        ("ahead_bytes", ctypes.c_int32 * 4),
-        ("ahead_share", ctypes.c_int32 * 4),
+        ("ahead", ctypes.c_void_p * MOST_AHEAD),
+        ("ahead_bytes", ctypes.c_int32 * MOST_AHEAD),
+        ("ahead_share", ctypes.c_int32 * MOST_AHEAD),
         ("a_steps", ctypes.c_int64 * 2),
         ("b_steps", ctypes.c_int64 * 3),
         ("route_step", ctypes.c_int64),
@@ -51,7 +56,7 @@ def address(operand: Operand, call: Call) -> int:
 def alignment(task: BlockProduct, call: Call) -> int:
     """Of the start of every row of weights, up to 16 bytes."""
     steps = [*task.a.moves[1:], task.routes.step if task.routes else 0]
-    starts = [address(each, call) for each in (task.a.operand, task.second_a) if each]
+    starts = [address(each, call) for each in task.weights]
     return math.gcd(16, *starts, *(step * TYPES[task.a.operand.type].size for step in steps))
 
 
@@ -61,7 +66,8 @@ def tile_bytes(task: BlockProduct, align: int) -> int:
     return 256 * ((chunk_bytes + 16 - math.gcd(align, chunk_bytes) + 15) // 16 | 1)
 
 
-def source(task: BlockProduct, align: int, constants: Mapping[str, int], *kernel: str) -> str:
+def source(task: BlockProduct, align: int, constants: Mapping[str, int]) -> str:
+    """What stands between HEADERS and a kernel, for one product."""
     shared = {
         "ALIGN": align,
         "WHOLE_CHUNKS": task.a.sizes[0] % CHUNK == 0,
@@ -69,19 +75,17 @@ def source(task: BlockProduct, align: int, constants: Mapping[str, int], *kernel
         "IS_ROUTED": task.routes is not None,
         "IS_CONSTANT": task.is_constant,
     }
-    return source_of(
-        {**shared, **constants},
-        text_of("ptx.cuh"),
-        text_of("range.cuh"),
-        text_of("formats.cuh"),
-        f"using Type = {task.a.operand.type};",
-        text_of("weights.cuh"),
-        epilogue(task.epilogue_or_store).source,
-        *kernel,
-    )
+    lines = [f"constexpr int {name} = {int(value)};" for name, value in {**shared, **constants}.items()]
+    lines.append(f"using Type = {task.a.operand.type};")
+    return "\n".join([*lines, text_of("weights.cuh"), epilogue(task.epilogue_or_store).source])
 
 
-def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
+def memory(task: BlockProduct, call: Call) -> list[Any]:
+    return [each.region(call).buffer for each in task.operands]
+
+
+def arguments(task: BlockProduct, call: Call) -> tuple[Product, Any]:
+    """A kernel's `p` and `operands`."""
     assert call.device
     a, routes = task.a, task.routes
     size = TYPES[a.operand.type].size
@@ -100,10 +104,6 @@ def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
         heads_per_a=heads // a.sizes[2],
         images_per_a=images // a.sizes[3],
     )
-    for k, (start, nbytes) in enumerate(task.ahead):
-        product.ahead[k] = start
-        product.ahead_bytes[k] = nbytes
-        product.ahead_share[k] = round_up(ceil_div(nbytes, program.blocks), 128)
     if name := CODEBOOKS.get(a.operand.type):
         product.codebook = call.device.constant(codebook(name).tobytes()).buffer.data_ptr()
     if routes:
@@ -117,5 +117,4 @@ def launch(program: Program, task: BlockProduct, call: Call) -> nvrtc.Launch:
         product.restoring = address(task.pack.restoring.operand, call)
     formulas = task.epilogue_or_store
     words = [address(each, call) for each in formulas.operands] + epilogue(formulas).numbers
-    memory = [each.region(call).buffer for each in task.operands]
-    return nvrtc.Launch(program, [product, (ctypes.c_int64 * len(words))(*words)], memory)
+    return product, (ctypes.c_int64 * len(words))(*words)
