@@ -45,7 +45,7 @@ _WEIGHTS_WORTH_A_COPY = 2**22
 _FEW_QUERIES = 16
 _BLOCK_ELEMENTS = 8192
 _MOST_SPLITS = 64
-_ENOUGH_SPLITS = 512
+_ENOUGH_SPLITS = 256
 _ELEMENTS_WORTH_A_TABLE = 2**19
 _SMALL_REDUCTION = 2**18
 _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
@@ -92,8 +92,7 @@ def mul_mat(node: Tensor) -> list[Task]:
     dst, a, b = views(node)
     if _is_read_in_place(a) and node.params.prec_src != "f32":
         return _for_tensor_cores([matmul.product(dst, a, b, "f16")])
-    how = DECODING._replace(type="f16") if a.operand.type == "f8_e4m3" else DECODING  # f16 holds every f8
-    return _for_tensor_cores(matmul.mul_mat(node, how))
+    return _for_tensor_cores(matmul.mul_mat(node, DECODING))
 
 
 def mul_mat_id(node: Tensor) -> list[Task]:
@@ -108,7 +107,8 @@ def lightning_indexer(node: Tensor) -> list[Task]:
 
 def _is_read_in_place(a: Strided) -> bool:
     longest = max(a.sizes[0], a.moves[1] * TYPES[a.operand.type].size)
-    return a.block > 1 and a.sizes[0] > 0 and a.strides[0] == 1 and longest <= _LONGEST_ROW
+    has_spans = a.operand.type in QUANTISED and a.sizes[0] > 0 and a.sizes[0] % 32 == 0
+    return has_spans and a.strides[0] == 1 and longest <= _LONGEST_ROW
 
 
 def _for_tensor_cores(tasks: Sequence[Task]) -> list[Task]:
@@ -118,7 +118,7 @@ def _for_tensor_cores(tasks: Sequence[Task]) -> list[Task]:
     for task in tasks:
         prepared.taken = free
         if isinstance(task, MatMul):
-            task = _on_blocks(prepared, task) if task.a.block > 1 else _on_floats(prepared, task)
+            task = (_on_blocks if task.a.operand.type in QUANTISED else _on_floats)(prepared, task)
         prepared.append(task)
     return prepared
 

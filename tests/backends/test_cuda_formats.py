@@ -23,9 +23,9 @@ INSTRUCTIONS = """
 #define __ldg(place) (*(place))
 #define pinned(value) (value)
 #define in_register(value) (value)
-#define and_or(word, kept, set) ((word) & (kept) | (set))
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 struct uint2 { u32 x, y; };
+u32 from_f8x2(u32 bytes);
 u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
 u32 permute(u32 low, u32 high, u32 nibbles) {
     u32 picked = 0;

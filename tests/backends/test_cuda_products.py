@@ -15,7 +15,6 @@ from ggmlops.quants.noise import random_blocks
 from ggmlops.runtime.discovery import open_device
 from support import INTERPRETER, need_device, need_module, run_on
 
-BLOCK_TYPES = [type for type in QUANTISED if TYPES[type].block > 1]
 F16_ERROR = 2e-6  # in NMSE: weights, their scales and the activations are each rounded to 11 bits
 
 
@@ -45,14 +44,14 @@ def assert_right(device, *nodes):
         assert nmse(got, want) < F16_ERROR
 
 
-@pytest.mark.parametrize("type", BLOCK_TYPES)
+@pytest.mark.parametrize("type", QUANTISED)
 def test_every_type_with_few_columns_and_with_many(gpu, type):
-    a = weights(type, 4864 + 3 * TYPES[type].block, 37)
+    a = weights(type, 4864 + 3 * max(TYPES[type].block, 32), 37)
     assert_right(gpu, *(gg.mul_mat(a, noise(a.ne[0], n)) for n in (1, 7, 150)))
 
 
 @pytest.mark.parametrize("type", ["q4_K", "q6_K", "mxfp4"])
-@pytest.mark.parametrize("columns", [2, 3, 9, 33, 300])
+@pytest.mark.parametrize("columns", [1, 2, 3, 9, 33, 300])
 def test_views_and_batches_on_real_values(gpu, type, columns):
     for a, b in [
         (windowed(type, [768, 131, 2]), windowed("f16", [768, columns, 4, 2])),
@@ -118,6 +117,21 @@ def test_weights_beyond_f16(cuda, columns):
         )
 
 
+@pytest.mark.parametrize("type", ["q4_K", "q6_K", "q8_0", "iq2_xs"])
+def test_one_column_keeps_the_precision_of_f32(cuda, type):
+    node = gg.mul_mat(weights(type, 768, 20), noise(768))
+    assert nmse(run_on(cuda, node), *evaluate([node])) < 1e-12
+
+
+@pytest.mark.parametrize("columns", [1, 2, 20])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_activation_that_is_not_finite_reaches_its_column(cuda, columns, value):
+    x = np.ones((columns, 64))
+    x[0, 37] = value
+    got = run_on(cuda, gg.mul_mat(gg.tensor(np.full((3, 64), 127), "q8_0"), gg.tensor(x)))
+    np.testing.assert_array_equal(got, 127 * x.sum(1, keepdims=True).repeat(3, 1))
+
+
 def test_weights_that_the_same_run_has_just_written(gpu):
     given = gg.new_tensor("f32", [4096, 512], "given")
     plan = gg.plan(gg.mul_mat(gg.cast(given, "q8_0"), gg.tensor(np.ones(4096))), gpu, fallback="error")
@@ -128,8 +142,8 @@ def test_weights_that_the_same_run_has_just_written(gpu):
 @pytest.mark.parametrize(
     ("architecture", "kibibytes", "types"),
     [
-        (90, 227, BLOCK_TYPES),
-        *((sm, kib, ["q8_0"]) for sm, kib in ((75, 64), (80, 163), (89, 99), (120, 99))),
+        (90, 227, QUANTISED),
+        *((sm, kib, ["q8_0", "f8_e4m3"]) for sm, kib in ((75, 64), (80, 163), (89, 99), (120, 99))),
     ],
 )
 def test_the_kernels_compile_and_fit(architecture, kibibytes, types):

@@ -2,26 +2,35 @@
 // four bytes at a time, and its scale: an element is ((code - ZERO) * scale + offset) * UNIT.
 // Two groups are a span. Offsets are in bytes.
 
-struct Group {
-    u32 pairs[8];  // of f16, each a base + code. Of every four elements, a pair has the even ones or the odd.
-    float scale;
-    float offset;
-    int shift = 0;  // of the codes in their f16
-};
-
-// The power of two in whose f16 that bit counts 1.
-__device__ constexpr u32 base_bits(int shift) { return 25 - shift << 10; }
-__device__ constexpr u32 twice(u32 half) { return half * 0x10001; }
-
-template <int BYTES_, int ELEMENTS, int ZERO_, int OVER = 1> struct Format {
-    static constexpr int BYTES = BYTES_, SPANS = ELEMENTS / 32, ZERO = ZERO_;
-    static constexpr float UNIT = 1.0f / OVER;  // kept out of the scale, which would be subnormal in f16
-    static constexpr bool CAN_UNDERFLOW = false;  // whether a scale can be too small for f16
-};
+constexpr u32 ONES = 0x01010101;
 
 template <int N> struct Words {
     u32 w[N];
     __device__ u32 operator[](int k) const { return w[k]; }
+};
+
+struct Group {
+    Words<4> codes;  // a field of each byte
+    float scale;
+    float offset = -0.0f;  // which adds nothing, even to -0, so the compiler drops it
+    int bits = 8;
+    int start = 0;
+
+    // The codes alone, with their lowest bit at `to`.
+    __device__ Words<4> bytes(int to) const {
+        Words<4> moved;
+        for (int k = 0; k < 4; k++) moved.w[k] = codes[k] >> start - to & ((1 << bits) - 1 << to) * ONES;
+        return moved;
+    }
+};
+
+// SHARING elements have one scale.
+template <int BYTES_, int ELEMENTS, int SHARING_, int ZERO_, int OVER = 1> struct Format {
+    static constexpr int BYTES = BYTES_, SPANS = ELEMENTS / 32, SHARING = SHARING_, ZERO = ZERO_;
+    static constexpr float UNIT = 1.0f / OVER;  // kept out of the scale, which would be subnormal in f16
+    static constexpr bool HAS_OFFSET = false;
+    static constexpr bool CAN_UNDERFLOW = false;  // whether a scale can be too small for f16
+    static constexpr bool IS_F8 = false;          // whether the codes are floats, with no scale
 };
 
 __device__ constexpr int common_power_of_two(int a, int b) { return (a | b) & -(a | b); }
@@ -57,8 +66,6 @@ template <int MULTIPLE> struct Block {
     template <int START> __device__ u32 word(int index) const { return words<1, START>(index)[0]; }
 };
 
-constexpr u32 ONES = 0x01010101;
-
 // The same field of each byte.
 template <int BITS> __device__ u32 fields(u32 word, int start) { return word >> start & ((1 << BITS) - 1) * ONES; }
 
@@ -68,41 +75,25 @@ __device__ inline u32 with_fields(u32 word, u32 other, u32 mask) { return word &
 // The lowest four bits, one to a byte.
 __device__ inline u32 spread(u32 bits) { return (bits & 15) * 0x00204081 & ONES; }
 
-// Two bytes of a word, as f16 with a base of 1024.
-__device__ inline u32 raised(u32 codes, int first, int second) {
-    return permute(codes, in_register(0x64), 0x4040 + first + 256 * second);
+template <class Codes> __device__ Group group_of(float scale, Codes codes) {
+    return {{{codes(0), codes(1), codes(2), codes(3)}}, scale};
 }
-
-template <class Codes> __device__ Group group_of(float scale, float offset, Codes codes) {
-    Group group{{}, scale, offset};
-    for (int k = 0; k < 8; k++) group.pairs[k] = raised(codes(k / 2), k % 2, k % 2 + 2);
-    return group;
-}
-
-// Codes that are the same field of each byte need not move, if the compiler knows where it starts.
-template <int BITS> __device__ Group group_of_fields(float scale, float offset, Words<4> words, int start) {
-    Group group{{}, scale, offset, start};
-    for (int k = 0; k < 8; k++)
-        group.pairs[k] = and_or(words[k / 2] >> k % 2 * 8, twice((1 << BITS) - 1 << start), in_register(twice(base_bits(start))));
-    return group;
-}
-
-// An offset of -0 adds nothing, even to -0, so the compiler drops it.
-template <class Codes> __device__ Group group_of(float scale, Codes codes) { return group_of(scale, -0.0f, codes); }
 
 // A span's number is `even + odd`. Given apart, they show the compiler which loads two spans share.
 #define DECODER template <int MULTIPLE> __device__ static Group decode(Block<MULTIPLE> x, int group, int span, int half, int even, int odd)
 #define WORDS(N, START) x.template words<N, START>
 #define WORD(START) x.template word<START>
 
-template <bool HAS_OFFSET, bool HAS_FIFTH_BIT>
-struct Legacy : Format<18 + 2 * HAS_OFFSET + 4 * HAS_FIFTH_BIT, 32, HAS_OFFSET ? 0 : 8 << HAS_FIFTH_BIT> {
+template <bool HAS_MINIMUM, bool HAS_FIFTH_BIT>
+struct Legacy : Format<18 + 2 * HAS_MINIMUM + 4 * HAS_FIFTH_BIT, 32, 32, HAS_MINIMUM ? 0 : 8 << HAS_FIFTH_BIT> {
+    static constexpr bool HAS_OFFSET = HAS_MINIMUM;
     DECODER {
         auto low = WORDS(4, 2 + 2 * HAS_OFFSET + 4 * HAS_FIFTH_BIT)(0);
         float offset = HAS_OFFSET ? x.f16(2) : -0.0f;
-        if (!HAS_FIFTH_BIT) return group_of_fields<4>(x.f16(0), offset, low, 4 * half);
+        if (!HAS_FIFTH_BIT) return {low, x.f16(0), offset, 4, 4 * half};
         u32 high = x.pair(2 + 2 * HAS_OFFSET + 2 * half);
-        return group_of(x.f16(0), offset, [&](int k) { return fields<4>(low[k], 4 * half) | spread(high >> 4 * k) << 4; });
+        for (int k = 0; k < 4; k++) low.w[k] = fields<4>(low[k], 4 * half) | spread(high >> 4 * k) << 4;
+        return {low, x.f16(0), offset};
     }
 };
 using q4_0 = Legacy<false, false>;
@@ -110,21 +101,28 @@ using q4_1 = Legacy<true, false>;
 using q5_0 = Legacy<false, true>;
 using q5_1 = Legacy<true, true>;
 
-struct q8_0 : Format<34, 32, 128> {
+struct q8_0 : Format<34, 32, 32, 128> {
     DECODER {
         auto codes = WORDS(4, 2)(half);
         return group_of(x.f16(0), [&](int k) { return codes[k] ^ 128 * ONES; });
     }
 };
 
-struct q1_0 : Format<18, 128, 1> {
+struct f8_e4m3 : Format<32, 32, 32, 0> {
+    static constexpr bool IS_F8 = true;
+    DECODER {
+        return {WORDS(4, 0)(half), 1};
+    }
+};
+
+struct q1_0 : Format<18, 128, 32, 1> {
     DECODER {
         u32 bits = x.pair(2 + 2 * group);
         return group_of(x.f16(0), [&](int k) { return 2 * spread(bits >> 4 * k); });
     }
 };
 
-struct q2_0 : Format<18, 64, 1> {
+struct q2_0 : Format<18, 64, 32, 1> {
     DECODER {
         u32 bits = WORD(2)(group);
         return group_of(x.f16(0), [&](int k) {
@@ -143,27 +141,29 @@ template <int START, int MULTIPLE> __device__ Words<4> pairs_of_bits(Block<MULTI
 // little to f16.
 template <int ZERO> __device__ float centred(float scale, float minimum) { return fmaf(ZERO, scale, -minimum); }
 
-struct q2_K : Format<84, 256, 2> {
+struct q2_K : Format<84, 256, 16, 2> {
+    static constexpr bool HAS_OFFSET = true;
     DECODER {
         auto codes = pairs_of_bits<16>(x, even, half);
         u32 both = WORD(0)(even / 2) >> (odd * 2 + half) * 8;
         float scale = x.f16(80) * (both & 15);
-        return group_of_fields<2>(scale, centred<2>(scale, x.f16(82) * (both >> 4 & 15)), codes, odd * 2);
+        return {codes, scale, centred<2>(scale, x.f16(82) * (both >> 4 & 15)), 2, odd * 2};
     }
 };
 
-struct q3_K : Format<110, 256, 4> {
+struct q3_K : Format<110, 256, 16, 4> {
     DECODER {
         auto low = pairs_of_bits<32>(x, even, half);
         auto high = WORDS(4, 0)(half, even);
         u32 scales = fields<4>(WORD(96)(even / 2 % 2), even / 4 * 4) | fields<2>(WORD(104)(0), even / 2 * 2) << 4;
         int scale = (scales >> (odd * 2 + half) * 8 & 63) - 32;
         for (int k = 0; k < 4; k++) low.w[k] = with_fields(low[k], high[k] << 2 + odd, 4 << odd * 2);
-        return group_of_fields<3>(x.f16(108) * scale, -0.0f, low, odd * 2);
+        return {low, x.f16(108) * scale, -0.0f, 3, odd * 2};
     }
 };
 
-template <bool HAS_FIFTH_BIT> struct Q45_K : Format<144 + 32 * HAS_FIFTH_BIT, 256, 8 << HAS_FIFTH_BIT> {
+template <bool HAS_FIFTH_BIT> struct Q45_K : Format<144 + 32 * HAS_FIFTH_BIT, 256, 32, 8 << HAS_FIFTH_BIT> {
+    static constexpr bool HAS_OFFSET = true;
     DECODER {
         auto head = WORDS(4, 0)(0);
         // The first four spans have a byte each. Its two spare bits go to one of the last four.
@@ -175,26 +175,26 @@ template <bool HAS_FIFTH_BIT> struct Q45_K : Format<144 + 32 * HAS_FIFTH_BIT, 25
         auto low = WORDS(4, 16 + 32 * HAS_FIFTH_BIT)(even + half);
         float scale = from_f16(head[0]) * six_bits(0);
         float offset = centred<(8 << HAS_FIFTH_BIT)>(scale, from_f16(head[0] >> 16) * six_bits(1));
-        if (!HAS_FIFTH_BIT) return group_of_fields<4>(scale, offset, low, odd * 4);
+        if (!HAS_FIFTH_BIT) return {low, scale, offset, 4, odd * 4};
         auto high = WORDS(4, 16)(half, even);
         for (int k = 0; k < 4; k++) low.w[k] = with_fields(low[k] >> odd * 4, high[k] << 4 - odd, 16);
-        return group_of_fields<5>(scale, offset, low, 0);
+        return {low, scale, offset, 5};
     }
 };
 using q4_K = Q45_K<false>;
 using q5_K = Q45_K<true>;
 
-struct q6_K : Format<210, 256, 32> {
+struct q6_K : Format<210, 256, 16, 32> {
     DECODER {
         auto low = WORDS(4, 0)((even & 4) + odd * 2 + half, (even & 2) * 2);
         auto high = pairs_of_bits<128>(x, even, half);
         for (int k = 0; k < 4; k++) low.w[k] = with_fields(low[k], high[k] << 4 - odd * 2, 48);
-        return group_of_fields<6>(x.f16(208) * (signed char)x.byte(192 + group), -0.0f, low, 0);
+        return {low, x.f16(208) * (signed char)x.byte(192 + group), -0.0f, 6};
     }
 };
 
 // Runs of 32, 16 and 4 bytes. Each byte is a fraction of 256, whose digits in base 3 are the codes.
-struct tq1_0 : Format<54, 256, 1> {
+struct tq1_0 : Format<54, 256, 32, 1> {
     DECODER {
         auto run = WORDS(4, 0)(group < 10 ? half : 2);
         u32 last = WORD(48)(0);
@@ -207,39 +207,39 @@ struct tq1_0 : Format<54, 256, 1> {
     }
 };
 
-struct tq2_0 : Format<66, 256, 1> {
+struct tq2_0 : Format<66, 256, 32, 1> {
     DECODER {
-        return group_of_fields<2>(x.f16(64), -0.0f, pairs_of_bits<0>(x, even, half), odd * 2);
+        return {pairs_of_bits<0>(x, even, half), x.f16(64), -0.0f, 2, odd * 2};
     }
 };
 
 // Sixteen levels, each raised by 128.
 template <u32 A, u32 B, u32 C, u32 D> struct Levels {
-    // The levels of the low nibbles of the even or the odd bytes of a word, or of the high ones.
-    __device__ static u32 pair(u32 word, int which, int is_high) {
-        word = permute(word, 0, 0x3120);
-        u32 within = pinned(word & 0x77777777) >> 16 * which;
-        u32 choice = pinned(word >> 1 & 0x44444444 | 0x32103210) >> 16 * which;
-        u32 both = permute(permute(in_register(A), B, within), permute(in_register(C), D, within), choice);
-        return raised(both, is_high, is_high + 2);
+    // Those of a word's low nibbles, or of its high ones.
+    __device__ static u32 of(u32 word, int is_high) {
+        u32 within = pinned(word & 0x77777777);
+        u32 choice = pinned(word >> 1 & 0x44444444 | 0x32103210);
+        auto four = [&](int start) {
+            u32 low = permute(in_register(A), B, within >> start);
+            return permute(low, permute(in_register(C), D, within >> start), choice >> start);
+        };
+        return permute(four(0), four(16), is_high ? 0x7531 : 0x6420);
     }
 
     __device__ static Group group(float scale, Words<4> codes, int half) {
-        Group group{{}, scale, -0.0f};
-        for (int k = 0; k < 8; k++) group.pairs[k] = pair(codes[k / 2], k % 2, half);
-        return group;
+        return group_of(scale, [&](int k) { return of(codes[k], half); });
     }
 };
 using Iq4 = Levels<0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5>;
 using DoubledF4 = Levels<0x83828180, 0x8C888684, 0x7D7E7F80, 0x74787A7C>;
 
-struct iq4_nl : Format<18, 32, 128> {
+struct iq4_nl : Format<18, 32, 32, 128> {
     DECODER {
         return Iq4::group(x.f16(0), WORDS(4, 2)(0), half);
     }
 };
 
-struct iq4_xs : Format<136, 256, 128> {
+struct iq4_xs : Format<136, 256, 32, 128> {
     DECODER {
         auto head = WORDS(2, 0)(0);
         int scale = (head[1] >> 4 * span & 15 | (head[0] >> 16 + 2 * span & 3) << 4) - 32;
@@ -247,7 +247,7 @@ struct iq4_xs : Format<136, 256, 128> {
     }
 };
 
-struct mxfp4 : Format<17, 32, 128> {
+struct mxfp4 : Format<17, 32, 32, 128> {
     static constexpr bool CAN_UNDERFLOW = true;
     DECODER {
         u32 exponent = x.byte(0);
@@ -256,21 +256,20 @@ struct mxfp4 : Format<17, 32, 128> {
     }
 };
 
-struct nvfp4 : Format<36, 64, 128> {
+struct nvfp4 : Format<36, 64, 16, 128> {
     DECODER {
         auto codes = WORDS(2, 4)(group);
         u32 bits = x.byte(group);  // an f8 with no sign, which f16 holds under another bias
         float scale = bits == 127 ? 0 : from_f16((bits & 127) << 7) * 128;
-        Group both{{}, scale, -0.0f};
-        for (int k = 0; k < 8; k++) both.pairs[k] = DoubledF4::pair(codes[k / 2 % 2], k % 2, k / 4);
-        return both;
+        return group_of(scale, [&](int k) { return DoubledF4::of(codes[k % 2], k / 2); });
     }
 };
 
-// The IQ types' codebooks have entries of four or eight levels, a byte each.
-template <int MULTIPLE> __device__ u32 half_of_entry(Block<MULTIPLE> x, u32 entry, int half) {
-    uint2 levels = __ldg((const uint2*)x.codebook + entry);
-    return half ? levels.y : levels.x;
+// The IQ types' codebooks have entries of four or eight levels, a byte each. A group has two of eight.
+template <class Entry> __device__ Words<4> two_entries(const u32* codebook, Entry entry) {
+    uint2 first = __ldg((const uint2*)codebook + entry(0));
+    uint2 second = __ldg((const uint2*)codebook + entry(1));
+    return {{first.x, first.y, second.x, second.y}};
 }
 
 // Levels above 0, negated by the lowest four bits, and raised by 128.
@@ -285,48 +284,47 @@ __device__ inline u32 even_signs(u32 seven) { return seven & 127 | __popc(seven 
 __device__ inline float twice_plus_one(u32 scale) { return 2 * scale + 1; }
 
 // A word has seven signs for each eight elements of the span, and then its scale.
-template <class Entries> __device__ Group scaled_by_word(float d, u32 word, int half, Entries levels) {
+__device__ inline Group scaled_by_word(float d, u32 word, int half, Words<4> levels) {
     return group_of(d * twice_plus_one(word >> 28), [&](int k) {
-        return with_signs(levels(k), even_signs(word >> 14 * half + k / 2 * 7) >> k % 2 * 4);
+        return with_signs(levels[k], even_signs(word >> 14 * half + k / 2 * 7) >> k % 2 * 4);
     });
 }
 
-struct iq2_xxs : Format<66, 256, 128, 8> {
+struct iq2_xxs : Format<66, 256, 32, 128, 8> {
     DECODER {
         auto words = WORDS(2, 2)(span);
-        return scaled_by_word(x.f16(0), words[1], half,
-                              [&](int k) { return half_of_entry(x, words[0] >> 16 * half + k / 2 * 8 & 255, k % 2); });
+        auto levels = two_entries(x.codebook, [&](int i) { return words[0] >> 16 * half + 8 * i & 255; });
+        return scaled_by_word(x.f16(0), words[1], half, levels);
     }
 };
 
-struct iq3_xxs : Format<98, 256, 128, 4> {
+struct iq3_xxs : Format<98, 256, 32, 128, 4> {
     DECODER {
-        u32 entries = WORD(2)(group);
-        return scaled_by_word(x.f16(0), WORD(66)(span), half,
-                              [&](int k) { return __ldg(x.codebook + (entries >> 8 * k & 255)); });
+        Words<4> levels;
+        for (int k = 0; k < 4; k++) levels.w[k] = __ldg(x.codebook + x.byte(2 + 4 * group + k));
+        return scaled_by_word(x.f16(0), WORD(66)(span), half, levels);
     }
 };
 
-struct iq2_xs : Format<74, 256, 128, 8> {
+struct iq2_xs : Format<74, 256, 16, 128, 8> {
     DECODER {
-        return group_of(x.f16(0) * twice_plus_one(x.byte(66 + span) >> 4 * half & 15), [&](int k) {
-            u32 code = x.pair(2 + 4 * group + k / 2 * 2);
-            return with_signs(half_of_entry(x, code & 511, k % 2), even_signs(code >> 9) >> k % 2 * 4);
-        });
+        auto code = [&](int i) { return x.pair(2 + 4 * group + 2 * i); };
+        auto levels = two_entries(x.codebook, [&](int i) { return code(i) & 511; });
+        return group_of(x.f16(0) * twice_plus_one(x.byte(66 + span) >> 4 * half & 15),
+                        [&](int k) { return with_signs(levels[k], even_signs(code(k / 2) >> 9) >> k % 2 * 4); });
     }
 };
 
-struct iq2_s : Format<82, 256, 128, 8> {
+struct iq2_s : Format<82, 256, 16, 128, 8> {
     DECODER {
         u32 high = x.byte(66 + span) >> 4 * half;
-        return group_of(x.f16(0) * twice_plus_one(x.byte(74 + span) >> 4 * half & 15), [&](int k) {
-            u32 entry = x.pair(2 + 2 * group) >> k / 2 * 8 & 255 | (high >> k / 2 * 2 & 3) << 8;
-            return with_signs(half_of_entry(x, entry, k % 2), x.pair(34 + 2 * group) >> 4 * k);
-        });
+        auto levels = two_entries(x.codebook, [&](int i) { return x.byte(2 + 2 * group + i) | (high >> 2 * i & 3) << 8; });
+        return group_of(x.f16(0) * twice_plus_one(x.byte(74 + span) >> 4 * half & 15),
+                        [&](int k) { return with_signs(levels[k], x.pair(34 + 2 * group) >> 4 * k); });
     }
 };
 
-struct iq3_s : Format<110, 256, 128> {
+struct iq3_s : Format<110, 256, 32, 128> {
     DECODER {
         u32 entries = WORD(2)(group);
         u32 high = x.byte(66 + span) >> 4 * half;
@@ -342,27 +340,24 @@ __device__ inline u32 shifted(u32 levels, u32 is_lowered) {
     return ((levels & 3 * ONES) + ONES & 3 * ONES) * 8 + (is_lowered ? 0 : 2 * ONES);
 }
 
-struct iq1_s : Format<50, 256, 9, 8> {
+struct iq1_s : Format<50, 256, 32, 9, 8> {
     DECODER {
         u32 high = x.pair(34 + 2 * span);
-        return group_of(x.f16(0) * twice_plus_one(high >> 12 & 7), [&](int k) {
-            u32 entry = x.pair(2 + 2 * group) >> k / 2 * 8 & 255 | (high >> 6 * half + k / 2 * 3 & 7) << 8;
-            return shifted(half_of_entry(x, entry, k % 2), high >> 15);
-        });
+        auto levels = two_entries(x.codebook, [&](int i) { return x.byte(2 + 2 * group + i) | (high >> 6 * half + 3 * i & 7) << 8; });
+        return group_of(x.f16(0) * twice_plus_one(high >> 12 & 7), [&](int k) { return shifted(levels[k], high >> 15); });
     }
 };
 
 // The top four bits of each of the last four pairs of bytes are a quarter of an f16 scale.
-struct iq1_m : Format<56, 256, 9, 8> {
+struct iq1_m : Format<56, 256, 16, 9, 8> {
     DECODER {
         auto scales = WORDS(2, 48)(0);
         u32 quarters = scales[0] >> 12 & 0x000F000F | scales[1] >> 4 & 0x0F000F00;
         float scale = twice_plus_one(x.pair(48 + even) >> odd * 6 + 3 * half & 7);
-        return group_of(from_f16(quarters | quarters >> 12) * scale, [&](int k) {
-            u32 high = x.byte(32 + group) >> k / 2 * 4;
-            u32 entry = x.pair(2 * group) >> k / 2 * 8 & 255 | (high & 7) << 8;
-            return shifted(half_of_entry(x, entry, k % 2), high & 8);
-        });
+        u32 high = x.byte(32 + group);
+        auto levels = two_entries(x.codebook, [&](int i) { return x.byte(2 * group + i) | (high >> 4 * i & 7) << 8; });
+        return group_of(from_f16(quarters | quarters >> 12) * scale,
+                        [&](int k) { return shifted(levels[k], high >> k / 2 * 4 & 8); });
     }
 };
 
@@ -377,6 +372,7 @@ __device__ Group group_in_row(const u8* memory, int at, const u32* codebook, u32
 }
 
 template <class Type> __device__ float element(const Group& group, int k) {
-    int code = (group.pairs[k / 4 * 2 + k % 2] >> (k & 2) * 8 & 1023) >> group.shift;
+    int code = group.bytes(0)[k / 4] >> k % 4 * 8 & 255;
+    if constexpr (Type::IS_F8) return from_f16(from_f8x2(code));
     return fmaf(code - Type::ZERO, group.scale, group.offset) * Type::UNIT;
 }

@@ -47,8 +47,8 @@ def choose_tile(task: MatMul) -> Tile:
     """The largest tile that the matrices fill and that still keeps the GPU busy."""
     m, n, *batch = task.dst.sizes
     is_narrow = _precision(task) in ("f16", "bf16")
-    if task.a.block > 1:
-        return Tile(32, 64 if isinstance(task, BlockProduct) and task.pack else 1, 128, stages=1)
+    if isinstance(task, BlockProduct):
+        return Tile(32, 64 if task.pack else 1, 128, stages=1)
     if n == 1:
         if task.a.strides[0] != 1:
             return Tile(64, 1, 32, stages=1)
@@ -145,7 +145,7 @@ def _product(
 
 def _weights(task: MatMul, operand: Operand | None, call: Call) -> tuple[Any, Any]:
     """No function and the memory; or the function that decodes an element of a row, and its arguments."""
-    if not operand or task.a.block == 1:
+    if not operand or not isinstance(task, BlockProduct):
         return None, operand and typed(operand, call)
     by_block = replace(task.a, operand=operand).with_axes([task.a.axes[0], (operand.size, 1)])
     formula = Map((task.a.sizes[0], 1, operand.size), by_block.load([COLUMN, INDEX[2]]))

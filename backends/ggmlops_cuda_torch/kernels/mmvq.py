@@ -13,6 +13,7 @@ from .map_tiles import power_of_two
 from .nvrtc import Gpu, Program, source_of, text_of
 
 _MOST_STAGES = 3
+BOUND = 0
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
 
 
@@ -33,10 +34,15 @@ def _matrices(task: BlockProduct) -> int:
     return math.prod(task.dst.sizes[2:])
 
 
+def _is_in_integers(task: BlockProduct) -> bool:
+    return task.dst.sizes[1] == 1 and task.a.block > 1
+
+
 def _warp_bytes(task: BlockProduct, align: int, stages: int, held: int) -> int:
     """WARP_BYTES, which the kernel asserts."""
     columns = power_of_two(task.dst.sizes[1], 1)
-    return stages * weights.tile_bytes(task, align) + min(columns, 4) * (2 * CHUNK + 64) + held * 64 * columns
+    passage = 4 * CHUNK if _is_in_integers(task) else min(columns, 4) * (2 * CHUNK + 64)
+    return stages * weights.tile_bytes(task, align) + passage + held * 64 * columns
 
 
 def _bands_per_block(tasks: Sequence[BlockProduct], places: int) -> int:
@@ -80,11 +86,17 @@ def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> t
             "IS_PAIRED": task.second_a is not None,
             "SHARED_BYTES": shape.shared_bytes,
         }
-        own = weights.source(task, align, constants)
-        parts.append(f"namespace product{number} {{\n{own}\n{text_of('mmvq.cu')}}}")
+        files = "columns.cuh", "mmvq_i8.cuh" if _is_in_integers(task) else "mmvq_f16.cuh", "mmvq.cu"
+        parts += [
+            f"namespace product{number} {{",
+            weights.source(task, align, constants),
+            *map(text_of, files),
+            "}",
+        ]
     constants = {
         "WARPS": warps,
         "RESIDENT": resident,
+        "BOUND": BOUND or 32 * warps,
         "ONE_CHUNK": warps == chunks,
         "COLUMNS": power_of_two(tasks[0].dst.sizes[1], 1),
     }
@@ -96,7 +108,7 @@ def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> t
 def _entry(count: int) -> str:
     parameters = ", ".join(f"product{k}::Product p{k}, product{k}::Operands o{k}" for k in range(count))
     lines = [
-        f'extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void kernel({parameters}) {{',
+        f'extern "C" __global__ __launch_bounds__(BOUND, RESIDENT) void kernel({parameters}) {{',
         "    extern __shared__ __align__(16) u8 shared[];",
         "    int block = blockIdx.x;",
     ]

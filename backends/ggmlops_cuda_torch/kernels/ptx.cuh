@@ -30,6 +30,20 @@ __device__ inline u32 to_f16x2(float first, float second) {
 #endif
 }
 
+// The lower two bytes are f8_e4m3.
+__device__ inline u32 from_f8x2(u32 bytes) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)bytes));
+#else
+    u32 raised = (bytes & 255) << 8 | (bytes & 0xFF00) << 16;
+    u32 size = raised & 0x7F007F00;
+    u32 is_nan = size + 0x01000100 & 0x80008000;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(raised & 0x80008000 | (size | is_nan) >> 1), "r"(0x5C005C00));
+#endif
+    return pair;
+}
+
 __device__ inline u32 sub_f16x2(u32 a, u32 b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -121,6 +135,20 @@ __device__ inline void mma(float* sums, const u32* a, u32 b0, u32 b1) {
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
             : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+#endif
+}
+
+// The same for 32 terms in bytes, unsigned in `a` and signed in `b`. A lane has eight, four to a word.
+__device__ inline void mma(int* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else
+    u32 a[] = {a0, a1, a2, a3};
+    for (int k = 0; k < 4; k++)
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+            : "+r"(sums[k % 2 * 2]), "+r"(sums[k % 2 * 2 + 1]) : "r"(a[k]), "r"(k / 2 ? b1 : b0));
 #endif
 }
 

@@ -53,6 +53,18 @@ struct Matrix {
     }
 };
 
+// The even or the odd two of the elements whose codes are in a word. A code need not move to become an f16: it
+// is added to the power of two in whose bits it counts 1.
+__device__ inline u32 in_f16(const Group& group, u32 word, int odd) {
+    if (Type::IS_F8) return from_f8x2(permute(word, 0, 0x3120) >> 16 * odd);
+    constexpr u32 TWICE = 0x10001;
+    u32 base = (25 - group.start << 10) * TWICE;
+    u32 raised = group.bits == 8 ? permute(word, in_register(0x64), odd ? 0x4341 : 0x4240)
+                                 : and_or(word >> 8 * odd, ((1 << group.bits) - 1 << group.start) * TWICE, in_register(base));
+    u32 centred = sub_f16x2(raised, base + (Type::ZERO << group.start) * TWICE);
+    return fma_f16x2(centred, to_f16x2(group.scale, group.scale), to_f16x2(group.offset, group.offset));
+}
+
 // Where this lane's copies of a tile's first chunk start.
 struct Pieces {
     static constexpr int COUNT = (PIECES + 1) / 2;
@@ -91,24 +103,29 @@ struct Tile {
         }
     }
 
-    // This lane's group `quarter` of both its rows, as the `a` of four `mma`.
-    __device__ void decode(u32 (&a)[16], const Product& p, const u8* staged, int chunk, int quarter) const {
-        u32 g = threadIdx.x % 32 / 4;
+    // This lane's group `quarter` of its first or its second row. Beyond the row's end it is all 0.
+    __device__ Group group(const Product& p, const u8* staged, int chunk, int quarter, int second) const {
+        int row = threadIdx.x % 32 / 4 + 8 * second;
         u32 even = threadIdx.x % 4 * 2;  // the first of its two spans
-        bool exists = WHOLE_CHUNKS || chunk * CHUNK + 32 * (even + quarter / 2) < p.k;
+        int at = CHUNK_ALIGN < 16 ? skew + chunk * CHUNK_BYTES + row * row_bytes & 16 - CHUNK_ALIGN : 0;
+        Group found = group_in_row<Type, CHUNK_ALIGN>(staged + row * PIECES * 16, at, p.codebook, even, quarter / 2, quarter % 2);
+        if (!WHOLE_CHUNKS && chunk * CHUNK + 32 * (even + quarter / 2) >= p.k) {
+            found.scale = 0;
+            if (Type::HAS_OFFSET) found.offset = 0;
+            if (Type::IS_F8) found.codes = {};
+        }
+        return found;
+    }
+
+    // That group of both rows in f16, as the `a` of four `mma`.
+    __device__ void decode(u32 (&a)[16], const Product& p, const u8* staged, int chunk, int quarter) const {
 #pragma unroll
         for (int second = 0; second < 2; second++) {
-            int row = g + 8 * second;
-            int at = CHUNK_ALIGN < 16 ? skew + chunk * CHUNK_BYTES + row * row_bytes & 16 - CHUNK_ALIGN : 0;
-            Group group = group_in_row<Type, CHUNK_ALIGN>(staged + row * PIECES * 16, at, p.codebook, even, quarter / 2, quarter % 2);
+            Group found = group(p, staged, chunk, quarter, second);
             // The least scale is that of a block of zeros.
-            if (Type::CAN_UNDERFLOW && group.scale < 0x1p-24f && group.scale > 0x1p-128f) group.scale = 0x1p+16f;
-            u32 scale = exists ? to_f16x2(group.scale, group.scale) : 0;
-            u32 offset = exists ? to_f16x2(group.offset, group.offset) : 0;
-            u32 zero = twice(base_bits(group.shift) + (Type::ZERO << group.shift));
+            if (Type::CAN_UNDERFLOW && found.scale < 0x1p-24f && found.scale > 0x1p-128f) found.scale = 0x1p+16f;
 #pragma unroll
-            for (int k = 0; k < 8; k++)
-                a[2 * k + second] = fma_f16x2(sub_f16x2(group.pairs[k], zero), scale, offset);
+            for (int k = 0; k < 8; k++) a[2 * k + second] = in_f16(found, found.codes[k / 2], k % 2);
         }
     }
 };
