@@ -32,14 +32,14 @@ from .kernels import (
     mmq,
     mmvq,
     nvrtc,
+    pack,
     periodic,
     scan,
     split_attention,
 )
-from .kernels.look_ahead import look_ahead
 from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
 from .lowering import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
-from .waves import Work, copy_touches, in_waves, task_touches
+from .waves import Work, copy_touches, in_waves, task_touches, with_constants_marked
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: map.launch,
@@ -50,7 +50,7 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Scan: scan.launch,
     RunningSums: cumsum.launch,
     MatMul: matmul.launch,
-    Pack: mmq.launch_pack,
+    Pack: pack.launch,
     BlockProduct: matmul.launch,  # where mmvq and mmq cannot run
     TiledAttention: attention.launch,
     SplitAttention: split_attention.launch,
@@ -132,7 +132,7 @@ class CudaDevice(Device):
                 works.append(Work(None, step, copy_touches(step)))
             else:
                 works += [Work(task, step, task_touches(task, step)) for task in self._tasks(step)]
-        waves = [self._launches(wave) for wave in look_ahead(in_waves(works))]
+        waves = [self._launches(wave) for wave in in_waves(with_constants_marked(works))]
         if not (self._is_gpu and works):
             return partial(self._guarded, in_turn([launch for wave in waves for launch in wave]))
         with self._failures():
@@ -147,7 +147,7 @@ class CudaDevice(Device):
                 launches.append(_copy(step))
             elif not (gpu and isinstance(task, BlockProduct)):
                 launches.append(_LAUNCHERS[type(task)](task, step))
-            elif task.pack:
+            elif task.is_mmq:
                 launches.append(mmq.launch(task, step, gpu))
             else:
                 alike[task.b.sizes[:2]].append((task, step))

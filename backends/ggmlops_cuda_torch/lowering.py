@@ -37,8 +37,8 @@ from .kernels.map_tiles import Ored, power_of_two
 WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
 CHUNK = 256  # elements of a row that mmvq and mmq take at a time
-MMVQ_WARPS = 16
-MMVQ_COLUMNS = 8  # or twice as many, if each warp has one chunk of them
+_UNPACKED_COLUMNS = 4  # that each block of mmvq converts for itself
+_MMVQ_COLUMNS = 16
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
 _ROWS_WORTH_A_COPY = 256
 _WEIGHTS_WORTH_A_COPY = 2**22
@@ -53,11 +53,12 @@ _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
 
 @dataclass(frozen=True)
 class Pack:
-    """The columns `b` as mmq reads them, and for each what undoes its scaling."""
+    """The columns `b` as mmq or mmvq reads them, and for each what undoes its scaling."""
 
     packed: Strided
     restoring: Strided
     b: Strided
+    is_for_mmvq: bool
 
     @property
     def operands(self) -> list[Operand]:
@@ -66,12 +67,15 @@ class Pack:
 
 @dataclass(frozen=True)
 class BlockProduct(MatMul):
-    """`a` is packed blocks, and `b` aligned f32. It is mmq if it has a `pack`, and mmvq if not."""
+    """`a` is packed blocks, and `b` aligned f32."""
 
     pack: Pack | None = None
-    # Set when it is bound: see `look_ahead`.
+    # Set when it is bound. Weights that no launch of a replay writes are read while those before still run.
     is_constant: bool = False
-    ahead: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def is_mmq(self) -> bool:
+        return self.pack is not None and not self.pack.is_for_mmvq
 
     @property
     def weights(self) -> list[Operand]:
@@ -84,7 +88,7 @@ class BlockProduct(MatMul):
 
 def can_pair(task: MatMul) -> bool:
     """The kernels that are bound by memory can read a second matrix beside the first."""
-    is_few = not task.pack if isinstance(task, BlockProduct) else task.dst.sizes[1] == 1
+    is_few = not task.is_mmq if isinstance(task, BlockProduct) else task.dst.sizes[1] == 1
     return is_few and not task.routes
 
 
@@ -136,13 +140,13 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
     if b.operand.type != "f32" or not b.is_aligned or b.strides[0] != 1 or any(n % 4 for n in b.moves[1:]):
         b = tasks.copied(b, "f32")
     product = BlockProduct(task.dst, task.a, b, "f16", routes=task.routes)
-    has_registers = b.sizes[0] <= MMVQ_WARPS * CHUNK and not task.routes  # a route's band has 16 or more
-    if b.sizes[1] <= MMVQ_COLUMNS * (2 if has_registers else 1):
+    if b.sizes[1] <= _UNPACKED_COLUMNS:
         return product
     columns = _all_columns(product)
     k, *counts = columns.sizes
     packed = tasks.scratch("f16", [round_up(k, CHUNK), round_up(counts[0], 8), *counts[1:]])
-    tasks.append(pack := Pack(packed, tasks.scratch("f32", counts), columns))
+    is_for_mmvq = b.sizes[1] <= _MMVQ_COLUMNS and not task.routes
+    tasks.append(pack := Pack(packed, tasks.scratch("f32", counts), columns, is_for_mmvq))
     return replace(product, pack=pack)
 
 

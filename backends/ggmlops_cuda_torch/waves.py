@@ -1,6 +1,7 @@
 """Which launches may run side by side: those that write nothing which another of them touches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ggmlops.codegen.fusion import formulas
@@ -8,11 +9,14 @@ from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call, Copy, Region
 from ggmlops.runtime.task import Operand, Task
 
+from .lowering import BlockProduct
+
 _LOOK_BACK = 4  # waves that a launch may move ahead of
 WIDEST_WAVE = 4
 
 
 class Touch(NamedTuple):
+    buffer: object
     start: int
     stop: int
     writes: bool
@@ -20,7 +24,7 @@ class Touch(NamedTuple):
     @classmethod
     def of(cls, region: Region, nbytes: int, writes: bool) -> "Touch":
         start = region.buffer.data_ptr() + region.offset
-        return cls(start, start + nbytes, writes)
+        return cls(region.buffer, start, start + nbytes, writes)
 
     def clashes(self, other: "Touch") -> bool:
         return (self.writes or other.writes) and self.start < other.stop and other.start < self.stop
@@ -35,7 +39,7 @@ class Work(NamedTuple):
         return any(mine.clashes(theirs) for mine in self.touches for theirs in other.touches)
 
 
-def stored(task: Task) -> set[Operand]:
+def _stored(task: Task) -> set[Operand]:
     """A hand-written kernel may write whatever is not a source."""
     if made := formulas(task):
         return {store.detail.operand for store in made.stores}
@@ -43,12 +47,24 @@ def stored(task: Task) -> set[Operand]:
 
 
 def task_touches(task: Task, call: Call) -> list[Touch]:
-    written = stored(task)
+    written = _stored(task)
     return [Touch.of(x.region(call), x.size * TYPES[x.type].size, x in written) for x in task.operands]
 
 
 def copy_touches(copy: Copy) -> list[Touch]:
     return [Touch.of(copy.dst, copy.nbytes, True), Touch.of(copy.src, copy.nbytes, False)]
+
+
+def with_constants_marked(works: Sequence[Work]) -> list[Work]:
+    written = {id(touch.buffer) for work in works for touch in work.touches if touch.writes}
+
+    def marked(task: Task | None, step: Call | Copy) -> Task | None:
+        if not (isinstance(task, BlockProduct) and isinstance(step, Call)) or task.routes:
+            return task
+        is_written = any(id(each.region(step).buffer) in written for each in task.weights)
+        return replace(task, is_constant=not is_written)
+
+    return [work._replace(task=marked(work.task, work.step)) for work in works]
 
 
 def in_waves(works: Sequence[Work]) -> list[list[Work]]:

@@ -47,7 +47,7 @@ def assert_right(device, *nodes):
 @pytest.mark.parametrize("type", QUANTISED)
 def test_every_type_with_few_columns_and_with_many(gpu, type):
     a = weights(type, 4864 + 3 * max(TYPES[type].block, 32), 37)
-    assert_right(gpu, *(gg.mul_mat(a, noise(a.ne[0], n)) for n in (1, 7, 150)))
+    assert_right(gpu, *(gg.mul_mat(a, noise(a.ne[0], n)) for n in (1, 3, 7, 150)))
 
 
 @pytest.mark.parametrize("type", ["q4_K", "q6_K", "mxfp4"])
@@ -74,7 +74,9 @@ def gated(type, k, m, n):
     return gg.swiglu_split(*(gg.mul_mat(weights(type, k, m, seed=seed), x) for seed in (2, 3))) + noise(m)
 
 
-@pytest.mark.parametrize(("k", "m", "columns"), [(256, 150_001, 13), (4096, 9001, 16), (4352, 9001, 8)])
+@pytest.mark.parametrize(
+    ("k", "m", "columns"), [(256, 150_001, 13), (4096, 9001, 16), (4352, 9001, 8), (4352, 9001, 1)]
+)
 def test_more_tiles_than_a_block_holds_the_sums_of(gpu, k, m, columns):
     assert_right(gpu, gated("q4_0", k, m, columns))
 
@@ -86,7 +88,7 @@ def test_products_of_other_types_and_heights_side_by_side(gpu, columns):
     assert_right(gpu, *(gg.mul_mat(weights(type, 1024, m), x) + noise(m) for type, m in kinds))
 
 
-@pytest.mark.parametrize(("columns", "launches"), [(1, 1), (3, 1), (20, 3)])
+@pytest.mark.parametrize(("columns", "launches"), [(1, 1), (3, 1), (11, 2), (20, 3)])
 def test_a_gate_and_its_value_share_a_launch_for_few_columns(cuda, columns, launches):
     node = gated("q5_K", 512, 21, columns)
     assert_right(cuda, node)
@@ -149,7 +151,7 @@ def test_weights_that_the_same_run_has_just_written(gpu):
 def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
     need_module("cuda.bindings.nvrtc")
     from ggmlops_cuda_torch import backend
-    from ggmlops_cuda_torch.kernels import mmq, mmvq, nvrtc
+    from ggmlops_cuda_torch.kernels import mmq, mmvq, nvrtc, pack
 
     target = nvrtc.Gpu(architecture, 100, 1024 * kibibytes)
 
@@ -158,13 +160,15 @@ def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
             gg.mul_mat(gg.new_tensor(type, [4096, 4096]), gg.new_tensor("f32", [4096, columns]))
         )
 
-    (few,), (pack, many) = tasks("q8_0", 16), tasks("q8_0", 512)
+    _, few = tasks("q8_0", 16)
+    packing, many = tasks("q8_0", 512)
     programs = [
         *(mmvq.program(tasks(type, 1), [16], target)[0] for type in types),
-        mmvq.program([replace(few, second_a=few.a.operand), *tasks("q6_K", 16)], [2, 16], target)[0],
+        mmvq.program([replace(few, second_a=few.a.operand), tasks("q6_K", 16)[1]], [2, 16], target)[0],
         mmq.program(many, target, 2),
         mmq.program(tasks("q4_K", 32)[1], target, 16),
-        mmq.pack_program(pack),
+        mmvq.program(tasks("q5_K", 3), [16], target)[0],
+        pack.program(packing),
     ]
     for program in programs:
         assert program.shared_bytes <= target.shared_bytes

@@ -1,14 +1,12 @@
 """Loads, stores and conversions for Triton kernels."""
 
-import os
-
 import triton.language as tl
 
 from ggmlops.core.integers import ceil_div
 
 from ..compiler import jit
 
-FEW_PROGRAMS = tl.constexpr(int(os.environ.get("FEW", 128)))
+_FEW_PROGRAMS = tl.constexpr(128)  # about one for each multiprocessor
 
 
 @jit
@@ -109,7 +107,7 @@ def revealed(counts: tl.tuple) -> tl.tuple:
 @jit
 def _let_next_start_early() -> None:
     """Only a small launch does: behind a large one, the waiting kernels would crowd out the working one."""
-    if tl.num_programs(0) <= FEW_PROGRAMS:
+    if tl.num_programs(0) <= _FEW_PROGRAMS:
         tl.extra.cuda.gdc_launch_dependents()
 
 

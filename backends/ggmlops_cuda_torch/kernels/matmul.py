@@ -48,7 +48,7 @@ def choose_tile(task: MatMul) -> Tile:
     m, n, *batch = task.dst.sizes
     is_narrow = _precision(task) in ("f16", "bf16")
     if isinstance(task, BlockProduct):
-        return Tile(32, 64 if task.pack else 1, 128, stages=1)
+        return Tile(32, 64 if task.is_mmq else 1, 128, stages=1)
     if n == 1:
         if task.a.strides[0] != 1:
             return Tile(64, 1, 32, stages=1)
@@ -56,6 +56,8 @@ def choose_tile(task: MatMul) -> Tile:
             Tile(4, 1, 1024, 4, 1, 8) if m * task.a.sizes[0] >= _MANY_WEIGHTS else Tile(2, 1, 1024, 4, 1, 32)
         )
     if is_narrow and "f32" not in (task.a.operand.type, task.b.operand.type):
+        if n <= 64 and m >= 1024 and task.a.sizes[0] >= 1024 and not task.routes:  # bound by memory
+            return Tile(16, 16, 256, 2, 4) if n <= 16 else Tile(32, 64, 128, 4, 4)
         # The widest tile leaves one program to a multiprocessor, which pays only on a long sum.
         long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 2048 else []
         tiles = [*long, Tile(128, 128, 64), Tile(64, 64, 64), Tile(32, 16, 64)]

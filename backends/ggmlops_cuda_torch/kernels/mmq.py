@@ -1,17 +1,15 @@
-"""The shape of a launch of mmq.cu, and the launch of pack.cu that comes before it."""
+"""A launch of mmq.cu."""
 
-import ctypes
 import math
 from typing import NamedTuple
 
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
-from ..lowering import CHUNK, BlockProduct, Pack
+from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
 from .map_tiles import power_of_two
 from .nvrtc import Gpu, Program, source_of, text_of
-from .weights import address
 
 
 class Tile(NamedTuple):
@@ -88,25 +86,3 @@ def program(task: BlockProduct, gpu: Gpu, align: int) -> Program:
 def launch(task: BlockProduct, call: Call, gpu: Gpu) -> Replay:
     whole = program(task, gpu, weights.alignment(task, call))
     return nvrtc.Launch(whole, weights.arguments(task, call), weights.memory(task, call))
-
-
-class _Columns(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("packed", "restoring", "b")),
-        ("steps", ctypes.c_int64 * 3),
-        *((name, ctypes.c_int32) for name in ("k", "n", "heads")),
-    )
-
-
-def pack_program(task: Pack) -> Program:
-    threads = min(power_of_two(task.b.sizes[0] // 16, 64), 1024)
-    source = source_of({"THREADS": threads}, *map(text_of, ("ptx.cuh", "range.cuh", "pack.cu")))
-    return Program(source, math.prod(task.b.sizes[1:]), threads)
-
-
-def launch_pack(task: Pack, call: Call) -> Replay:
-    memory = [each.region(call).buffer for each in task.operands]
-    if not nvrtc.gpu_of(memory[0].device):
-        return lambda: None  # the product in Triton reads the columns as they are
-    columns = _Columns(*(address(each, call) for each in task.operands), task.b.moves[1:], *task.b.sizes[:3])
-    return nvrtc.Launch(pack_program(task), [columns], memory)

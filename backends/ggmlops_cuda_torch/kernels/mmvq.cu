@@ -8,7 +8,6 @@
 constexpr int MATRICES = 1 + IS_PAIRED;
 constexpr int SUMS = 16 * COLUMNS;  // of a tile
 constexpr int WARP_BYTES = STAGES * TILE_BYTES + PASSAGE_BYTES + 4 * HELD * SUMS;
-constexpr bool LOADS_EARLY = !ONE_CHUNK && COLUMNS <= 4;  // the next chunk's activations have registers to wait in
 static_assert(WARPS * WARP_BYTES == SHARED_BYTES && HELD % MATRICES == 0);
 
 // By column and then by row, but with the columns of neighbouring lanes in different banks.
@@ -45,20 +44,14 @@ __device__ inline void run(const Product& p, const Operands& operands, u8* share
     };
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++) start_next(stage);
-    if (threadIdx.x == 0) fetch_ahead(p, block);
     if (!IS_ROUTED && IS_CONSTANT) wait_for_turn();
 
     Activations activations;
-    Loaded x;
     auto prepare = [&](int chunk) {
-#pragma unroll
-        for (int i = 0; i < OCTETS; i++) {
-            if (!LOADS_EARLY) load_columns(x, p, matrix.b, chunk, i);
-            activations.set(i, x, passage);
-        }
-        if (LOADS_EARLY) load_columns(x, p, matrix.b, chunk + WARPS, 0);
+        activations.take(p, matrix, chunk, passage);
+        if (!ONE_CHUNK) activations.load(p, matrix, chunk + WARPS);
     };
-    if (LOADS_EARLY) load_columns(x, p, matrix.b, warp, 0);
+    activations.load(p, matrix, warp);
     if (ONE_CHUNK) prepare(warp);
     int stage = 0;
     int done = 0;

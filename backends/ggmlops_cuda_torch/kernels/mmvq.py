@@ -7,13 +7,13 @@ from typing import NamedTuple
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
-from ..lowering import CHUNK, MMVQ_WARPS, BlockProduct
+from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
 from .map_tiles import power_of_two
 from .nvrtc import Gpu, Program, source_of, text_of
 
+_WARPS = 16  # on a multiprocessor, which then has 128 registers for each thread
 _MOST_STAGES = 3
-BOUND = 0
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
 
 
@@ -41,7 +41,7 @@ def _is_in_integers(task: BlockProduct) -> bool:
 def _warp_bytes(task: BlockProduct, align: int, stages: int, held: int) -> int:
     """WARP_BYTES, which the kernel asserts."""
     columns = power_of_two(task.dst.sizes[1], 1)
-    passage = 4 * CHUNK if _is_in_integers(task) else min(columns, 4) * (2 * CHUNK + 64)
+    passage = 4 * CHUNK if _is_in_integers(task) else 0 if task.pack else columns * (2 * CHUNK + 64)
     return stages * weights.tile_bytes(task, align) + passage + held * 64 * columns
 
 
@@ -73,8 +73,8 @@ def _shape(task: BlockProduct, align: int, warps: int, bands: int, room: int) ->
 def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> tuple[Program, list[Shape]]:
     chunks = ceil_div(tasks[0].a.sizes[0], CHUNK)
     least = max(_warp_bytes(task, align, 1, 2) for task, align in zip(tasks, aligns, strict=True))
-    warps = min(chunks, MMVQ_WARPS, gpu.shared_bytes // least)
-    resident = MMVQ_WARPS // warps  # blocks on a multiprocessor
+    warps = min(chunks, _WARPS, gpu.shared_bytes // least)
+    resident = _WARPS // warps  # blocks on a multiprocessor
     room = (gpu.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
     bands = _bands_per_block(tasks, resident * gpu.multiprocessors)
     shapes = [_shape(task, align, warps, bands, room) for task, align in zip(tasks, aligns, strict=True)]
@@ -84,19 +84,15 @@ def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> t
             "STAGES": shape.stages,
             "HELD": shape.held,
             "IS_PAIRED": task.second_a is not None,
+            "IS_PACKED": task.pack is not None,
             "SHARED_BYTES": shape.shared_bytes,
         }
-        files = "columns.cuh", "mmvq_i8.cuh" if _is_in_integers(task) else "mmvq_f16.cuh", "mmvq.cu"
-        parts += [
-            f"namespace product{number} {{",
-            weights.source(task, align, constants),
-            *map(text_of, files),
-            "}",
-        ]
+        activations = text_of("mmvq_i8.cuh" if _is_in_integers(task) else "mmvq_f16.cuh")
+        own = weights.source(task, align, constants), activations, text_of("mmvq.cu")
+        parts += [f"namespace product{number} {{", *own, "}"]
     constants = {
         "WARPS": warps,
         "RESIDENT": resident,
-        "BOUND": BOUND or 32 * warps,
         "ONE_CHUNK": warps == chunks,
         "COLUMNS": power_of_two(tasks[0].dst.sizes[1], 1),
     }
@@ -108,7 +104,7 @@ def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> t
 def _entry(count: int) -> str:
     parameters = ", ".join(f"product{k}::Product p{k}, product{k}::Operands o{k}" for k in range(count))
     lines = [
-        f'extern "C" __global__ __launch_bounds__(BOUND, RESIDENT) void kernel({parameters}) {{',
+        f'extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void kernel({parameters}) {{',
         "    extern __shared__ __align__(16) u8 shared[];",
         "    int block = blockIdx.x;",
     ]
@@ -128,9 +124,5 @@ def launch(products: Sequence[tuple[BlockProduct, Call]], gpu: Gpu) -> nvrtc.Lau
         product.blocks = shape.blocks
         product.all_blocks = shape.blocks * _matrices(task)
         product.bands, product.longer_blocks = divmod(_bands(task), shape.blocks)
-        for k, (start, nbytes) in enumerate(task.ahead):
-            product.ahead[k] = start
-            product.ahead_bytes[k] = nbytes
-            product.ahead_share[k] = 128 * ceil_div(nbytes, 128 * product.all_blocks)
         arguments += [product, operands]
     return nvrtc.Launch(whole, arguments, [buffer for each in products for buffer in weights.memory(*each)])

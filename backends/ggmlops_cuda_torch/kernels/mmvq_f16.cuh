@@ -1,34 +1,56 @@
 // mmvq's activations as f16: a chunk of up to sixteen columns, in a warp's registers. One `mma` takes eight.
+// Each block rounds up to four columns for itself. More have been through pack.cu.
 
-constexpr int NARROWED = LOADED < 4 ? LOADED : 4;  // columns at a time
-constexpr int COLUMN_BYTES = 2 * CHUNK + 64;       // two neighbouring columns then lie in different banks
-constexpr int PASSAGE_BYTES = NARROWED * COLUMN_BYTES;
+constexpr int OCTETS = (COLUMNS + 7) / 8;
+constexpr int COLUMN_BYTES = 2 * CHUNK + 64;  // two neighbouring columns then lie in different banks
+constexpr int PASSAGE_BYTES = IS_PACKED ? 0 : COLUMNS * COLUMN_BYTES;
 
 struct Activations {
+    Slice loaded[IS_PACKED ? 1 : COLUMNS];
     uint4 terms[OCTETS][8];
     float2 restoring[OCTETS];  // undoes the scaling of the two columns whose sums this lane gets
 
-    __device__ void set(int octet, const Loaded& x, u8* passage) {
+    __device__ void load(const Product& p, const Matrix& matrix, int chunk) {
+        if (IS_PACKED) return;
+#pragma unroll
+        for (int i = 0; i < COLUMNS; i++) loaded[i].load(p, matrix.b + (i < 2 ? i : min(i, p.n - 1)) * p.b_steps[0], chunk);
+    }
+
+    __device__ void take(const Product& p, const Matrix& matrix, int chunk, u8* passage) {
+        if constexpr (IS_PACKED)
+            take_packed(p, matrix.head + (i64)matrix.image * p.heads, chunk);
+        else
+            narrow(passage);
+    }
+
+    __device__ void take_packed(const Product& p, i64 number, int chunk) {
+        int lane = threadIdx.x % 32;
+        const uint4* from = (const uint4*)p.packed + (number * ((p.k + CHUNK - 1) / CHUNK) + chunk) * OCTETS * 256 + lane;
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+#pragma unroll
+            for (int i = 0; i < 8; i++) terms[octet][i] = from[256 * octet + 32 * i];
+            auto factor = [&](int i) { return p.restoring[number * p.n + min(8 * octet + lane % 4 * 2 + i, p.n - 1)]; };
+            restoring[octet] = {factor(0), factor(1)};
+        }
+    }
+
+    __device__ void narrow(u8* passage) {
         int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int first = 0; first < LOADED; first += NARROWED) {
-#pragma unroll
-            for (int column = first; column < first + NARROWED; column++) {
-                auto [early, late] = x[column];
-                Range range(warp_max(max(magnitude_bits(early), magnitude_bits(late))));
-                uint2* to = (uint2*)(passage + (column - first) * COLUMN_BYTES) + (lane & 24) + lane % 4 * 2 + lane / 4 % 2;
-                to[0] = {range.narrowed(early.x, early.z), range.narrowed(early.y, early.w)};
-                to[32] = {range.narrowed(late.x, late.z), range.narrowed(late.y, late.w)};
-                float& undoing = column % 2 ? restoring[octet].y : restoring[octet].x;
-                if (column < 2 || column / 2 == lane % 4) undoing = range.restoring();
-            }
-            __syncwarp();
-            const uint4* own = (const uint4*)(passage + lane / 4 % NARROWED * COLUMN_BYTES) + lane % 4;
-            if (lane / 4 >= first)
-#pragma unroll
-                for (int i = 0; i < 8; i++) terms[octet][i] = own[4 * i];
-            __syncwarp();
+        for (int column = 0; column < (IS_PACKED ? 0 : COLUMNS); column++) {
+            auto [early, late] = loaded[column];
+            Range range(warp_max(max(magnitude_bits(early), magnitude_bits(late))));
+            uint2* to = (uint2*)(passage + column * COLUMN_BYTES) + (lane & 24) + lane % 4 * 2 + lane / 4 % 2;
+            to[0] = {range.narrowed(early.x, early.z), range.narrowed(early.y, early.w)};
+            to[32] = {range.narrowed(late.x, late.z), range.narrowed(late.y, late.w)};
+            if (column < 2 || lane % 2) (column % 2 ? restoring[0].y : restoring[0].x) = range.restoring();
         }
+        __syncwarp();
+        const uint4* own = (const uint4*)(passage + lane / 4 % COLUMNS * COLUMN_BYTES) + lane % 4;
+#pragma unroll
+        for (int i = 0; i < 8; i++) terms[0][i] = own[4 * i];
+        __syncwarp();
     }
 
     // Calls `add(row, column, sum, factor)` for each of the tile's sums, in one lane.

@@ -9,21 +9,24 @@ constexpr int PASSAGE_BYTES = 4 * CHUNK;
 constexpr int QUARTERS = Type::SHARING / 16;  // that have one scale
 
 struct Activations {
+    Slice loaded;
     uint4 terms[2][4];             // the upper two digits, and the lower two
     int totals[2][4 / QUARTERS];   // of each group's elements, likewise
     float restoring;
 
     __device__ static float joined(int upper, int lower) { return fmaf(lower, 0x1p-16f, upper); }
 
-    __device__ void set(int, const Loaded& x, u8* passage) {
+    __device__ void load(const Product& p, const Matrix& matrix, int chunk) { loaded.load(p, matrix.b, chunk); }
+
+    __device__ void take(const Product&, const Matrix&, int, u8* passage) {
         int lane = threadIdx.x % 32;
-        u32 largest = warp_max(max(largest_bits(x[0][0]), largest_bits(x[0][1])));
+        u32 largest = warp_max(max(largest_bits(loaded.early), largest_bits(loaded.late)));
         Range range(largest);
         restoring = largest < 0x7F800000 ? 2 * range.restoring() : __uint_as_float(0x7FC00000);
         auto digits = [&](float value) { return __float2int_rn(range.scaled(value) * 0x1p15f) + 0x808080 ^ 0x808080; };
 #pragma unroll
         for (int late = 0; late < 2; late++) {
-            float4 four = x[0][late];
+            float4 four = late ? loaded.late : loaded.early;
             u32* to = (u32*)passage + lane % 4 * 16 + 8 * late + lane / 4;
 #pragma unroll
             for (int upper = 0; upper < 2; upper++) {

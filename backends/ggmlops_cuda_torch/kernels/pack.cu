@@ -1,7 +1,8 @@
-// Columns of f32 as mmq reads them: scaled into f16's range and filled up to whole chunks. A block does one.
+// Columns of f32 as mmq or mmvq reads them: scaled into f16's range and filled up to whole chunks. A block does one.
 //
-// The result is [64 terms, columns filled up to 8, steps, matrices]. The terms are in the order in which the lanes
+// For mmq the result is [64 terms, columns filled up to 8, steps, matrices]. The terms are in the order in which the lanes
 // decode the weights, and each 16 bytes of them are swizzled with the column, as `wgmma` reads them.
+// FOR_MMVQ it is [8 terms, 32 lanes, 8 loads, octets of columns, chunks, matrices], as `mma` takes them.
 
 struct Columns {
     u8* packed;
@@ -41,11 +42,22 @@ extern "C" __global__ __launch_bounds__(THREADS) void kernel(Columns p) {
     if (threadIdx.x == 0) p.restoring[blockIdx.x] = range.restoring();
     i64 columns = p.n + 7 & ~7;
     for (slice -= THREADS; slice >= 0; slice -= THREADS) {  // backwards, since the last is still at hand
-        uint4* terms = (uint4*)p.packed + (((i64)matrix * (length / 64) + slice / 4) * columns + column) * 8;
-        terms[slice % 4 * 2 ^ column % 8] = {range.narrowed(x[0].x, x[0].z), range.narrowed(x[1].x, x[1].z),
-                                             range.narrowed(x[2].x, x[2].z), range.narrowed(x[3].x, x[3].z)};
-        terms[slice % 4 * 2 + 1 ^ column % 8] = {range.narrowed(x[0].y, x[0].w), range.narrowed(x[1].y, x[1].w),
-                                                 range.narrowed(x[2].y, x[2].w), range.narrowed(x[3].y, x[3].w)};
+        u32 even[4], odd[4];
+#pragma unroll
+        for (int t = 0; t < 4; t++) {
+            even[t] = range.narrowed(x[t].x, x[t].z);
+            odd[t] = range.narrowed(x[t].y, x[t].w);
+        }
+        if (FOR_MMVQ) {
+            i64 octet = (((i64)matrix * (length / 256) + slice / 16) * columns + column) / 8;
+            uint2* terms = (uint2*)p.packed + 512 * octet + slice % 16 / 2 * 64 + column % 8 * 8 + slice % 2;
+#pragma unroll
+            for (int t = 0; t < 4; t++) terms[2 * t] = {even[t], odd[t]};
+        } else {
+            uint4* terms = (uint4*)p.packed + (((i64)matrix * (length / 64) + slice / 4) * columns + column) * 8;
+            terms[slice % 4 * 2 ^ column % 8] = {even[0], even[1], even[2], even[3]};
+            terms[slice % 4 * 2 + 1 ^ column % 8] = {odd[0], odd[1], odd[2], odd[3]};
+        }
         if (slice >= THREADS) load(x, slice - THREADS);
     }
 }

@@ -96,6 +96,19 @@ __device__ inline void start_copy(u8* to, const u8* from) {
 #endif
 }
 
+// For what is read once. It must not push the activations, and the kernels' own code, out of the L2 cache.
+// CUDA 13's assembler makes an illegal instruction of it if it can take a uniform part out of the address `to`.
+__device__ inline void start_streaming(u8* to, int offset, const u8* from) {
+#if __CUDA_ARCH__ >= 800
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                 ::"r"((shared_address(to) ^ in_register(0)) + offset), "l"(from), "l"(policy) : "memory");
+#else
+    start_copy(to + offset, from);
+#endif
+}
+
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -105,13 +118,6 @@ __device__ inline void commit_copies() {
 template <int PENDING> __device__ inline void await_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-#endif
-}
-
-// All kernels share the L2 cache, so this is safe before `wait_for_turn`. Both numbers are multiples of 16.
-__device__ inline void prefetch(const u8* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif
 }
 

@@ -10,6 +10,7 @@ from . import map
 from .map_tiles import Tile, power_of_two
 
 _WARP_ELEMENTS = 512  # with one warp to a program, a row's sum needs no barrier
+_ENOUGH_PROGRAMS = 512
 _STAGES = 3  # the next tokens load while this one is worked on
 
 
@@ -23,5 +24,7 @@ class _Printer(ScanPrinter, map.MapPrinter):
 
 def launch(task: Scan, call: Call) -> KernelLaunch:
     columns = power_of_two(task.sizes[0], 16)
-    tile = Tile(max(_WARP_ELEMENTS // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
+    # Each step waits for the last, so a small state is spread thinly over the GPU.
+    elements = min(power_of_two(task.elements // _ENOUGH_PROGRAMS, 128), _WARP_ELEMENTS)
+    tile = Tile(max(elements // columns, 1), columns, max(columns // (2 * _WARP_ELEMENTS), 1))
     return map.launch(task, call, tile, _Printer)

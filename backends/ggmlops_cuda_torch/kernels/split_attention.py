@@ -4,6 +4,8 @@ A program's rows are the queries of all the heads that share a head of K and V, 
 A part is a row of f32: the weighted sum of its values, the score that its weights count from, and their sum.
 """
 
+import math
+
 import triton.language as tl
 
 from ggmlops.core.integers import ceil_div
@@ -17,6 +19,16 @@ from .careful_attention import attend_row
 from .map_tiles import power_of_two
 from .scores import LIFT, LOG2_E, LOWEST, exp, is_finite, mask_factor, narrowed_queries, numbers, scaled
 
+EVICT_ = 'evict_first'
+@jit
+def _entries(
+    mask: tl.tensor, step: tl.tensor, at: tl.tensor, keys: tl.tensor, SHARES_MASK: tl.constexpr
+) -> tl.tensor:
+    """Loaded a tile ahead, since they decide which keys are loaded."""
+    if not SHARES_MASK:
+        at = at[None, :]
+    return tl.load(mask + at * step, at < keys, other=0)
+
 
 @jit
 def _attend(
@@ -24,11 +36,12 @@ def _attend(
     widths: tl.tuple, sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     ROWS: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
-    HAS_CAP: tl.constexpr, SHARES_MASK: tl.constexpr,
+    HAS_CAP: tl.constexpr, SHARES_MASK: tl.constexpr, MASK_UNIT: tl.constexpr, EVICT: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     k_width, v_width = widths
     queries, keys, heads, splits, sharing = revealed(sizes)
+    keys = keys // MASK_UNIT * MASK_UNIT  # no change, but it shows that the mask's loads can be wide
     k_group, v_group, mask_planes = revealed(groups[0]), revealed(groups[1]), revealed(groups[2])
     _, q_steps, k_steps, v_steps, mask_steps, _ = steps
     # The first keys go first, since the later ones are more often masked.
@@ -57,20 +70,24 @@ def _attend(
     top = tl.full((ROWS,), LOWEST, tl.float32)
     weight = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, V_WIDTH), tl.float32)
+    ks = tl.arange(0, KEYS).to(INT)
+    if mask is not None:
+        coming = _entries(mask, mask_steps[0], split * KEYS + ks, keys, SHARES_MASK)
     for start in range(split * KEYS, keys, splits * KEYS):
-        at = start + tl.arange(0, KEYS).to(INT)
+        at = tl.multiple_of(start, KEYS) + ks
         is_read = at < keys
         if mask is not None:
+            entries = converted(coming, tl.float32)
+            coming = _entries(mask, mask_steps[0], at + splits * KEYS, keys, SHARES_MASK)
             if SHARES_MASK:
-                entries = converted(tl.load(mask + at * mask_steps[0], is_read), tl.float32)
                 is_read &= entries != -float("inf")
                 bias = entries[None, :]
             else:
-                bias = converted(tl.load(mask + at[None, :] * mask_steps[0], is_read[None, :]), tl.float32)
+                bias = entries
                 is_read &= tl.max((bias != -float("inf")).to(tl.int32), 0) > 0
         if tl.max(is_read.to(tl.int32)) > 0:
-            key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0)
-            value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0)
+            key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0, eviction_policy=EVICT)
+            value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0, eviction_policy=EVICT)
             scores = tl.dot(question, converted(key, OPERAND), input_precision=METHOD)
             scores = scaled(scores, scale, softcap, HAS_CAP)
             if mask is not None:
@@ -136,6 +153,8 @@ def launch(split: SplitAttention, call: Call) -> Replay:
         "ROWS": tile.queries,
         "KEYS": tile.keys,
         "SHARES_MASK": task.q.sizes[1] == 1 and (not task.mask or task.mask.sizes[2] == 1),
+        "EVICT": EVICT_,
+        "MASK_UNIT": math.gcd(8, task.k.sizes[1]),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

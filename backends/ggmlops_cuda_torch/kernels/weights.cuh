@@ -14,8 +14,6 @@ struct Product {
     const int* routes;
     const u8* packed;
     const float* restoring;
-    const u8* ahead[3];  // weights of later products, and how many bytes of each a block fetches into the L2 cache
-    int ahead_bytes[3], ahead_share[3];
     i64 a_steps[2], b_steps[3], route_step;
     int k, m, n, row_bytes, heads, heads_per_a, images_per_a, first_matrix, matrices, packed_columns;
     // For mmvq: the blocks of a matrix, and of all; the bands that each has, and how many have one more.
@@ -50,6 +48,17 @@ struct Matrix {
         a_offset = exists ? chosen * p.route_step : 0;
         first = route[1];
         stop = exists ? route[2] : first;
+    }
+};
+
+// Of a chunk of one column, lane 4g + t has the four elements from 64t + 4g on, and the four that lie 32 further.
+struct Slice {
+    float4 early, late;
+
+    __device__ void load(const Product& p, const float* column, int chunk) {
+        int at = chunk * CHUNK + threadIdx.x % 4 * 64 + threadIdx.x % 32 / 4 * 4;
+        early = at < p.k ? *(const float4*)(column + at) : float4{};
+        late = at + 32 < p.k ? *(const float4*)(column + at + 32) : float4{};
     }
 };
 
@@ -99,7 +108,8 @@ struct Tile {
         for (int i = 0; i < Pieces::COUNT; i++) {
             u32 at = min(pieces.at[i] + (skew + chunk * CHUNK_BYTES), last_piece);
             if (i + 1 < Pieces::COUNT || lane < 16)
-                start_copy(staged + 16 * lane + 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
+                if (STREAMS) start_streaming(staged + 16 * lane, 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
+ else start_copy(staged + 16 * lane + 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
         }
     }
 
@@ -129,15 +139,6 @@ struct Tile {
         }
     }
 };
-
-// Memory would be idle while the small kernels between two products run.
-__device__ inline void fetch_ahead(const Product& p, int block) {
-#pragma unroll
-    for (int i = 0; i < 3; i++) {
-        i64 start = (i64)block * p.ahead_share[i];
-        if (start < p.ahead_bytes[i]) prefetch(p.ahead[i] + start, min(p.ahead_share[i], p.ahead_bytes[i] - (int)start));
-    }
-}
 
 // A weight that f16 cannot hold leaves a sum that is not finite: `decode` makes one that is too small overflow
 // too. That sum alone is then taken again, in f32.

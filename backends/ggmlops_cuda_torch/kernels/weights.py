@@ -31,16 +31,13 @@ _INTEGERS = (
     "bands",
     "longer_blocks",
 )
+STREAMS = 1
 HEADERS = ("ptx.cuh", "range.cuh", "formats.cuh")
-MOST_AHEAD = 3
 
 
 class Product(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
-        ("ahead", ctypes.c_void_p * MOST_AHEAD),
-        ("ahead_bytes", ctypes.c_int32 * MOST_AHEAD),
-        ("ahead_share", ctypes.c_int32 * MOST_AHEAD),
         ("a_steps", ctypes.c_int64 * 2),
         ("b_steps", ctypes.c_int64 * 3),
         ("route_step", ctypes.c_int64),
@@ -69,6 +66,7 @@ def tile_bytes(task: BlockProduct, align: int) -> int:
 def source(task: BlockProduct, align: int, constants: Mapping[str, int]) -> str:
     """What stands between HEADERS and a kernel, for one product."""
     shared = {
+        "STREAMS": STREAMS,
         "ALIGN": align,
         "WHOLE_CHUNKS": task.a.sizes[0] % CHUNK == 0,
         "IS_BATCHED": math.prod(task.dst.sizes[2:]) > 1,
