@@ -35,7 +35,8 @@ class Format(NamedTuple):
 
 
 def _halves(first: Bytes, second: Bytes, at: int) -> Vec:
-    return first.load(I16, 1, at).joined(second.load(I16, 1, at))[by_word(0, 1)].from_f16()
+    """Whole heads are loaded, since spreading a number within 16 bytes takes one shuffle."""
+    return first.load(I16, 8).joined(second.load(I16, 8), by_word(at // 2, 8 + at // 2)).from_f16()
 
 
 def _q8_0(first: Bytes, second: Bytes) -> Iterator[Unit]:

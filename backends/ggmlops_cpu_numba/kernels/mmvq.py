@@ -11,9 +11,9 @@ from ggmlops.core.types import TYPES
 from ..compiler import inline
 from .blocks import FORMATS, GROUP, UNIT, by_word, has_signed_dots, k_factors
 from .matrices import AHEAD, VECTOR_DEPTH
-from .memory import Address, fetch_into, load, pointer, stack, store
+from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
-from .simd import F32, I32, builtin, lane_sum, splat
+from .simd import F32, I32, LANES, builtin, splat
 from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
 
 _STREAMS = 4
@@ -99,6 +99,25 @@ def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: An
     return sums(type, is_half, sums, lines, types.int64, x, scales), codegen
 
 
+@builtin
+def _totals(_: Any, sums: Any) -> Any:
+    """The sum of the lanes of each of four vectors. Together they take half the shuffles."""
+
+    def folded(first: Vec, second: Vec, run: int) -> Vec:
+        early = [lane for lane in range(2 * LANES) if lane // run % 2 == 0]
+        return first.joined(second, early) + first.joined(second, [lane + run for lane in early])
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, c, d = (Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[0]))
+        total = folded(folded(a, b, 8), folded(c, d, 8), 4)
+        for distance in (2, 1):
+            total += total[[lane ^ distance for lane in range(LANES)]]
+        found = [builder.extract_element(total.value, I32(4 * k)) for k in range(_STREAMS)]
+        return context.make_tuple(builder, signature.return_type, found)
+
+    return types.UniTuple(types.float32, _STREAMS)(sums), codegen
+
+
 def step_sizes(type: str) -> tuple[int, int]:
     """The elements and the bytes that `Format.units` decodes."""
     blocks = max(UNIT // TYPES[type].block, 1)
@@ -135,9 +154,9 @@ def _rows_adder(type: str) -> Callable[..., None]:
             if has_half:
                 k = half * elements
                 sums = _step(type, True, sums, lines, half * nbytes, x + k, scales + k // GROUP)
-            for line, total in enumerate(sums):
+            for line, total in enumerate(_totals(sums)):
                 at = row + line * quarter
-                store(out, at, load(out, at, True) + lane_sum(total), True)
+                store(out, at, load(out, at, True) + total, True)
 
     return add_rows
 
@@ -155,6 +174,9 @@ def applier(type: str) -> Callable[..., None]:
         pitch, columns, rows = args[4], args[5], args[6]
         x, scales = stack("i8", _CODES), stack("f32", _NUMBERS)
         steps = stack("i64", _SCALES)
+        for line in range(0, AHEAD, 64):  # the streams start while the column is rounded
+            for stream in range(_STREAMS):
+                prefetch(src + (stream * ((rows - 1) // _STREAMS + 1) * pitch + line))
         groups = columns // GROUP
         count = all_steps = (groups + per_step - 1) // per_step
         for step in range(all_steps):

@@ -19,7 +19,9 @@ from .careful_attention import attend_row
 from .map_tiles import power_of_two
 from .scores import LIFT, LOG2_E, LOWEST, exp, is_finite, mask_factor, narrowed_queries, numbers, scaled
 
-EVICT_ = 'evict_first'
+EVICT_ = "evict_first"
+
+
 @jit
 def _entries(
     mask: tl.tensor, step: tl.tensor, at: tl.tensor, keys: tl.tensor, SHARES_MASK: tl.constexpr
@@ -86,8 +88,18 @@ def _attend(
                 bias = entries
                 is_read &= tl.max((bias != -float("inf")).to(tl.int32), 0) > 0
         if tl.max(is_read.to(tl.int32)) > 0:
-            key = tl.load(k + at[None, :] * k_steps[1], is_read[None, :] & (ds[:, None] < k_width), other=0, eviction_policy=EVICT)
-            value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0, eviction_policy=EVICT)
+            key = tl.load(
+                k + at[None, :] * k_steps[1],
+                is_read[None, :] & (ds[:, None] < k_width),
+                other=0,
+                eviction_policy=EVICT,
+            )
+            value = tl.load(
+                v + at[:, None] * v_steps[1],
+                is_read[:, None] & (es < v_width),
+                other=0,
+                eviction_policy=EVICT,
+            )
             scores = tl.dot(question, converted(key, OPERAND), input_precision=METHOD)
             scores = scaled(scores, scale, softcap, HAS_CAP)
             if mask is not None:
