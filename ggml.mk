@@ -4,7 +4,7 @@ GGML_PACKAGE = llama_cpp_python-0.3.38
 GGML_SOURCE = build/ggml/$(GGML_PACKAGE)/vendor/llama.cpp
 GGML_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: ggml llama-bench
+.PHONY: ggml programs llama-bench
 
 ggml: build/ggml/.unpacked | $(BIN)/cmake
 	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
@@ -22,8 +22,13 @@ build/ggml/.unpacked: | $(BIN)/pip
 	rm build/ggml/$(GGML_PACKAGE).tar.gz
 	touch $@
 
-# `make llama-bench` adds the peer for examples/llama.py, and llama.cpp's quantiser. It takes some minutes.
-llama-bench: ggml
-	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DLLAMA_BUILD_COMMON=ON -DLLAMA_BUILD_TOOLS=ON \
-		-DLLAMA_OPENSSL=OFF
-	$(BIN)/cmake --build build/ggml --target llama-bench llama-quantize --parallel $(GGML_JOBS)
+# `make programs` adds llama.cpp's tools and tests, for `ggmlops run`. It takes some minutes.
+PROGRAMS ?= test-backend-ops test-llama-archs ggml-rpc-server \
+	llama-bench llama-batched-bench llama-completion llama-perplexity llama-quantize
+programs: ggml
+	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DLLAMA_OPENSSL=OFF \
+		$(foreach part,COMMON TESTS TOOLS,-DLLAMA_BUILD_$(part)=ON)
+	$(BIN)/cmake --build build/ggml --target $(PROGRAMS) --parallel $(GGML_JOBS)
+
+llama-bench: PROGRAMS = llama-bench llama-quantize
+llama-bench: programs

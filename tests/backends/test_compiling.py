@@ -21,6 +21,7 @@ COMPILED = {
 }
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_even_for_another_shape(device, tmp_path):
     info = open_device(device).info
     if device == INTERPRETER:
@@ -78,6 +79,7 @@ print(device.info.description)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
 def test_cpus_with_fewer_instructions(name, features):
     if features and not get_host_cpu_features().get("avx2"):

@@ -141,6 +141,7 @@ def test_weights_that_the_same_run_has_just_written(gpu):
         np.testing.assert_array_equal(plan.run(given=np.full((512, 4096), value)), 4096 * value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "kibibytes", "types"),
     [

@@ -65,6 +65,7 @@ def assert_usable(device):
     assert gg.compute(gg.tensor([1.0, 2.0]) * 2, device=device, fallback="error").tolist() == [2, 4]
 
 
+@pytest.mark.slow
 def test_children_are_right_or_say_why_not(device, tmp_path):
     (tmp_path / "children.py").write_text(CHILDREN)
     done = python(tmp_path / "children.py", device)
@@ -185,6 +186,7 @@ def test_each_block_gets_the_lowest_gap_that_is_free_for_its_life(seed):
         life[:, lowest : lowest + size] = True
 
 
+@pytest.mark.slow
 def test_a_graph_of_50000_nodes_runs():
     assert gg.compute(chain(50_000), {"x": np.ones(8)}).tolist() == [50_001] * 8
 
@@ -238,11 +240,13 @@ def assert_right_or_the_cache_is_named(device, folder):
     assert on_the_cpu == "[2.0, 4.0]"
 
 
+@pytest.mark.slow
 def test_caches_that_cannot_be_written(device, tmp_path):
     (tmp_path / "file").touch()  # not even root can make a folder in it
     assert_right_or_the_cache_is_named(device, tmp_path / "file")
 
 
+@pytest.mark.slow
 def test_damaged_caches_are_built_again_or_named(device, tmp_path):
     assert python("-c", DOUBLE, device, **caches_in(tmp_path)).stdout == "[2.0, 4.0]\n" * 2
     for path in filter(Path.is_file, tmp_path.rglob("*")):

@@ -71,6 +71,7 @@ def arguments_of(words):
     return words
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_readers_folder")
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if SHELL.search(text)])
 def test_shell_blocks(page, cli):

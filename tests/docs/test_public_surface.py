@@ -1,4 +1,4 @@
-"""A program written against a release must keep working, so a line of the surface may never go."""
+"""A documented program must keep working. A line of the surface goes only with a step in CHANGELOG.md."""
 
 from importlib.resources import files
 

@@ -41,6 +41,7 @@ def by_transformers(folder, tokens=tuple(TOKENS)):
         return peer(torch.tensor([tokens])).logits[0].numpy()
 
 
+@pytest.mark.slow
 def test_a_padded_prompt_and_single_tokens_share_one_cache(device, folder):
     conversation = Conversation(llama.load(gguf_of(folder, "f16")), 40, device=device, fallback="error")
     logits = [conversation.feed(piece)[0] for piece in (TOKENS[:5], TOKENS[5:6], TOKENS[6:7])]

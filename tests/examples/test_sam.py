@@ -59,6 +59,7 @@ def assert_close(results, expected, limit=1e-10):
         assert nmse(got, want) < limit
 
 
+@pytest.mark.slow
 def test_every_backend_equals_transformers_and_falls_back_only_where_gated(device, folder):
     plan = whole_model(folder, device=device)
     is_gated = backend_of(device) in ("opencl", "sycl-dpctl")
@@ -161,6 +162,7 @@ def test_the_real_model_on_photographs(name, xy):
     assert memory.arena <= 1.2 * memory.alive
 
 
+@pytest.mark.slow
 def test_the_bench_compares_the_same_weights(folder):
     done = python(ROOT / "examples/sam.py", "--bench", "--model", folder)
     assert done.returncode == 0, done.stderr

@@ -78,6 +78,7 @@ PIXELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIXELS)
 def test_kinds_of_image(device, seamless, pil, tmp_path, name):
     pil.fromarray(PIXELS[name]).save(tmp_path / name)

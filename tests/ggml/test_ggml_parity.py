@@ -2,7 +2,8 @@
 
 A new op needs no work here if its samples call its builders, or if a builder is named after the op and takes
 the sources and then parameters by their names. Else add one line: to SETTERS for a keyword-only argument, to
-CONVERSIONS for an argument that C takes in another form, or to `further_calls`.
+CONVERSIONS for an argument that C takes in another form, or to `further_calls`. An op that the named
+build of ggml lacks is skipped.
 """
 
 import inspect
@@ -15,6 +16,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.core.graph import in_order
 from ggmlops.core.types import TYPES
+from ggmlops.interop.upstream import RELEASED
 from ggmlops.ops.common.samples import layouts
 from ggmlops_libggml import library
 from ggmlops_libggml.nodes import Specs
@@ -179,6 +181,9 @@ def as_built(node, numbering):
 
 @pytest.mark.parametrize("op", gg.registry)
 def test_builders_make_ggmls_nodes(ggml, op):
+    if not ggml.library.numbering.has(gg.registry[op]):
+        assert not RELEASED.has(gg.registry[op]), "these tests need ggml 1.0.0 or newer"
+        pytest.skip(f"{op} is newer than ggml {ggml.library.numbering.version}")
     compared, faults, seen_beyond = 0, [], set()
     for name, arguments, node in calls_by_op().get(op, {}).values():
         beyond = next(filter(None, (each.op.beyond_ggml(each) for each in in_order([node]))), None)

@@ -140,6 +140,7 @@ def test_the_cpu_accepts_and_lowers_every_node_and_a_file_keeps_it(op):
     holds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", RUN)
 def test_the_cpu_equals_the_reference(op):
     @seeded(max_examples=DRAWS or 3)

@@ -11,7 +11,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case, from_record, samples, to_record
 from ggmlops.checking.check import check_case
 from ggmlops.runtime.discovery import open_device
-from support import INTERPRETER, need_device
+from support import BACKENDS, INTERPRETER, need_device
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
@@ -23,7 +23,11 @@ def elements(node):
 
 
 @pytest.mark.parametrize("op", COMPUTING)
-def test_samples_equal_the_reference(device, op):
+@pytest.mark.parametrize(
+    "backend", [BACKENDS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in BACKENDS[1:])]
+)
+def test_samples_equal_the_reference(backend, op):
+    device = need_device(backend)
     cases, opened = samples([gg.registry[op]]), open_device(device)
     if device == INTERPRETER:
         cases = [case for case in cases if elements(case.node) <= INTERPRETED_ELEMENTS]

@@ -1,4 +1,5 @@
-// MatMul: a group sums one block of the result.
+// MatMul: a group sums one block of the result, WIDTH rows of `a` by HEIGHT of `b`. It stages DEPTH terms of
+// each at a time, as f32 and from any strides. tiles.cl shares the block out between the work items.
 
 KERNEL void run(PARAMETERS) {
     STAGED(columns, WIDTH, DEPTH);

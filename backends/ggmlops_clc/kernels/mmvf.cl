@@ -1,4 +1,5 @@
 // MatMul where `b` has few rows and all rows are packed: a team of items reads each row of `a` in place.
+// A team makes one element of the result. Its items take eight terms each, in turns, and then add up their sums.
 
 #define TEAM (GROUP == 1 ? 1 : 32)
 #if IS_ALIGNED  // NVIDIA's compiler splits a vload into its elements

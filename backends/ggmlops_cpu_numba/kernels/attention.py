@@ -1,6 +1,7 @@
 """Attention: a band of queries meets one block of keys at a time, and its softmax is kept up to date.
 
 A few queries read K and V in place. For more, each block is packed and strips of queries pass by it.
+A thread takes one band of one head through all the keys.
 """
 
 import math

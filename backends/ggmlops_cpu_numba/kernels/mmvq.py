@@ -1,4 +1,8 @@
-"""A quantised matrix times a few columns. Each is rounded to bytes, and the rows stream by it."""
+"""A quantised matrix times a few columns. Each is rounded to bytes, and the rows stream by it.
+
+The blocks are read where they lie, 64 codes to a vector. A thread takes a run of rows, which it reads as four
+streams, so that four rows share each load of the column. `rounding` picks the groups that need another pass.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

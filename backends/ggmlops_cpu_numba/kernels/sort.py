@@ -1,7 +1,8 @@
 """Sort. An entry is a key above an index in one integer, so that entries order as the result must.
 
 A row's entries go on a list. If only the first k are wanted, a full list is sorted and cut to k, and from
-then on its last key turns most of the row away, sixteen elements at a time.
+then on its last key turns most of the row away, sixteen elements at a time. Threads share out
+whole rows.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""The inner loop of products: a strip of a few rows times packed panels, with a tile of sums in registers."""
+"""The inner loop of products: a strip of a few rows times packed panels, with a tile of sums in registers.
+
+A panel is WIDTH columns of f32, one row after another. Each step along the depth loads one row of the panel,
+and multiplies it by one element of each of the strip's ROWS rows.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,8 @@
-"""Attention with a running softmax: each program takes one block of queries through the keys."""
+"""Attention with a running softmax: each program takes one block of queries through the keys.
+
+Q, K and V are read at their own strides, as tiles for the tensor cores. An earlier launch marks the blocks of
+the mask that let any score through, and the others are skipped. `careful_attention` follows.
+"""
 
 import math
 
