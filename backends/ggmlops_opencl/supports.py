@@ -7,7 +7,7 @@ from ggmlops_clc.supports import between_i32_and_float, opencl_c
 table = KernelTable(opencl_c)
 
 # As in the pull requests that added the ops, so that a graph falls back here where it did in ggml.
-table.refuse("PAD", circular=True, why="llama.cpp #16985: its OpenCL kernel would ignore the flag")
+table.refuse("PAD", circular=True, why="llama.cpp #16985: ggml's OpenCL kernel would ignore the flag")
 table.refuse("CPY", when=between_i32_and_float, why="llama.cpp #15783 left OpenCL out")
 table.refuse("REPEAT_BACK", why="llama.cpp #16734 added it to SYCL, and not to OpenCL")
 table.refuse("WIN_PART WIN_UNPART GET_REL_POS", why="llama.cpp #17383 has them for the CPU and CUDA only")

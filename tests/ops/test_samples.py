@@ -8,8 +8,9 @@ import random
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import Case, from_record, samples, to_record
+from ggmlops.checking.cases import Case, from_record, samples
 from ggmlops.checking.check import check_case
+from ggmlops.interop.records import to_record
 from ggmlops.runtime.discovery import open_device
 from support import BACKENDS, INTERPRETER, need_device
 
@@ -54,8 +55,9 @@ def test_samples_survive_a_file_of_cases(op):
         assert case.node.layout.same_places(node.layout)
 
 
-def test_every_op_that_computes_has_a_benchmark():
-    assert [op for op in COMPUTING if not list(gg.registry[op].benchmarks())] == []
+@pytest.mark.parametrize("op", COMPUTING)
+def test_every_op_that_computes_has_a_benchmark(op):
+    assert list(gg.registry[op].benchmarks()), "give the descriptor `benchmarks`"
 
 
 def test_an_emulated_device_skips_what_would_seem_to_hang():

@@ -1,7 +1,7 @@
 """The template for Scan tasks. The lanes are sixteen rows, so no sum has to cross them.
 
-A thread takes such a band of rows through all the steps. Its state is one vector for each column, on the stack
-or, if that is too wide, in scratch.
+A thread takes such a band of rows through all the steps. Its state is one vector for each column, on the
+stack or, if that is too wide, in scratch.
 """
 
 import math
