@@ -10,9 +10,13 @@ from .core.errors import FallbackWarning as FallbackWarning
 from .core.errors import GgufError as GgufError
 from .core.errors import GraphError as GraphError
 from .core.errors import UnsupportedOpError as UnsupportedOpError
+from .core.graph import Graph as Graph
 from .core.tensor import Tensor as Tensor
 from .interop.gguf_files import GgufFile as GgufFile
 from .interop.gguf_files import load_gguf as load_gguf
+from .interop.gguf_writing import save_gguf as save_gguf
+from .interop.graph_files import load_graph as load_graph
+from .interop.graph_files import save_graph as save_graph
 from .ops import *
 from .ops.leaves import dup_tensor as dup_tensor
 from .ops.leaves import new_tensor as new_tensor

@@ -1,6 +1,5 @@
 """All that an op, a formula kernel or a backend needs from outside the package. See docs/extending.md."""
 
-from .checking.cases import to_record
 from .codegen.elementwise import elementwise
 from .codegen.expr import INDEX, Expr, arg, fma, fold, over_row, real, to_float, to_int, where
 from .codegen.expr import largest as maximum
@@ -12,6 +11,7 @@ from .core.descriptors import Draft, Op, Result, require
 from .core.params import Param
 from .core.types import FLOATS, INTEGERS
 from .interop.own_ops import register_op
+from .interop.records import to_record
 from .ops.common.samples import sources as sample_sources
 from .runtime.backend import Backend, Call, Capabilities, Copy, Coverage, Device, DeviceInfo, Region, Verdict
 from .runtime.discovery import register_backend

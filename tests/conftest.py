@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -33,6 +34,14 @@ def libggml(monkeypatch):
         missing("needs ggml 1.0.0: run `make ggml`, or name its folder in GGMLOPS_LIBGGML")
     monkeypatch.setenv("GGMLOPS_LIBGGML", str(folder))
     return folder
+
+
+@pytest.fixture
+def programs(libggml):
+    """The same folder, with llama.cpp's tools and tests in it."""
+    if not Path(libggml, "test-llama-archs").exists():
+        missing("needs llama.cpp's programs: run `make programs`")
+    return Path(libggml)
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ggmlops.core.errors import DeviceError
+from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import Array
-from ggmlops.runtime.backend import Backend, Call, Copy, Device, DeviceInfo, Replay
+from ggmlops.runtime.backend import Backend, Call, Copy, Device, DeviceInfo, Region, Replay
 
 from .library import Library
 from .nodes import node_spec
@@ -20,12 +22,40 @@ _CHUNK = 2**24  # bytes in one request, which both processes hold a copy of
 @dataclass(frozen=True)
 class _Program:
     handle: Handle
+    device: "GgmlDevice"
+    nodes: Sequence[Tensor]
 
     def __call__(self) -> None:
         self.seconds()
 
     def seconds(self) -> float:
-        return float(self.handle.worker.ask("run", self.handle.number))
+        self.handle.worker.require_alive()
+        try:
+            return float(self.handle.worker.ask("run", self.handle.number))
+        except DeviceError as error:
+            if len(self.nodes) > 1 and self.handle.worker.has_died and (node := self._culprit()):
+                raise DeviceError(f"{error}; so it does on {node!r} alone") from None
+            raise
+
+    def _culprit(self) -> Tensor | None:
+        """ggml's message names no node. So each distinct one runs alone, on zeros, in a new worker."""
+        alike = {
+            (node.op, node.op_params, *(each.layout for each in node.parents)): node
+            for node in self.nodes[::-1]
+        }
+        for node in filter(set(alike.values()).__contains__, self.nodes):
+            try:
+                self.device.bind([self._on_zeros(node)])()
+            except DeviceError:
+                return node
+        return None
+
+    def _on_zeros(self, node: Tensor) -> Call:
+        buffers = {each.root: self.device.allocate(each.root.layout.nbytes) for each in (node, *node.parents)}
+        for root, buffer in buffers.items():
+            self.device.write(buffer, 0, np.zeros(root.layout.nbytes, np.uint8))
+        regions = {each: Region(buffers[each.root], each.view_offs) for each in (node, *node.parents)}
+        return Call(node, regions[node], [regions.get(each) for each in node.src])
 
 
 class GgmlDevice(Device):
@@ -62,7 +92,8 @@ class GgmlDevice(Device):
             elif step.nbytes:
                 src, dst = ((region.buffer.number, region.offset) for region in (step.src, step.dst))
                 specs.append(("copy", (src, dst, step.nbytes)))
-        return _Program(self.library.worker(self.info.which).create("bind", specs, needs=steps))
+        handle = self.library.worker(self.info.which).create("bind", specs, needs=steps)
+        return _Program(handle, self, [step.node for step in steps if isinstance(step, Call)])
 
     def wait(self) -> None:
         """A replay returns when it has finished."""

@@ -55,6 +55,7 @@ class Worker:
     def __init__(self, folder: Path, label: str, setup: str = "server = Server()") -> None:
         self.label = label
         self._owner = os.getpid()
+        self.has_died = False  # of its own accord
         self._end = ""
         self._lock = threading.Lock()
         self._numbers = count(1)
@@ -113,9 +114,10 @@ class Worker:
                 self._socket.sendall(request, getattr(socket, "MSG_NOSIGNAL", 0))
                 succeeded, value = pickle.load(self._replies)
             except TimeoutError:
-                self.close(f"ggml hung: no answer in {seconds:g} s")
+                self.close(f"ggml hung: no answer in {seconds:g} s, which GGMLOPS_LIBGGML_TIMEOUT sets")
                 raise DeviceError(f"{self.label}: {self._end}") from None
             except (OSError, EOFError, pickle.UnpicklingError):
+                self.has_died = True
                 self.close(self._cause_of_death())
                 raise DeviceError(f"{self.label}: {self._end}") from None
             except BaseException:  # the reply would be taken for the next request's

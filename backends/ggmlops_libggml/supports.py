@@ -8,6 +8,7 @@ from ggmlops.runtime.backend import YES, Verdict
 
 from .library import Library, endpoint
 from .nodes import node_spec
+from .reasons import accepted_variant
 from .versions import other_layout
 
 
@@ -16,9 +17,19 @@ def verdict(library: Library, which: str, node: Tensor) -> Verdict:
         return Verdict(False, f"{node.op.name} on ggml:{which}: {obstacle}")
     if endpoint(which):
         return Verdict(True, "ggml's RPC gate says yes to everything; the server may still fail on it")
-    if library.ask("supports", which, node_spec(node, library.numbering)):
+
+    def accepts(each: Tensor) -> bool:
+        return not each.op.beyond_ggml(each) and library.ask(
+            "supports", which, node_spec(each, library.numbering)
+        )
+
+    if accepts(node):
         return YES
-    return Verdict(False, f"{node.op.name} on ggml:{which}: ggml's supports_op says no, and gives no reason")
+    variant = accepted_variant(node, accepts)
+    found = f" (found by varying the node: accepted {variant})" if variant else ""
+    return Verdict(
+        False, f"{node.op.name} on ggml:{which}: ggml's supports_op says no, and gives no reason{found}"
+    )
 
 
 def cpu_fault(node: Tensor) -> str | None:

@@ -10,11 +10,12 @@ from ..core.files import DataFileError, read_text, write_text
 from ..runtime.cache import fingerprint
 from .matrix import RANKED, WORKING, Column, Trial, columns_of, worst
 from .results import FAULTS, SCHEMA, parsed, runs_in
+from .upstream_tables import is_json, read_table
 
 Baseline = dict[str, dict[str, dict[str, str]]]  # a column's title, then an op, then a case's key: its status
 
 
-class Loss(NamedTuple):
+class Change(NamedTuple):
     device: str
     op: str
     change: str
@@ -58,8 +59,10 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
 
 
 def read_baseline(path: Path) -> Baseline:
-    """A saved baseline, or that of a saved result."""
-    saved: Any = parsed(path, read_text(path))
+    """A saved baseline, or that of a saved result or of a table of ggml's."""
+    if not is_json(text := read_text(path)):
+        return baseline_of(read_table(path, text))
+    saved: Any = parsed(path, text)
     if "baseline" not in saved:
         return baseline_of(columns_of(runs_in(path, saved)))
     try:
@@ -74,11 +77,11 @@ def read_baseline(path: Path) -> Baseline:
         raise DataFileError(f"{path} is not what `ggmlops matrix --save-baseline` writes") from None
 
 
-def losses(baseline: Baseline, columns: Sequence[Column], partial: bool = False) -> list[Loss]:
+def losses(baseline: Baseline, columns: Sequence[Column], partial: bool = False) -> list[Change]:
     """Unless the results are `partial`, what is absent counts too, or a job that never ran would pass."""
     titles = {column.title for column in columns}
     absent = [
-        Loss(title, "", "has no result", sum(map(len, ops.values())), "")
+        Change(title, "", "has no result", sum(map(len, ops.values())), "")
         for title, ops in baseline.items()
         if title not in titles and not partial
     ]
@@ -88,7 +91,7 @@ def losses(baseline: Baseline, columns: Sequence[Column], partial: bool = False)
     ]
 
 
-def _losses(before: dict[str, dict[str, str]], column: Column, partial: bool) -> Iterator[Loss]:
+def _losses(before: dict[str, dict[str, str]], column: Column, partial: bool) -> Iterator[Change]:
     for op in sorted({*before, *column.cells}):
         known = before.get(op, {})
         changed = defaultdict(list)
@@ -100,7 +103,7 @@ def _losses(before: dict[str, dict[str, str]], column: Column, partial: bool) ->
         if unchecked and not partial:
             changed["was not checked"] += [""] * len(unchecked)
         for change, examples in changed.items():
-            yield Loss(column.title, op, change, len(examples), examples[0])
+            yield Change(column.title, op, change, len(examples), examples[0])
 
 
 def _change(before: str | None, now: str) -> str | None:
@@ -109,3 +112,15 @@ def _change(before: str | None, now: str) -> str | None:
     if before in WORKING and now not in WORKING:
         return "lost support" if now == "refused" else "was not checked"
     return None
+
+
+def gains(baseline: Baseline, columns: Sequence[Column]) -> list[Change]:
+    """On the baseline's devices. It holds no refusals, so a new case looks like new support."""
+    changed = defaultdict(list)
+    for column in columns:
+        for trial in column.trials if column.title in baseline else ():
+            before = baseline[column.title].get(trial.op, {}).get(_key(trial))
+            if trial.status in WORKING and before not in WORKING:
+                change = "was fixed" if before else "gained support, or is new"
+                changed[column.title, trial.op, change].append(trial.name)
+    return [Change(*key, len(names), names[0]) for key, names in sorted(changed.items())]

@@ -1,5 +1,6 @@
 """Is a device right, and does its gate tell the truth?"""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import numpy as np
 from ..core.errors import DeviceError, UnreachableError, size_text
 from ..core.tensor import Tensor
 from ..core.types import Array
-from ..interop.upstream import numbering
+from ..interop.upstream import FOLDER_VARIABLE, numbering
 from ..runtime.backend import Device
 from . import ops_format
 from .cases import Case
@@ -214,4 +215,6 @@ class CheckRun:
         info = self.device.info
         head = {"device": info.name, "description": info.description, "kind": info.kind}
         head |= {"against": self.against.name if self.against else "reference"}
+        if any(each and each.backend.is_real_ggml for each in (self.device, self.against)):
+            head["libggml"] = os.environ.get(FOLDER_VARIABLE, "")
         return {**head, "seed": self.seed, **self.counts, "cases": [each.to_json() for each in self.outcomes]}

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..core.descriptors import require
 from ..core.errors import DeviceError, GraphError, spelt
-from ..core.graph import in_order
+from ..core.graph import Graph, as_graph, in_order
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
 from ..planning.placement import place
-from ..planning.plan import Inputs, Plan, as_tensors
+from ..planning.plan import Inputs, Plan
 from ..runtime.backend import DeviceInfo
 from ..runtime.discovery import DEFAULT_DEVICE, open_device, targets
 from .check import most_elements
@@ -220,7 +220,7 @@ def _as_one_plan(
 
 
 def diff(
-    outputs: Tensor | Sequence[Tensor],
+    outputs: Graph | Tensor | Sequence[Tensor],
     inputs: Inputs | None = None,
     *,
     device: str | DeviceInfo,
@@ -237,7 +237,8 @@ def diff(
     are left out are drawn from `seed`. `max_nmse` replaces the tolerance of every op that is not exact.
     `progress` may wrap the nodes as they run, as `tqdm` does. No tensor with data is changed.
     """
-    wanted, first = as_tensors(outputs, "outputs"), as_tensors(effects, "effects")
+    graph = as_graph(outputs, effects)
+    wanted, first = graph.outputs, graph.effects
     is_limit = max_nmse is None or (isinstance(max_nmse, numbers.Real) and 0 < max_nmse < math.inf)
     require(is_limit, f"max_nmse must be a number above 0, got {max_nmse!r}")
     require(isinstance(seed, numbers.Integral) and seed >= 0, f"seed must be 0 or more, got {seed!r}")
@@ -248,7 +249,7 @@ def diff(
     trusted = _Side(against, rewrite)
     require(tested.name != trusted.name, f"{tested.name} would be compared with itself; name another device")
 
-    nodes = in_order([*first, *wanted])
+    nodes = graph.nodes
     leaves = given_inputs(nodes, {} if inputs is None else inputs)
     missing = [node for node in nodes if node.is_input and node not in leaves]
     leaves |= drawn_inputs(nodes, missing, seed) | {node: node.store.read() for node in nodes if node.store}

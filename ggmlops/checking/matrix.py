@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .cases import Record
+from ..interop.records import Record
 from .limits import Traits, observed_rules, rule_in
 from .results import FAULTS, Run, merged, missing
 
@@ -94,7 +94,8 @@ def columns_of(runs: Iterable[Run]) -> list[Column]:
         key = run["device"], run["kind"], run["description"]
         column = columns.setdefault(key, Column(*key))
         against = [] if run["against"] == "reference" else [f"--against={run['against']}"]
-        words = ["ggmlops", "check", f"--device={run['device']}", *against, f"--seed={run['seed']}"]
+        build = [f"--libggml={run['libggml']}"] if run.get("libggml") else []
+        words = ["ggmlops", "check", *build, f"--device={run['device']}", *against, f"--seed={run['seed']}"]
         program = shlex.join([*words, "--large", "--case"])
         column.trials += [_trial(case, program) for case in run["cases"]]
         column.missing += missing(run)

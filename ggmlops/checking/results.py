@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..core.files import DataFileError, read_text
+from ..interop.records import check_form, to_record
 from ..runtime.cache import fingerprint
-from .cases import Case, check_form, to_record
+from .cases import Case
 from .check import Status
 
 Run = dict[str, Any]  # one entry of "runs"

@@ -9,12 +9,14 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+from ..core.descriptors import rebuilt
 from ..core.errors import GraphError
 from ..core.layout import Layout
 from ..core.tensor import Tensor
 from ..core.types import TYPES
+from ..interop.records import to_record
 from ..ops.view import strided
-from .cases import Case, from_record, to_record
+from .cases import Case, from_record
 from .check import Outcome
 
 SHRINK_SECONDS = 20  # for one fault; what has been reached by then stands
@@ -94,12 +96,12 @@ def _weight(node: Tensor) -> tuple[float, ...]:
 def _changes(node: Tensor) -> Iterator[Callable[[], Tensor]]:
     slots = [(tensor, axis) for tensor in (node, *node.parents) for axis in range(4) if tensor.ne[axis] > 1]
     defaults = {param.name: param.default for param in node.op.params if param.default is not None}
-    yield partial(_rebuilt, node, in_place=False)
+    yield partial(rebuilt, node, in_place=False)
     for source in node.parents:
         for plainer in (Layout.of(source.type, source.ne), source.layout):
-            yield partial(_rebuilt, node, {source: strided(plainer)})
-    yield partial(_rebuilt, node, **defaults)
-    yield from (partial(_rebuilt, node, **{name: value}) for name, value in defaults.items())
+            yield partial(rebuilt, node, {source: strided(plainer)})
+    yield partial(rebuilt, node, **defaults)
+    yield from (partial(rebuilt, node, **{name: value}) for name, value in defaults.items())
     # Sizes that must agree have the same axis or the same value, so those shrink together.
     keys: Sequence[Callable[[Tensor, int], object]] = (
         lambda tensor, axis: None,
@@ -113,18 +115,7 @@ def _changes(node: Tensor) -> Iterator[Callable[[], Tensor]]:
             yield partial(_resized, node, [slot for slot in slots if key(*slot) == group], step)
     for param, step in product(node.op.params, _STEPS):
         if param.kind == "int" and (value := node.params[param.name]):
-            yield partial(_rebuilt, node, **{param.name: step(value) if value > 0 else -step(-value)})
-
-
-def _rebuilt(node: Tensor, replaced: dict[Tensor, Tensor] | None = None, /, **changes: Any) -> Tensor:
-    options: dict[str, Any] = {
-        "type": node.type,
-        "ne": node.ne,
-        "in_place": node.in_place and node.op.has_inplace,
-    }
-    return node.op(
-        *((replaced or {}).get(each, each) for each in node.src), **options | {**node.params} | changes
-    )
+            yield partial(rebuilt, node, **{param.name: step(value) if value > 0 else -step(-value)})
 
 
 def _resized(node: Tensor, slots: Sequence[tuple[Tensor, int]], step: Callable[[int], int]) -> Tensor:
@@ -133,7 +124,7 @@ def _resized(node: Tensor, slots: Sequence[tuple[Tensor, int]], step: Callable[[
         sizes[tensor][axis] = min(tensor.ne[axis], step(tensor.ne[axis]))
     ne = sizes.pop(node, node.ne)
     sources = {each: strided(_laid_like(each.layout, sizes[each]), each.view_offs) for each in sizes}
-    return _rebuilt(node, sources, ne=ne)
+    return rebuilt(node, sources, ne=ne)
 
 
 def _laid_like(layout: Layout, ne: Sequence[int]) -> Layout:

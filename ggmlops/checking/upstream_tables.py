@@ -5,16 +5,33 @@ import io
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..core.files import DataFileError
-from .matrix import Column, Trial
+from ..core.files import DataFileError, read_text
+from .matrix import Column, Trial, columns_of
+from .results import parsed, runs_in
 
 _NEEDED = ("backend_name", "op_name", "op_params", "test_mode", "supported", "error_message")
 _SEPARATORS = ",;\t|"
 _FLAGS = {"0": "0", "0.0": "0", "false": "0", "1": "1", "1.0": "1", "true": "1"}  # as spreadsheets write them
 _SETTING = re.compile(r"(\w+)=(\[[^\]]*\]|[^,]*)")
+
+
+def read_columns(paths: Iterable[Path]) -> list[Column]:
+    """From our results and ggml's tables."""
+    runs, upstream = [], []
+    for path in dict.fromkeys(paths):
+        text = read_text(path)
+        if is_json(text):
+            runs += runs_in(path, parsed(path, text))
+        else:
+            upstream += read_table(path, text)
+    return columns_of(runs) + upstream
+
+
+def is_json(text: str) -> bool:
+    return text.lstrip().startswith("{")
 
 
 def read_table(path: Path, text: str) -> list[Column]:

@@ -71,7 +71,7 @@ class Checker:
         for index in indices:
             outcome = self.check(cases[index])
             wants_small = self.shrinks and outcome.is_fault
-            yield index, replace(outcome, shrunk=self.shrinker.shrink(outcome)) if wants_small else outcome
+            yield index, _with_small(outcome, self.shrinker.shrink(outcome)) if wants_small else outcome
 
     def in_workers(
         self, cases: Sequence[Case], indices: Sequence[int], jobs: int, timeout: float = TIMEOUT
@@ -86,6 +86,10 @@ class Checker:
             finally:
                 for worker in workers:
                     worker.stop()
+
+
+def _with_small(fault: Outcome, small: Outcome | None) -> Outcome:
+    return replace(fault, shrunk=small, detail=fault.detail + ("" if small else "; it did not repeat"))
 
 
 @contextmanager
@@ -158,12 +162,17 @@ class _Worker:
             if self._checker.shrinks and outcome.is_fault:
                 seconds = 2 * self._timeout + SHRINK_SECONDS
                 yield (shrunk := self._process.call(seconds, _shrink, index, checked.result()))
+                small = None
                 if found := shrunk.result():
                     line, fields = found
                     small = self._small.setdefault(line, Outcome(from_record(json.loads(line)), **fields))
-                    outcome = replace(outcome, shrunk=small)
+                outcome = _with_small(outcome, small)
         except BrokenProcessPool:
-            how = f"hung: no answer in {self._timeout:g} s" if self._process.has_hung else "died"
+            how = (
+                f"hung: no answer in {self._timeout:g} s, which --timeout sets"
+                if self._process.has_hung
+                else "died"
+            )
             outcome = outcome or Outcome(self._cases[index], "crashed", f"the worker process {how}")
             self.stop()
         # A GPU's context stays broken after a kernel's fault. Real ggml has a process of its own to lose.

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ..core.errors import DeviceError, GraphError
+from ..core.errors import DeviceError, GgufError, GraphError
 from ..core.files import DataFileError
 from ..runtime.discovery import load_installed_ops
 from .options import with_libggml
@@ -25,6 +25,7 @@ COMMANDS = {
     "matrix": "matrix",
     "bench": "bench",
     "diff": "diff",
+    "run": "run",
 }
 
 
@@ -60,7 +61,12 @@ def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
     )
     for name in names:
         command = getattr(import_module(f".{COMMANDS[name]}", __name__), name)
-        app.command(short_help=command.__doc__)(with_libggml(command))
+        if name == "run":  # the program has a ggml of its own, and all that follows its name
+            app.command(short_help=command.__doc__, context_settings={"allow_interspersed_args": False})(
+                command
+            )
+        else:
+            app.command(short_help=command.__doc__)(with_libggml(command))
     return app
 
 
@@ -70,6 +76,6 @@ def main() -> None:
     app = application([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
     try:
         app(prog_name="ggmlops")
-    except (GraphError, DeviceError, DataFileError) as error:
+    except (GraphError, GgufError, DeviceError, DataFileError) as error:
         print(f"ggmlops: {error}", file=sys.stderr)
         sys.exit(2)

@@ -8,9 +8,9 @@ import typer
 from ..checking.bench import Timing, bench_case, replay_overhead
 from ..checking.cases import benchmarks
 from ..core.errors import DeviceError
-from ..core.files import read_text
 from ..runtime.backend import Device
 from ..runtime.discovery import DEFAULT_DEVICE, open_device
+from .graphs import cases_text
 from .options import Against, CasesFile, FormatOption, Ops, select_cases
 from .output import Format, Table, progress, show
 
@@ -24,7 +24,7 @@ def bench(
     format: FormatOption = Format.table,
 ) -> None:
     """How fast, beside a plain copy and the peers in the same run?"""
-    chosen = select_cases(read_text(cases) if cases else None, str(cases), op, benchmarks)
+    chosen = select_cases(cases_text(cases) if cases else None, str(cases), op, benchmarks)
     opened = open_device(device)
     other = open_device(against) if against else None
     if opened.info.kind == "emulated":

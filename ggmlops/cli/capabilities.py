@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..checking.cases import signature, to_record
+from ..checking.cases import signature
 from ..core.descriptors import Op, registry
 from ..core.errors import size_text
+from ..interop.records import to_record
 from ..runtime import discovery
 from ..runtime.backend import Coverage, Target
 from .nodes import node_from_options

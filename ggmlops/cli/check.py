@@ -10,14 +10,16 @@ from typing import Annotated
 import typer
 
 from ..checking import workers
-from ..checking.cases import samples, to_record
+from ..checking.cases import samples
 from ..checking.check import CheckRun, Outcome
 from ..checking.ops_format import omissions
 from ..checking.results import selection_of
 from ..core.descriptors import require
-from ..core.files import read_text, write_text
+from ..core.files import write_text
+from ..interop.records import to_record
 from ..interop.upstream import numbering
 from ..runtime.discovery import DEFAULT_DEVICE, open_device
+from .graphs import cases_text, file_of
 from .options import (
     Against,
     CasesFile,
@@ -78,8 +80,8 @@ def check(
     """Is the device right, and does its gate tell the truth? Fallback is off."""
     number, count = _parsed(shard)
     require(not (cases and case is not None), "give --cases or --case, but not both")
-    require_own_files([cases], [save_cases, save_faults, out])
-    load = partial(select_cases, read_text(cases) if cases else case, str(cases or "--case"), op, samples)
+    require_own_files([cases and file_of(str(cases))], [save_cases, save_faults, out])
+    load = partial(select_cases, cases_text(cases) if cases else case, str(cases or "--case"), op, samples)
     chosen = load()
     other = open_device(against) if against else None
     devices = [open_device(name) for name in device or [DEFAULT_DEVICE]]

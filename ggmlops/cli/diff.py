@@ -1,5 +1,6 @@
 """The diff command."""
 
+import os
 import shlex
 from functools import partial
 from pathlib import Path
@@ -14,14 +15,15 @@ from ..checking.diff_report import COLUMNS, NodeDiff
 from ..core.descriptors import require
 from ..core.errors import GraphError
 from ..core.types import Array
-from ..runtime.discovery import DEFAULT_DEVICE
-from .nodes import graph_from_python, is_python_graph
+from ..interop.upstream import FOLDER_VARIABLE
+from ..runtime.discovery import DEFAULT_DEVICE, target
+from .graphs import read_graph
 from .options import FormatOption, RewriteOption
 from .output import Format, Table, progress, show
 
 
 def diff(
-    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function.")],
+    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or file.gguf[:NUMBER].")],
     device: Annotated[str, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]")] = DEFAULT_DEVICE,
     against: Annotated[
         str | None,
@@ -44,9 +46,6 @@ def diff(
     format: FormatOption = Format.table,
 ) -> None:
     """Which is the first node that goes wrong? It is saved with its inputs, for check to replay."""
-    require(
-        is_python_graph(graph), "GRAPH must be file.py:function; `check --against` compares a file of cases"
-    )
     if save:  # found out before the long run
         require(
             save.name.endswith((".jsonl", ".jsonl.gz")), f"--save takes a .jsonl or .jsonl.gz, got {save}"
@@ -55,7 +54,7 @@ def diff(
     inputs = dict(map(_input, input or ()))
     require(len(inputs) == len(input or ()), "--input names one input twice")
     found = finder.diff(
-        graph_from_python(graph),
+        read_graph(graph, with_data=True),
         inputs,
         device=device,
         against=against,
@@ -93,4 +92,7 @@ def _input(text: str) -> tuple[str, Array]:
 def _replay(first: NodeDiff, saved: Path) -> str:
     device = first.device if first.culprit == finder.REFERENCE else first.culprit
     is_large = largest_bytes(first.node) >= LARGE_BYTES
-    return shlex.join(["ggmlops", "check", "-d", str(device), "--cases", str(saved), *["--large"] * is_large])
+    build = ["--libggml", os.environ[FOLDER_VARIABLE]] if target(str(device)).backend.is_real_ggml else []
+    return shlex.join(
+        ["ggmlops", "check", *build, "-d", str(device), "--cases", str(saved), *["--large"] * is_large]
+    )

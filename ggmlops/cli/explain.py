@@ -7,34 +7,35 @@ from typing import Annotated
 
 import typer
 
-from ..checking.cases import Case, from_record, read_cases, to_record
-from ..checking.matrix import WORKING, columns_of, labels_of
-from ..checking.recall import UNSEEN, Recall, identity
-from ..checking.results import read_runs
+from ..checking.cases import Case, read_cases
+from ..checking.matrix import WORKING, labels_of
+from ..checking.recall import UNSEEN, Claims, Recall
+from ..checking.upstream_tables import read_columns
 from ..core.descriptors import require
-from ..core.graph import in_order
-from ..core.tensor import Tensor
+from ..core.graph import Graph, in_order
 from ..planning.placement import place
 from ..planning.plan import schedule
-from ..planning.report import COLUMNS, rows, summary, totals
+from ..planning.report import COLUMNS, FALLBACK_COLUMNS, fallback_rows, rows, summary, totals
 from ..runtime.discovery import DEFAULT_DEVICE, DeviceChoice, targets
 from .graph_page import cases_page, graph_page, table_page
-from .nodes import graph_from_python, is_python_graph
+from .graphs import cases_of, distinct, file_of, is_graph, read_graph
 from .options import RewriteOption, require_own_files, write_chosen
 from .output import Format, PageFormat, Table, show
 
-_RESULT_ENDINGS = (".json", ".json.gz")
+_RESULT_ENDINGS = (".json", ".json.gz", ".csv", ".csv.gz")
 
 
 def explain(
-    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or a file of cases.")],
+    graph: Annotated[
+        str, typer.Argument(metavar="GRAPH", help="file.py:function, file.gguf[:NUMBER], or a file of cases.")
+    ],
     device: Annotated[
         list[str] | None,
         typer.Option(
             "--device",
             "-d",
             metavar="BACKEND[:WHICH]",
-            help="Or a saved result, FILE.json. Repeat it for several.",
+            help="Or a saved result, FILE.json, or ggml's FILE.csv. Repeat it for several.",
         ),
     ] = None,
     rewrite: RewriteOption = False,
@@ -50,41 +51,29 @@ def explain(
     results = [Path(name) for name in device or () if name.lower().endswith(_RESULT_ENDINGS)]
     require(len(results) in (0, len(device or ())), "--device takes devices or saved results, but not both")
     require(not (results and rewrite), "--rewrite needs a gate, and a saved result has none")
-    file = graph.rpartition(":")[0] if is_python_graph(graph) else graph
-    require_own_files([Path(file), *results], [save_cases])
+    require_own_files([file_of(graph), *results], [save_cases])
     # The graph comes before the devices, since its file may register ops and backends.
-    outputs = graph_from_python(graph) if is_python_graph(graph) else None
-    if outputs is None:
-        cases = read_cases(Path(graph))
-    else:
-        cases = (
-            [Case.of(node) for node in in_order(outputs) if node.computes] if results or save_cases else []
-        )
-    write_chosen(save_cases, _distinct(cases) if save_cases else ())
+    whole = read_graph(graph) if is_graph(graph) else None
+    cases = read_cases(Path(graph)) if whole is None else cases_of(whole) if results or save_cases else []
+    write_chosen(save_cases, distinct(cases) if save_cases else ())
     if results:
         runs_there = _explain_by_results(graph, cases, results, format)
-    elif outputs is None:
+    elif whole is None:
         runs_there = _explain_cases(graph, cases, device or DEFAULT_DEVICE, rewrite, format)
     else:
-        runs_there = _explain_graph(graph, outputs, device or DEFAULT_DEVICE, rewrite, format)
+        runs_there = _explain_graph(graph, whole, device or DEFAULT_DEVICE, rewrite, format)
     raise typer.Exit(0 if runs_there else 1)
 
 
-def _distinct(cases: Sequence[Case]) -> list[Case]:
-    records = [to_record(case.node, data=False) | {"name": case.name} for case in cases if case.node]
-    return [from_record(record) for record in {identity(each): each for each in records}.values()]
-
-
-def _explain_graph(
-    graph: str, outputs: list[Tensor], choice: DeviceChoice, rewrite: bool, format: str
-) -> bool:
+def _explain_graph(graph: str, whole: Graph, choice: DeviceChoice, rewrite: bool, format: str) -> bool:
     devices = targets(choice)
-    planned = schedule(outputs, devices, rewrite=rewrite)
+    planned = schedule(whole.outputs, devices, whole.effects, rewrite=rewrite)
     if format == PageFormat.html:
         print(graph_page(f"{graph} on {devices[0].name}", planned))
     else:
         data = summary(planned)
-        show(Format(format), {"device": devices[0].name, **data}, Table(COLUMNS, rows(data)), *totals(data))
+        tables = Table(COLUMNS, rows(data)), Table(FALLBACK_COLUMNS, fallback_rows(data))
+        show(Format(format), {"device": devices[0].name, **data}, *tables, *totals(data))
     return not planned.placement.refusals
 
 
@@ -115,11 +104,11 @@ def _explain_cases(file: str, cases: list[Case], choice: DeviceChoice, rewrite: 
 
 
 def _explain_by_results(graph: str, cases: list[Case], files: Sequence[Path], format: str) -> bool:
-    columns = columns_of(run for file in files for run in read_runs(file))
+    columns = read_columns(files)
     nodes, lines = [], []
     computing = [case for case in cases if case.node is None or case.node.computes]
     for label, column in zip(labels_of(columns), columns, strict=True):
-        recall = Recall(column)
+        recall = Claims(column) if column.kind == "upstream" else Recall(column)
         counted = Counter[str]()
         for case in computing:
             status, reason = recall.answer(case.node) if case.node else (UNSEEN, case.problem)

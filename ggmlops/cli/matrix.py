@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..checking.baseline import Loss, baseline_of, losses, read_baseline, write_baseline
-from ..checking.matrix import Column, columns_of, labels_of, ops_of
-from ..checking.results import FAULTS, parsed, runs_in
-from ..checking.upstream_tables import read_table
-from ..core.files import read_text
+from ..checking.baseline import Change, baseline_of, gains, losses, read_baseline, write_baseline
+from ..checking.matrix import Column, labels_of, ops_of
+from ..checking.results import FAULTS
+from ..checking.upstream_tables import read_columns
 from .matrix_page import matrix_page
 from .options import require_own_files
 from .output import Format, PageFormat, Table, show
@@ -21,7 +20,8 @@ def matrix(
         list[Path], typer.Argument(help="What `check` wrote as JSON, or llama.cpp's docs/ops/*.csv.")
     ],
     baseline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Name what is worse than in this baseline or result.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Name what has changed since this baseline, result or CSV."),
     ] = None,
     partial: Annotated[
         bool, typer.Option("--partial", help="A case or device with no result is no loss.")
@@ -35,32 +35,23 @@ def matrix(
 ) -> None:
     """One table from many machines' results. Exit status 1 means a loss, or with no baseline, a fault."""
     require_own_files(results, [save_baseline])
-    columns = _read(results)
-    lost = losses(read_baseline(baseline), columns, partial) if baseline else []
+    columns = read_columns(results)
+    before = read_baseline(baseline) if baseline else {}
+    lost = losses(before, columns, partial) if baseline else []
+    gained = gains(before, columns)
     notes = [_note(label, column) for label, column in zip(labels_of(columns), columns, strict=True)]
     if baseline and not lost:
         notes.append(f"nothing is worse than in {baseline.name}")
-    lost_table = Table(("device", "op", "since the baseline", "cases", "for example"), lost)
+    changes = Table(("device", "op", "since the baseline", "cases", "for example"), [*lost, *gained])
     if format == PageFormat.html:
-        print(matrix_page(columns, lost_table, notes))
+        print(matrix_page(columns, changes, notes))
     else:
-        data = _as_json(columns, lost) if format == PageFormat.json else {}
-        show(Format(format), data, _table(columns), lost_table, *notes)
+        data = _as_json(columns, lost, gained) if format == PageFormat.json else {}
+        show(Format(format), data, _table(columns), changes, *notes)
     if save_baseline:
         write_baseline(save_baseline, baseline_of(columns))
     has_fault = any(trial.status in FAULTS for column in columns for trial in column.trials)
     raise typer.Exit(1 if (lost if baseline else has_fault) or not ops_of(columns) else 0)
-
-
-def _read(paths: Sequence[Path]) -> list[Column]:
-    runs, upstream = [], []
-    for path in dict.fromkeys(paths):
-        text = read_text(path)
-        if text.lstrip().startswith("{"):
-            runs += runs_in(path, parsed(path, text))
-        else:
-            upstream += read_table(path, text)
-    return columns_of(runs) + upstream
 
 
 def _note(label: str, column: Column) -> str:
@@ -77,7 +68,7 @@ def _table(columns: Sequence[Column]) -> Table:
     return Table(("op", *labels_of(columns)), rows)
 
 
-def _as_json(columns: Sequence[Column], lost: Sequence[Loss]) -> dict[str, Any]:
+def _as_json(columns: Sequence[Column], lost: Sequence[Change], gained: Sequence[Change]) -> dict[str, Any]:
     def described(label: str, column: Column) -> dict[str, Any]:
         cells = {
             op: {"level": cell.level, "words": cell.words, "counts": dict(cell.counts)}
@@ -87,4 +78,5 @@ def _as_json(columns: Sequence[Column], lost: Sequence[Loss]) -> dict[str, Any]:
         return head | {"description": column.description, "missing": column.missing, "cells": cells}
 
     described_columns = list(map(described, labels_of(columns), columns))
-    return {"ops": ops_of(columns), "columns": described_columns, "losses": [each._asdict() for each in lost]}
+    changes = {"losses": [each._asdict() for each in lost], "gains": [each._asdict() for each in gained]}
+    return {"ops": ops_of(columns), "columns": described_columns, **changes}

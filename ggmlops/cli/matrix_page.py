@@ -30,7 +30,7 @@ class _Cases:
         return tag("script", "", data.replace("<", "\\u003c"), type="application/json", id="cases")
 
 
-def matrix_page(columns: Sequence[Column], lost: Table, notes: Sequence[str]) -> str:
+def matrix_page(columns: Sequence[Column], changes: Table, notes: Sequence[str]) -> str:
     cases = _Cases()
     labels = labels_of(columns)
 
@@ -63,16 +63,16 @@ def matrix_page(columns: Sequence[Column], lost: Table, notes: Sequence[str]) ->
         tag("tbody", "", *rows),
         id="matrix",
     )
-    losses = [
-        tag("h2", "", "Worse than the baseline"),
-        table(lost.columns, [list(map(str, row)) for row in lost.rows]),
+    since = [
+        tag("h2", "", "Since the baseline"),
+        table(changes.columns, [list(map(str, row)) for row in changes.rows]),
     ]
     close = tag("form", "", tag("button", "", "Close"), method="dialog")
     return document(
         "Ops by device",
         "matrix_page.css",
         *(tag("p", "note", note) for note in notes),
-        *(losses if lost.rows else ()),
+        *(since if changes.rows else ()),
         tag(
             "label", "", "Filter by op ", tag("input", type="search", id="filter"), tag("output", id="count")
         ),

@@ -1,20 +1,15 @@
-"""Nodes and graphs, as the command line names them."""
+"""Nodes, as the command line names them."""
 
 import json
 import re
-import runpy
-import sys
-import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ..core.descriptors import Op, require
-from ..core.errors import GraphError, spelt, unknown
+from ..core.errors import GraphError, spelt
 from ..core.layout import Layout
 from ..core.tensor import Tensor
 from ..ops.leaves import new_tensor
-from ..planning.plan import as_tensors
 
 _OF_THE_RESULT = ("type", "ne", "nb", "in_place")
 
@@ -70,26 +65,3 @@ def node_from_options(op: Op, first: str, further: Sequence[str], params: Sequen
         f"{op.name}: the result is {node.layout}, not {asked}; --type and --ne describe the first source",
     )
     return node
-
-
-def is_python_graph(graph: str) -> bool:
-    return graph.endswith(".py") or graph.rpartition(":")[0].endswith(".py")
-
-
-def graph_from_python(graph: str) -> list[Tensor]:
-    """Run `file.py:function`, which takes no arguments and returns a tensor or a list of them."""
-    require(not graph.endswith(".py"), f"name the function that builds the graph: {graph}:FUNCTION")
-    file, _, name = graph.rpartition(":")
-    require(Path(file).is_file(), f"there is no file {file}")
-    sys.path.insert(0, str(Path(file).parent))  # as when Python runs it, so that it finds its neighbours
-    try:
-        defined = runpy.run_path(file)
-        functions = [key for key, value in defined.items() if callable(value) and not key.startswith("_")]
-        require(name in functions, unknown(f"function in {file}:", name, functions))
-        return as_tensors(defined[name](), f"what {name}() returns")
-    except Exception as error:  # the user's own code
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
-        ]
-        cause = error if isinstance(error, GraphError) else f"{type(error).__name__}: {error}"
-        raise GraphError(f"{file}:{lines[-1]}: {cause}" if lines else str(cause)) from error

@@ -31,7 +31,9 @@ Ops = Annotated[
 ]
 CasesFile = Annotated[
     Path | None,
-    typer.Option("--cases", metavar="FILE", help="JSON lines, or what test-export-graph-ops writes."),
+    typer.Option(
+        "--cases", metavar="FILE", help="JSON lines, what test-export-graph-ops writes, or a graph."
+    ),
 ]
 _LibGgml = Annotated[
     str | None,

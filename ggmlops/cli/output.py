@@ -65,17 +65,17 @@ def markdown(table: Table) -> str:
     return "\n".join([head, "|" + "---|" * len(table.columns), *rows])
 
 
-def _printable(cell: object) -> str:
+def printable(cell: object) -> str:
     """Names come from users' files: a control character must not reach a terminal or break a row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", str(cell))
 
 
 def escaped(cell: object) -> str:
-    return re.sub(r"[\\|<&`*~]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(cell))
+    return re.sub(r"[\\|<&`*~]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(cell))
 
 
 def _spreadsheet_text(cell: object) -> object:
-    text = _printable(cell)
+    text = printable(cell)
     return f"'{text}" if isinstance(cell, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
@@ -83,9 +83,9 @@ def _to_terminal(parts: Sequence[Table | str]) -> None:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None  # a pipe gets whole lines
     for part in parts:
         if isinstance(part, str):
-            print(_printable(part))
+            print(printable(part))
         else:
-            rows = [[_printable(cell) for cell in row] for row in (part.columns, *part.rows)]
+            rows = [[printable(cell) for cell in row] for row in (part.columns, *part.rows)]
             typer.echo("\n".join(table_lines(rows, width)))  # which makes colours work on Windows too
 
 

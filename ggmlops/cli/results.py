@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ..checking.faults import causes
 from ..checking.results import FAULTS, STATUSES, Run, has_passed, merged, missing, read_runs
 from .options import FormatOption
 from .output import Format, Table, show
@@ -64,7 +65,7 @@ def _differences(runs: list[Run]) -> Table:
 
 
 def _faults(runs: list[Run]) -> Table:
-    return Table(("device", "fault", "case", "what happened"), _having(runs, *FAULTS))
+    return Table(("device", "fault", "op", "cases", "for example", "what happened"), causes(runs))
 
 
 def _verdict(run: Run) -> str:

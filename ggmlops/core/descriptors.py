@@ -202,6 +202,13 @@ registry = Registry()
 ROUNDED_ONCE = 2**-8
 
 
+def rebuilt(node: Tensor, replaced: Mapping[Tensor, Tensor] | None = None, /, **changes: Any) -> Tensor:
+    """The node with some other sources or options."""
+    options = {"type": node.type, "ne": node.ne, "in_place": node.in_place and node.op.has_inplace}
+    sources = (each and (replaced or {}).get(each, each) for each in node.src)
+    return node.op(*sources, **{**options, **node.params, **changes})
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise GraphError(message)

@@ -1,11 +1,14 @@
 """Users' files: read within a limit, and written whole or not at all."""
 
+import errno
 import gzip
 import json
 import os
 import secrets
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import size_text
@@ -50,9 +53,18 @@ def write_text(path: Path, text: str) -> None:
 
 
 def replace_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the path's place in one step."""
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is no ordinary file")
     draft = path.with_name(f".ggmlops-{secrets.token_hex(8)}")
     try:
-        draft.write_bytes(data)
+        yield draft
         if path.exists():
             shutil.copymode(path, draft)
         os.replace(draft, path)

@@ -1,20 +1,19 @@
 """A schedule on real devices: memory allocated, kernels bound."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from ..core.errors import DeviceError, GraphError, size_text
 from ..core.tensor import Tensor
-from ..runtime.backend import Call, Copy, Device, Region, Replay, Target
+from ..runtime.backend import Device, Region, Replay, Target
 from ..runtime.mapped_files import MappedFile
 from ..runtime.store import Store, Writes
-from ..runtime.task import DST, SCRATCH
 from ..runtime.threads import in_turn
 from .arena import Block
 from .bad_indices import BadIndices, raise_bad_indices_behind
+from .bind import Binder
 from .schedule import Schedule
-from .steps import Move, Place, Run, Step
+from .steps import Move, Run, Step
 
 _Result = TypeVar("_Result")
 
@@ -49,11 +48,7 @@ class Executable:
         return self._devices[block.device]
 
     def region(self, block: Block, tensor: Tensor | None = None) -> Region:
-        """Where the block starts, or where `tensor`, a view of it, does."""
-        offset = Place.of(block, tensor).offset if tensor else 0
-        if block.stored:
-            return Region(self._data[block.stored, block.device], offset)
-        return Region(self._arenas[block.device], block.offset + offset)
+        return self._binder.region(block, tensor)
 
     def launch(self) -> None:
         self._begin()
@@ -69,9 +64,9 @@ class Executable:
         for step, count in zip(self._schedule.steps, repeats, strict=True):
             device = self.device(step.written[0])
             if isinstance(step, Move) and not step.device:
-                timers.append((device, self._transfer(step), 1))
+                timers.append((device, self._binder.transfer(step), 1))
             else:
-                timers.append((device, device.bind([self._resolve(step)] * count), count))
+                timers.append((device, device.bind([self._binder.resolve(step)] * count), count))
         marks = [self._marks([step]) for step in self._schedule.steps]
         times: list[list[float]] = []
         for _ in range(runs):
@@ -141,6 +136,8 @@ class Executable:
             seen = Store.changes
         if self._replays is None or any(buffer is not self._data[key] for key, buffer in data.items()):
             self._data = data
+            regions = {key: Region(buffer) for key, buffer in data.items()}
+            self._binder = Binder(self._devices, self._arenas, regions, self._bad_indices.regions)
             self._replays = None
             self._replays = self._bind()
         self._seen_changes = seen
@@ -148,13 +145,7 @@ class Executable:
     def _bind(self) -> list[Replay]:
         replays: list[Replay] = []
         for split in self._schedule.splits:
-            if split.device:
-                replays += self._marks(split.steps)
-                replays.append(
-                    self._devices[split.device].bind([self._resolve(step) for step in split.steps])
-                )
-            else:
-                replays += [self._transfer(step) for step in split.steps if isinstance(step, Move)]
+            replays += [*self._marks(split.steps), *self._binder.bind(split)]
         return replays
 
     def _marks(self, steps: Sequence[Step]) -> list[Replay]:
@@ -162,23 +153,3 @@ class Executable:
         blocks = {block: None for step in steps if isinstance(step, Run) for block in step.written}
         stores = [block.stored.store for block in blocks if block.stored and block.stored.store]
         return [Writes(stores, self.device(next(iter(blocks))))] if stores else []
-
-    def _resolve(self, step: Step) -> Call | Copy:
-        if isinstance(step, Move):
-            return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
-        regions = {slot: self.region(block).moved(offset) for slot, (block, offset) in step.places.items()}
-        src = [regions.get(slot) for slot in range(max(len(step.nodes[-1].src), max(regions) + 1))]
-        fault = self._bad_indices.regions[step.index_reader] if step.index_reader else None
-        dst, scratch = regions.get(DST, Region(None)), regions.get(SCRATCH)
-        return Call(step.nodes[-1], dst, src, scratch, fault, step.task, self._devices[step.device])
-
-    def _transfer(self, move: Move) -> Replay:
-        ends = self.device(move.src), self.region(move.src), self.device(move.dst), self.region(move.dst)
-        return partial(_transfer, *ends, move.dst.nbytes)
-
-
-def _transfer(source: Device, src: Region, target: Device, dst: Region, nbytes: int) -> None:
-    if source.uses_host_memory:
-        target.write(*dst, src.buffer[src.offset : src.offset + nbytes])
-    else:
-        target.write(*dst, source.read(*src, nbytes))

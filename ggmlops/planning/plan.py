@@ -10,7 +10,7 @@ import numpy as np
 from ..core.arrays import checked_bytes, ready_bytes
 from ..core.descriptors import require
 from ..core.errors import FallbackWarning, GraphError, UnsupportedOpError, one_of, unknown
-from ..core.graph import in_order
+from ..core.graph import Graph, as_graph, in_order
 from ..core.tensor import Tensor
 from ..core.types import Array, dtype_of, plain_dtype
 from ..runtime.backend import Target
@@ -24,13 +24,6 @@ from .schedule import Memory, Schedule
 
 FallbackPolicy = Literal["warn", "allow", "error"]
 Inputs = Mapping[Any, Any]  # from tensors or their names to arrays
-
-
-def as_tensors(given: Any, what: str) -> list[Tensor]:
-    tensors = list(given) if isinstance(given, list | tuple) else [given]
-    for each in tensors:
-        require(isinstance(each, Tensor), f"{what} must be a Tensor or a list of them, got {each!r:.60}")
-    return tensors
 
 
 def schedule(
@@ -49,7 +42,7 @@ class Plan:
 
     def __init__(
         self,
-        outputs: Tensor | Sequence[Tensor],
+        outputs: Graph | Tensor | Sequence[Tensor],
         device: DeviceChoice = DEFAULT_DEVICE,
         fallback: FallbackPolicy = "warn",
         effects: Tensor | Sequence[Tensor] = (),
@@ -60,11 +53,12 @@ class Plan:
         for name, flag in (("rewrite", rewrite), ("fuse", fuse)):
             require(isinstance(flag, bool), f"{name} must be True or False, got {flag!r}")
         self._is_single = isinstance(outputs, Tensor)
-        self._outputs = as_tensors(outputs, "outputs")
+        graph = as_graph(outputs, effects)
+        self._outputs = graph.outputs
         for output in self._outputs:
             dtype_of(output.type)
         devices = {device.target: device for device in map(open_device, targets(device))}
-        self._schedule = schedule(self._outputs, list(devices), as_tensors(effects, "effects"), rewrite, fuse)
+        self._schedule = schedule(self._outputs, list(devices), graph.effects, rewrite, fuse)
         self._named = _inputs_by_name(list(self._schedule.placement.devices))
         if self.fallbacks and policy == "error":
             raise UnsupportedOpError(fallback_message(self._schedule))
@@ -221,7 +215,7 @@ def _inputs_by_name(nodes: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 def plan(
-    outputs: Tensor | Sequence[Tensor],
+    outputs: Graph | Tensor | Sequence[Tensor],
     device: DeviceChoice = DEFAULT_DEVICE,
     fallback: FallbackPolicy = "warn",
     effects: Tensor | Sequence[Tensor] = (),
@@ -238,6 +232,8 @@ def plan(
     return Plan(outputs, device, fallback, effects, rewrite, fuse)
 
 
-def compute(outputs: Tensor | Sequence[Tensor], inputs: Inputs | None = None, **plan_options: Any) -> Any:
+def compute(
+    outputs: Graph | Tensor | Sequence[Tensor], inputs: Inputs | None = None, **plan_options: Any
+) -> Any:
     """Plan and run once. Repeating it recompiles no kernel."""
     return Plan(outputs, **plan_options).run(inputs)

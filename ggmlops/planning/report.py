@@ -6,10 +6,12 @@ from typing import Any
 
 from ..core.errors import size_text
 from ..core.layout import Layout
+from .arena import Block
 from .schedule import Schedule
-from .steps import Run
+from .steps import Move, Run
 
 COLUMNS = ("#", "node", "result", "device", "reason")
+FALLBACK_COLUMNS = ("falls back", "result", "sources", "nodes", "splits", "copied", "reason")
 
 
 def summary(schedule: Schedule) -> dict[str, Any]:
@@ -39,8 +41,65 @@ def summary(schedule: Schedule) -> dict[str, Any]:
         "nodes": nodes,
         "splits": [split.device.name for split in schedule.splits if split.device],
         "copied_bytes": schedule.copied_bytes,
+        "fallbacks": _fallbacks(schedule),
         "memory": [entry for entry in memory if entry["arena"] or entry["data"]],
     }
+
+
+def _fallbacks(schedule: Schedule) -> list[dict[str, Any]]:
+    """The refused nodes by op, types and shapes, the costliest first.
+
+    A copy counts for the node that wrote its bytes, or else for the first that reads them. A split counts for
+    each kind of node in it.
+    """
+    placement = schedule.placement
+    kinds = {
+        node: (node.op.name, *(str(Layout.of(each.type, each.ne)) for each in (node, *node.parents)))
+        for node in placement.refusals
+    }
+    found = {
+        kind: {"op": kind[0], "result": kind[1], "sources": kind[2:], "reason": placement.reason(node)}
+        for node, kind in kinds.items()
+    }
+    splits = Counter[tuple[str, ...]]()
+    writers = dict[Block, object]()
+    readers = dict[Block, object]()
+    for split in reversed(schedule.splits):
+        runs = [
+            (step, node)
+            for step in split.steps
+            if isinstance(step, Run)
+            for node in step.nodes
+            if node in kinds
+        ]
+        splits.update({kinds[node] for _, node in runs})
+        for run, node in reversed(runs):
+            writers |= dict.fromkeys(run.written, kinds[node])
+            readers |= dict.fromkeys(run.blocks, kinds[node])
+    copied = Counter[object]()
+    for step in schedule.steps:
+        if isinstance(step, Move) and not step.device:
+            copied[writers.get(step.src) or readers.get(step.dst)] += step.dst.nbytes
+    return [
+        found[kind] | {"nodes": count, "splits": splits[kind], "copied_bytes": copied[kind]}
+        for kind, count in sorted(Counter(kinds.values()).items(), key=lambda item: -copied[item[0]])
+    ]
+
+
+def fallback_rows(data: dict[str, Any]) -> list[tuple[object, ...]]:
+    """A summary's fallbacks under FALLBACK_COLUMNS."""
+    return [
+        (
+            each["op"],
+            each["result"],
+            ", ".join(each["sources"]),
+            each["nodes"],
+            each["splits"],
+            size_text(each["copied_bytes"]),
+            each["reason"],
+        )
+        for each in data["fallbacks"]
+    ]
 
 
 def rows(data: dict[str, Any]) -> list[tuple[str, ...]]:

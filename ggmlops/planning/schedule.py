@@ -1,6 +1,6 @@
 """The steps of a plan, with the copies that splits and in-place ops need. No driver is involved."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -32,9 +32,19 @@ class Split:
 
 
 class Schedule:
-    """Follows which devices hold each tensor's memory up to date, and copies it to those that do not."""
+    """Follows which devices hold each tensor's memory up to date, and copies it to those that do not.
 
-    def __init__(self, placement: Placement, outputs: Sequence[Tensor], fuse: bool = True) -> None:
+    The `given` roots have memory of someone else's on the first device. A leaf's value is there before a run,
+    and whatever is written is there after it. With any `given`, inputs and outputs are on that device too.
+    """
+
+    def __init__(
+        self,
+        placement: Placement,
+        outputs: Sequence[Tensor],
+        fuse: bool = True,
+        given: Collection[Tensor] | None = None,
+    ) -> None:
         self.placement = placement
         self.steps: list[Step] = []
         self.inputs: dict[Tensor, Block] = {}  # only those whose value is read
@@ -44,12 +54,18 @@ class Schedule:
         self.current: dict[Tensor, dict[Target, Block]] = {}
         self._blocks: list[Block] = []
         self._changed: set[Tensor] = set()
+        self._home = None if given is None else placement.targets[0]
+        self._given = {
+            root: self._new(placement.targets[0], root.layout.nbytes, root) for root in given or ()
+        }
 
         for node, device in placement.devices.items():
             if rewrite := placement.rewrites.get(node):
                 self.current[node] = self.current.pop(rewrite.result.root)
             elif node.computes:
                 self._run(node, device)
+        for root in filter(self._changed.__contains__, self._given):
+            self._fetch(root, placement.targets[0])
         self.outputs = {output: self._keep(output) for output in outputs}
         if fuse:
             self.steps = with_siblings_together(fused(self.steps, set(self.outputs.values())))
@@ -99,6 +115,8 @@ class Schedule:
         return self._blocks[-1]
 
     def _memory_for(self, root: Tensor, device: Target) -> Block:
+        if device == self._home and root in self._given:
+            return self._given[root]
         return self._new(device, root.layout.nbytes, root if root.store else None)
 
     def _move(self, src: Block, dst: Block) -> Block:
@@ -109,13 +127,15 @@ class Schedule:
     def _fetch(self, root: Tensor, device: Target) -> Block:
         """The root's current value on the device."""
         copies = self.current.setdefault(root, {})
+        if not copies and self._home and device != self._home:
+            self._fetch(root, self._home)
         if device not in copies:
             block = self._memory_for(root, device)
             if root.store and root not in self._changed:
                 self.uploads.append(block)
             elif copies:
                 self._move(next(iter(copies.values())), block)
-            else:
+            elif root not in self._given:
                 self.inputs[root] = block.pin()
                 if root in self.written:  # work on a copy: an input keeps the value that it was given
                     block = self._move(block, self._memory_for(root, device))
@@ -157,7 +177,8 @@ class Schedule:
     def _keep(self, output: Tensor) -> Block:
         copies = self.current.get(output.root)
         device = self.placement.devices[output]
-        block = self._fetch(output.root, device if not copies or device in copies else next(iter(copies)))
+        nearest = device if not copies or device in copies else next(iter(copies))
+        block = self._fetch(output.root, self._home or nearest)
         if block.pinned:  # an output may be fed back, so setting an input must not change it
             block = self._move(block, self._memory_for(output.root, block.device))
             self.current[output.root][block.device] = block

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import from_record, read_cases, to_record
+from ggmlops.checking.cases import from_record, read_cases
 from ggmlops.core.files import DataFileError
+from ggmlops.interop.records import to_record
 from support import PAD_CASE, write_cases
 
 LINE = json.dumps(PAD_CASE | {"name": "größe"}, ensure_ascii=False)

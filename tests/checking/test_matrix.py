@@ -162,6 +162,33 @@ def test_a_known_fault_and_a_gain_are_no_loss(cli, checked):
     )
 
 
+def test_a_comparison_names_the_gains(cli, checked):
+    (gain,) = cli(
+        "matrix --format json --baseline", checked(wrong, "bad.json"), checked(right, "good.json")
+    ).json["gains"]
+    assert (gain["op"], gain["change"], gain["cases"]) == ("ADD", "was fixed", 1)
+    assert cli("matrix --format json --baseline good.json good.json").json["gains"] == []
+
+
+def test_a_table_of_ggmls_is_a_baseline(cli):
+    swapped = TABLE.replace('circular=1","support","0"', 'circular=1","support","1"')
+    Path("new.csv").write_text(swapped.replace('1,1]","support","1"', '1,1]","support","0"'))
+    done = cli("matrix new.csv --baseline Metal.csv --format json")
+    assert [(each["op"], each["change"]) for each in done.json["losses"]] == [("ADD", "lost support")]
+    assert [(each["op"], each["change"]) for each in done.json["gains"]] == [
+        ("PAD", "gained support, or is new")
+    ]
+    assert done.status == 1
+
+
+def test_a_table_of_ggmls_is_a_device_that_makes_claims(cli):
+    Path("graph.py").write_text(GRAPH)
+    done = cli("explain graph.py:graph -d Metal.csv --format json")
+    assert [node["status"] for node in done.json["nodes"]] == ["claimed", "refused", "claimed", "unseen"]
+    assert done.json["nodes"][1]["reason"] == "the table claims 0 of its 1 cases with f32, circular=True"
+    assert done.status == 1
+
+
 def test_a_baseline_replaces_no_result(cli, checked):
     done = cli("matrix a.json --save-baseline", checked("cpu-numba", "a.json"))
     assert done.status == 2 and "runs" in json.loads(Path("a.json").read_text())

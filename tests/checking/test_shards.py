@@ -114,7 +114,7 @@ def test_a_worker_that_hangs_costs_one_case(tmp_path):
     load = partial(read_cases, write_cases(tmp_path / "two.jsonl", pad(1, name="endless"), pad(2)))
     outcomes = dict(Fragile(load, "cpu", None, 0, False, True).in_workers(load(), range(2), 1, timeout=2))
     assert [(outcomes[k].status, outcomes[k].detail) for k in range(2)] == [
-        ("crashed", "the worker process hung: no answer in 2 s"),
+        ("crashed", "the worker process hung: no answer in 2 s, which --timeout sets"),
         ("passed", ""),
     ]
 

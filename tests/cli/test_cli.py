@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import to_record
+from ggmlops.interop.records import to_record
 from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from support import BACKENDS, INTERPRETER, PAD_CASE, need_device, python, write_cases
 
@@ -109,6 +109,17 @@ def test_explain_a_graph(cli):
     assert "circular=True" in pad["reason"]
     assert (done.json["splits"], done.json["copied_bytes"]) == (["cpu-numba", "opencl"], 512)
     assert cli("explain graph.py:wraps -d cuda").status == 0
+
+
+def test_explain_sums_the_fallbacks_with_their_costs(cli, tmp_path):
+    x = gg.new_tensor("f32", [4])
+    pads = [gg.pad_circular(gg.neg(x), count) for count in (4, 4, 12)]
+    gg.save_graph(tmp_path / "pads.gguf", gg.Graph([gg.neg(each) for each in pads]))
+    found = cli("explain -d opencl --format json", tmp_path / "pads.gguf").json
+    costs = [
+        (each["result"], each["nodes"], each["splits"], each["copied_bytes"]) for each in found["fallbacks"]
+    ]
+    assert costs == [("f32[8]", 2, 2, 2 * (16 + 32)), ("f32[16]", 1, 1, 16 + 64)]
 
 
 def test_explain_a_file_of_cases(cli):

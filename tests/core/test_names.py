@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import from_record, to_record
+from ggmlops.checking.cases import from_record
 from ggmlops.core.types import TYPES
+from ggmlops.interop.records import to_record
 from ggmlops.runtime.discovery import open_device
 from support import BUILDERS, PAD_CASE, iota, need_device, plausible
 

@@ -7,9 +7,12 @@ import ggmlops as gg
 from ggmlops.checking import known
 from ggmlops.checking.cases import Case, from_line, from_record, read_cases, samples
 from ggmlops.checking.check import Outcome, check_case
+from ggmlops.checking.faults import causes
 from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.known import excused
+from ggmlops.checking.matrix import columns_of
 from ggmlops.checking.shrink import Shrinker
+from ggmlops.interop.upstream import RELEASED
 from ggmlops.ops.common.samples import extremes, permuted, windowed
 from ggmlops.runtime.discovery import open_device
 from support import iota
@@ -67,6 +70,11 @@ def test_the_command_survives_and_prints_both_lines(cli, libggml, tmp_path, monk
     assert all("qh == kh" in case["detail"] for case in run["cases"] if case["status"] == "refused")
     assert len(read_cases(tmp_path / "faults.txt")) < run["failed"] + run["crashed"]
 
+    grouped = causes([run])
+    assert list(dict.fromkeys(each.kind for each in grouped)) == ["wrong", "assert"]
+    assert len(grouped) < sum(each.cases for each in grouped) == run["failed"] + run["crashed"]
+    assert f"--libggml={libggml}" in columns_of([run])[0].trials[0].program
+
 
 @pytest.mark.parametrize(
     ("node", "words"),
@@ -123,7 +131,9 @@ def test_where_ggml_is_wrong_the_reference_decides(ggml):
         assert words in outcome.detail
 
 
-@pytest.mark.parametrize("op", [name for name, op in gg.registry.items() if not op.is_view])
+@pytest.mark.parametrize(
+    "op", [name for name, op in gg.registry.items() if not op.is_view and RELEASED.has(op)]
+)
 def test_every_op_agrees_with_ggml_on_some_plain_sample(ggml, op):
     """So the reference means what ggml means, and the generic node is one that ggml understands."""
 

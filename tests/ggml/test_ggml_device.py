@@ -52,7 +52,13 @@ def test_the_gate_is_ggmls_own():
     assert gg.supports_op("ggml:CPU", padded("f16"))  # and then it aborts
     verdict = gg.supports_op("ggml:CPU", gg.mul_mat(iota(8, 2, type="bf16"), iota(8, 2, type="f16")))
     assert not verdict
-    assert "supports_op says no" in verdict.reason
+    assert verdict.reason.endswith("gives no reason (found by varying the node: accepted with a as f32)")
+
+
+def test_an_abort_in_a_graph_names_its_node():
+    culprit = gg.set_name(gg.pad(gg.neg(iota(2, 2, type="f16")), 1), "border")
+    with pytest.raises(gg.DeviceError, match=r"ggml aborted: .*; so it does on <PAD 'border'.* alone"):
+        gg.compute(gg.neg(culprit), device="ggml:CPU")
 
 
 def test_an_abort_is_an_error_with_ggmls_message_and_the_device_comes_back():
@@ -75,7 +81,8 @@ def test_a_hang_is_the_verdict_crashed_and_the_next_case_runs(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("GGMLOPS_LIBGGML_TIMEOUT", "1")
         outcome = check_case(case, device)
-    assert (outcome.status, outcome.detail) == ("crashed", "ggml:CPU: ggml hung: no answer in 1 s")
+    assert outcome.status == "crashed"
+    assert outcome.detail == "ggml:CPU: ggml hung: no answer in 1 s, which GGMLOPS_LIBGGML_TIMEOUT sets"
     assert check_case(case, device).status == "passed"
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import build, to_record
 from ggmlops.checking.reference import nmse
+from ggmlops.interop.records import build, to_record
 from ggmlops.runtime.discovery import backends
 from support import need_module, run_on
 

@@ -14,10 +14,11 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import ggmlops as gg
-from ggmlops.checking.cases import Case, from_record, to_record
+from ggmlops.checking.cases import Case, from_record
 from ggmlops.checking.check import check_case
 from ggmlops.core.layout import Layout
 from ggmlops.core.types import TYPES
+from ggmlops.interop.records import to_record
 from ggmlops.ops.common.samples import permuted, windowed
 from ggmlops.ops.view import strided
 from ggmlops.runtime.discovery import open_device, target

@@ -18,7 +18,7 @@ from ggmlops.core.graph import in_order
 from ggmlops.core.reference import stored_results
 from ggmlops.interop import own_ops
 from ggmlops.interop.own_ops import NumpyBackend
-from ggmlops.planning import executable
+from ggmlops.planning import bind
 from ggmlops.runtime.backend import Backend, Device, Verdict
 from ggmlops.runtime.discovery import open_device
 from ggmlops.runtime.store import Store
@@ -164,7 +164,7 @@ def test_with_splits_everywhere(first):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(executable, "_transfer"), (Store, "will_write")], ids=["copy", "write"]
+    ("owner", "name"), [(bind, "_transfer"), (Store, "will_write")], ids=["copy", "write"]
 )
 def test_splits_show_what_is_lost(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: None)

@@ -1,0 +1,121 @@
+"""Starts a program with the plug-in in it, and serves it until it ends."""
+
+import os
+import platform
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import IO, Any
+
+from ..core.errors import DeviceError
+from ..runtime.cache import cached, fingerprint
+from .session import Run, Session
+
+_FLAGS = ("-std=gnu11", "-O2", "-w", "-shared", "-fPIC", "-pthread", "-x", "c", "-", "-ldl")
+
+
+def _plugin() -> bytes:
+    source = files(__package__).joinpath("plugin.c").read_bytes()
+
+    def build() -> bytes:
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        if not shutil.which(compiler[0]):
+            raise DeviceError(
+                f"the plug-in is built on first use, and there is no C compiler {compiler[0]!r}; "
+                "install gcc or clang, or name one in CC"
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            made = Path(folder, "plugin.so")
+            done = subprocess.run([*compiler, *_FLAGS, "-o", made], input=source, capture_output=True)
+            if done.returncode:
+                raise DeviceError(
+                    f"{compiler[0]} could not build the plug-in: {done.stderr.decode(errors='replace')}"
+                )
+            return made.read_bytes()
+
+    return cached("plugin", fingerprint(source, _FLAGS, platform.machine(), platform.libc_ver()), build)
+
+
+@contextmanager
+def _serving(run: Run) -> Iterator[str]:
+    """The path of a socket, in a folder that only this user can enter."""
+
+    def accept() -> None:
+        with suppress(OSError):  # when it is shut down
+            while True:
+                session = Session(run, listener.accept()[0])
+                threading.Thread(target=session.serve, name="ggmlops0", daemon=True).start()
+
+    with (
+        tempfile.TemporaryDirectory(prefix="ggmlops-") as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+    ):
+        path = os.path.join(folder, "socket")
+        try:
+            listener.bind(path)
+        except OSError as error:
+            raise DeviceError(f"cannot listen at {path}: {error}; name another folder in TMPDIR") from None
+        listener.listen()
+        threading.Thread(target=accept, daemon=True).start()
+        try:
+            yield path
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+
+
+def _is_in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+@contextmanager
+def _signals_going_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
+    def forward(number: int, _: Any) -> None:
+        # A terminal has sent these to the program too, and a second Ctrl-C means more than the first.
+        if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
+            program.send_signal(number)
+
+    numbers = signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+    before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def run_program(
+    command: Sequence[str], run: Run, environment: Mapping[str, str], output: IO[bytes] | None = None
+) -> int:
+    """Its exit status, which is negative for a signal. With an `output` it has no streams of ours."""
+    if sys.platform != "linux":
+        raise DeviceError("running a program on ggmlops0 needs Linux")
+    # In memory, its path has no space to confuse LD_PRELOAD, and no mount can forbid to run it.
+    with open(os.memfd_create("ggmlops0"), "wb", buffering=0) as plugin, _serving(run) as path:
+        plugin.write(_plugin())
+        preloaded = f"{environment.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{plugin.fileno()}".strip()
+        # Between graphs, ggml's idle threads would spin on the cores that a CPU device needs.
+        patient = {} if run.device.info.kind == "gpu" else {"OMP_WAIT_POLICY": "passive"}
+        try:
+            program = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL if output else None,
+                stdout=output,
+                stderr=output,
+                close_fds=False,
+                env={**patient, **environment, "LD_PRELOAD": preloaded, "GGMLOPS_SOCKET": path},
+            )
+        except OSError as error:
+            raise DeviceError(f"cannot run {command[0]}: {error.strerror}") from None
+        with _signals_going_to(program):
+            return program.wait()
