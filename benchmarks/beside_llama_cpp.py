@@ -1,4 +1,7 @@
-"""Tokens a second of examples/llama.py beside llama.cpp's llama-bench, on random models of real shapes."""
+"""Tokens a second beside llama.cpp, on random models of real shapes.
+
+llama.cpp's own programs time both its backend and ggmlops0. examples/llama.py does the same jobs without them.
+"""
 
 import argparse
 import json
@@ -6,14 +9,18 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import random_models
+from ggmlops.plugin.program import run_program
+from ggmlops.plugin.session import Run
+from ggmlops.runtime.discovery import open_device
 from ggmlops.runtime.threads import thread_count
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
@@ -29,17 +36,24 @@ class Job(NamedTuple):
     prompt: int = 0
     generated: int = 0
     depth: int = 0
+    sequences: int = 1
 
     def __str__(self) -> str:
-        job = f"{self.prompt:,} tokens at once" if self.prompt else "decoding"
+        if self.sequences > 1:
+            return f"decoding {self.sequences} sequences"
+        job = f"a prompt of {self.prompt:,}" if self.prompt else "decoding"
         return f"{job} after {self.depth:,}" if self.depth else job
 
 
 USUAL = [Job(generated=128), Job(prompt=512)]
-FURTHER = [Job(generated=128, depth=8192), Job(prompt=4), Job(prompt=16), Job(prompt=32), Job(prompt=8192)]
+FURTHER = [
+    Job(generated=128, depth=8192),
+    Job(prompt=8192),
+    *(Job(0, 64, 128, count) for count in (4, 16, 32)),
+]
 
 
-def ours(model: Llama, job: Job, device: str) -> float:
+def by_the_example(model: Llama, job: Job, device: str) -> float:
     count = job.prompt + job.generated
     conversation = Conversation(model, max(job.depth + count, 512), device=device, fallback="error")
     tokens = (
@@ -53,30 +67,60 @@ def ours(model: Llama, job: Job, device: str) -> float:
         conversation.length = job.depth
         start = time.perf_counter()
         for piece in pieces:
-            conversation.feed(piece, unpadded=True)
+            conversation.feed(piece)
         return count / (time.perf_counter() - start)
 
     rate()  # which makes the plans
-    return statistics.mean(rate() for _ in range(RUNS))
+    return statistics.median(rate() for _ in range(RUNS))
 
 
-def theirs(program: Path, path: Path, jobs: list[Job], on_cpu: bool) -> dict[Job, float]:
-    def listed(counts: Iterator[int]) -> str:
-        return ",".join(str(count) for count in counts if count) or "0"
+class Programs(NamedTuple):
+    """llama.cpp's, on one model: with its own backend, or with a device of ours."""
 
-    rates: dict[Job, float] = {}
-    libraries = [str(program.parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
-    for depth in {job.depth for job in jobs}:
-        alike = [job for job in jobs if job.depth == depth]
-        command = [program, "-m", path, "-o", "json", "-fa", 1, "-r", RUNS, "-t", thread_count(), "-d", depth]
-        command += ["-p", listed(job.prompt for job in alike), "-n", listed(job.generated for job in alike)]
-        command += ["-ngl", 0 if on_cpu else 999]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
-        if done.returncode:
-            sys.exit(f"llama-bench failed:\n{done.stderr}")
-        rates |= {Job(row["n_prompt"], row["n_gen"], depth): row["avg_ts"] for row in json.loads(done.stdout)}
-    return rates
+    folder: Path
+    model: Path
+    device: str | None
+
+    def rates(self, jobs: Sequence[Job]) -> dict[Job, float]:
+        rates = self._batched([job for job in jobs if job.sequences > 1])
+        single = [job for job in jobs if job.sequences == 1]
+        for depth in {job.depth for job in single}:
+            alike = [job for job in single if job.depth == depth]
+            sizes = "-p", _listed(job.prompt for job in alike), "-n", _listed(job.generated for job in alike)
+            for row in self._rows("llama-bench", "-o", "jsonl", "-r", RUNS, "-d", depth, *sizes):
+                rates[Job(row["n_prompt"], row["n_gen"], depth)] = statistics.median(row["samples_ts"])
+        return rates
+
+    def _batched(self, jobs: Sequence[Job]) -> dict[Job, float]:
+        if not jobs:
+            return {}
+        counts = _listed(job.sequences for job in jobs for _ in range(RUNS))
+        sizes = "-c", 2**14, "-npp", jobs[0].depth, "-ntg", jobs[0].generated, "-npl", counts
+        rows = self._rows("llama-batched-bench", "--output-format", "jsonl", *sizes)
+        return {
+            job: statistics.median(x["speed_tg"] for x in rows if x["pl"] == job.sequences) for job in jobs
+        }
+
+    def _rows(self, name: str, *options: object) -> list[dict[str, Any]]:
+        shared = "-m", self.model, "-fa", "on", "-t", thread_count(), "-ngl", 999
+        command = [str(each) for each in (self.folder / name, *shared, *options)]
+        libraries = [str(self.folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+        environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+        with tempfile.TemporaryFile() as log:
+            if self.device:
+                run = Run(open_device(self.device), refuses_fallback=True)
+                has_failed = run_program(command, run, environment, log) or not run.nodes
+            else:
+                has_failed = subprocess.run(command, stdout=log, stderr=log, env=environment).returncode
+            log.seek(0)
+            lines = log.read().decode(errors="replace").splitlines()
+        if has_failed:
+            sys.exit("\n".join([f"{name} failed:", *lines[-10:]]))
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+
+def _listed(counts: Iterable[int]) -> str:
+    return ",".join(str(count) for count in counts if count) or "0"
 
 
 def model_name(text: str) -> tuple[str, str]:
@@ -90,33 +134,39 @@ def model_name(text: str) -> tuple[str, str]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add: Callable[..., object] = parser.add_argument
+    add = parser.add_argument
     add("models", nargs="+", type=model_name, metavar="SHAPE:TYPE", help="such as 8B:q4_K_M or 135M:q8_0")
-    add("--llama-bench", type=Path, default=Path("build/ggml/bin/llama-bench"), metavar="PROGRAM")
+    add(
+        "--programs",
+        type=Path,
+        default=Path("build/ggml/bin"),
+        help="a build of llama.cpp for the same processor",
+    )
     add("--device", "-d", default="cpu-numba")
     add("--folder", type=Path, default=Path("build/models"), help="where the models are written and kept")
-    add("--further", action="store_true", help="also long contexts and small batches, for the first model")
+    add(
+        "--further", action="store_true", help="also long contexts and several sequences, for the first model"
+    )
     options = parser.parse_args(arguments)
-    if not options.llama_bench.is_file():
-        parser.error(f"there is no {options.llama_bench}; `make llama-bench` builds one")
+    if not (options.programs / "llama-bench").is_file():
+        parser.error(f"there is no {options.programs / 'llama-bench'}; `make programs` builds one")
     options.folder.mkdir(parents=True, exist_ok=True)
-    print("| Model | Tokens a second | ggmlops | llama.cpp | Ratio |\n|---|---|---|---|---|")
+    print("| Model | Tokens a second | llama.cpp | On ggmlops0 | examples/llama.py |\n|---|---|---|---|---|")
     for index, (shape, type) in enumerate(options.models):
         if not (path := options.folder / f"{shape}-{type}.gguf").exists():
             random_models.write(path, random_models.SHAPES[shape], type)
         jobs = USUAL + FURTHER * (options.further and index == 0)
-        peer = theirs(options.llama_bench, path, jobs, options.device.startswith("cpu"))
+        peer, through = (
+            Programs(options.programs, path, each).rates(jobs) for each in (None, options.device)
+        )
         model = load(str(path))
         for job in jobs:
-            rate = ours(model, job, options.device)
-            cells = (
-                f"{shape} {type}",
-                str(job),
-                f"{rate:,.0f}",
-                f"{peer[job]:,.0f}",
-                f"{rate / peer[job]:.2f}",
-            )
-            print(f"| {' | '.join(cells)} |", flush=True)
+            ours = through[job], by_the_example(model, job, options.device) if job.sequences == 1 else None
+            cells = [
+                f"{rate:,.0f} ({rate / peer[job]:.2f}\N{MULTIPLICATION SIGN})" if rate else ""
+                for rate in ours
+            ]
+            print(f"| {shape} {type} | {job} | {peer[job]:,.0f} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -175,17 +175,14 @@ class Conversation:
             self._plans[size] = gg.plan(logits, **self._plan_options)
         return self._plans[size]
 
-    def feed(self, tokens: Sequence[int], unpadded: bool = False) -> NDArray[np.float32]:
-        """The logits (positions, vocabulary) after the last token, or with `every_position` after each.
-
-        An `unpadded` piece gets a plan of its very length, which pays if that length comes often.
-        """
+    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """The logits (positions, vocabulary) after the last token, or with `every_position` after each."""
         if not 0 < len(tokens) <= (room := self.capacity - self.length):
             raise ValueError(f"the context has room for 1 to {room} more tokens, not {len(tokens)}")
         results = []
         while tokens:
             start = self.length
-            size = min(len(tokens), 2 * LONG) if unpadded else self._chunk_for(len(tokens))
+            size = self._chunk_for(len(tokens))
             real, tokens = tokens[:size], tokens[size:]
             # Padding writes rows beyond the real tokens, which are masked until they are written again.
             padded = [*real, *[0] * (size - len(real))]

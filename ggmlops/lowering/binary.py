@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..codegen.elementwise import elementwise, in_tiles
-from ..codegen.expr import COLUMN, INDEX, Value, where
+from ..codegen.expr import COLUMN, INDEX, Value
 from ..codegen.indices import checked
 from ..codegen.map import Map
 from ..codegen.quantised import decode, encode
@@ -40,6 +40,6 @@ def binary(node: Tensor) -> list[Map]:
 def add_id(node: Tensor) -> list[Map]:
     dst, a, b, ids = views(node)
     row = ids.load(INDEX[1:3])
-    exists, report = checked(where(row.equals(-1), 0, row), b.sizes[1])
-    bias = b.load([COLUMN, row], exists & (row >= 0))
+    exists, report = checked(row, b.sizes[1], may_skip=True)
+    bias = b.load([COLUMN, row], exists)
     return [Map(dst.sizes, dst.store(INDEX, a.load(INDEX) + bias), *report)]

@@ -57,19 +57,26 @@ def _routed(dst: Strided, a: Strided, b: Strided, table: Strided, first: int = 0
 
 def _by_dots(dst: Strided, a: Strided, b: Strided, ids: Strided, how: Decoding) -> list[Task]:
     pair = INDEX[2:4]
-    exists, report = checked(expert := ids.load(pair), a.sizes[2])
+    exists, report = checked(expert := ids.load(pair), a.sizes[2], may_skip=True)
     row = [ROW, where(exists, expert, 0)]
     width, total = row_dot(a, row, lambda k: b.load([k, 0, *pair]), wide=how.wide)
-    return [Map((width, dst.sizes[0], *dst.sizes[2:]), dst.store([ROW, 0, *pair], total), *report)]
+    return [
+        Map(
+            (width, dst.sizes[0], *dst.sizes[2:]),
+            dst.store([ROW, 0, *pair], where(exists, total, 0.0)),
+            *report,
+        )
+    ]
 
 
 def _by_pairs(dst: Strided, a: Strided, b: Strided, ids: Strided) -> list[Task]:
-    pair = INDEX[:2]
+    pair = INDEX[1:3]
     table = Strided.scratch("i32", [3, *ids.sizes[:2]])
-    _, report = checked(expert := ids.load(pair), a.sizes[2])
+    _, report = checked(expert := ids.load(pair), a.sizes[2], may_skip=True)
     route: list[Value] = [expert, 0, 1]
-    stores = [table.store([field, *pair], value) for field, value in enumerate(route)]
-    return [Map(ids.sizes[:2], *stores, *report), _routed(dst, a, b, table)]
+    stores = [table.store([field, *pair], value, COLUMN.equals(0)) for field, value in enumerate(route)]
+    skipped = dst.store([COLUMN, 0, *pair], 0.0, expert < 0)  # which the product leaves alone
+    return [Map((dst.sizes[0], *ids.sizes[:2]), *stores, skipped, *report), _routed(dst, a, b, table)]
 
 
 def _by_experts(
@@ -122,7 +129,7 @@ def _sort(tasks: Steps, ids: Strided, experts: int, height: int) -> tuple[Stride
     def step(sizes: tuple[int, ...], *stores: Expr) -> None:
         tasks.append(Map(sizes, *stores))
 
-    exists, report = checked(given := ids.load(INDEX[:2]), experts)
+    exists, report = checked(given := ids.load(INDEX[:2]), experts, may_skip=True)
     step(ids.sizes[:2], chosen.store([COLUMN + ROW * arg(ids.sizes[0])], where(exists, given, -1)), *report)
 
     def names(pair: Expr, expert: Expr, when: Expr) -> Expr:

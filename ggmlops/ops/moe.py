@@ -1,6 +1,7 @@
 """MUL_MAT_ID: the product with chosen experts, in a mixture of them."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -61,6 +62,9 @@ def _expert_samples() -> Iterator[Tensor]:
         yield mul_mat_id(windowed("bf16", [40, 21, 3]), b, ids, prec_src="f32")
     crowded = tensor(np.full((20, 2), 6), "i32")  # one expert has several bands, and the rest none
     yield mul_mat_id(new_tensor("f16", [96, 37, 8]), new_tensor("f32", [96, 2, 20]), crowded)
+    for type, tokens in product(("f16", "q8_0", "iq4_nl"), (2, 19)):
+        some = tensor(np.resize([-1, -1, 3, -1, 0, 4], (tokens, 2)), "i32")
+        yield mul_mat_id(new_tensor(type, [96, 37, 5]), new_tensor("f32", [96, 1, tokens]), some)
     yield from (_layer("f32", k, 3, 4, 2, tokens) for k, tokens in ((0, 2), (8, 0)))
 
 
@@ -93,7 +97,7 @@ def mul_mat_id(
 ) -> Tensor:
     """`y[:,u,t] = as_[:,:,ids[u,t]] @ b[:, u % R, t]`, for `as_` `[K,M,E]` and `b` `[K,R,T]`: f32 `[M,U,T]`.
 
-    Types and precision are as in `mul_mat`. An index that names no expert reads nothing outside `as_`, and
-    the plan raises a GraphError when it is waited for or its results are read.
+    Types and precision are as in `mul_mat`. The index -1 gives a row of zeros. Any other that names no
+    expert reads nothing outside `as_`: the plan raises a GraphError when it is waited for or is read.
     """
     return MUL_MAT_ID(as_, b, ids, prec_acc=prec_acc, prec_src=prec_src)

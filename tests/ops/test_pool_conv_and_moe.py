@@ -58,10 +58,12 @@ def test_experts_are_chosen_at_each_run(device, type, tokens):
     rows[..., ::32] = 127 / 16  # each block's scale is then 1/16, so 8-bit activations are exact too
     plan = gg.plan(gg.mul_mat_id(experts, gg.tensor(rows), ids), device=device, fallback="error")
     chosen = np.random.default_rng(0).integers(5, size=(tokens, 2), dtype=np.int32)
-    for outside in (5, -1):
+    for outside in (5, -2):
         wrong = chosen.copy()
         wrong[-1, -1] = outside
         with pytest.raises(gg.GraphError, match=f"index {outside} is outside the 5 experts"):
             plan.run({ids: wrong})
     want = np.einsum("tumk,tk->tum", experts.numpy().astype(np.float32)[chosen], rows[:, 0])
+    np.testing.assert_allclose(plan.run({ids: chosen}), want, atol=0.01)
+    chosen[0, 1], want[0, 1] = -1, 0
     np.testing.assert_allclose(plan.run({ids: chosen}), want, atol=0.01)

@@ -38,7 +38,7 @@ KERNEL void run(PARAMETERS) {
     for (long at = (k & -8) + ITEM % TEAM; at < k; at += TEAM) total += a_load(a, at) * b_load(b, at);
     partial[ITEM] = total;
     MEET();
-    if (ITEM % TEAM == 0 && output < outputs) {
+    if (ITEM % TEAM == 0 && output < outputs && start < stop) {
         for (int other = 1; other < TEAM; other++) total += partial[ITEM + other];
         dst[column * dst_stride0 + row * dst_stride1] = total;
     }

@@ -19,8 +19,6 @@ from .careful_attention import attend_row
 from .map_tiles import power_of_two
 from .scores import LIFT, LOG2_E, LOWEST, exp, is_finite, mask_factor, narrowed_queries, numbers, scaled
 
-EVICT_ = "evict_first"
-
 
 @jit
 def _entries(
@@ -38,7 +36,7 @@ def _attend(
     widths: tl.tuple, sizes: tl.tuple, groups: tl.tuple, steps: tl.tuple,
     scale: tl.tensor, max_bias: tl.tensor, softcap: tl.tensor,
     ROWS: tl.constexpr, KEYS: tl.constexpr, K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
-    HAS_CAP: tl.constexpr, SHARES_MASK: tl.constexpr, MASK_UNIT: tl.constexpr, EVICT: tl.constexpr,
+    HAS_CAP: tl.constexpr, SHARES_MASK: tl.constexpr, MASK_UNIT: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     k_width, v_width = widths
@@ -92,14 +90,8 @@ def _attend(
                 k + at[None, :] * k_steps[1],
                 is_read[None, :] & (ds[:, None] < k_width),
                 other=0,
-                eviction_policy=EVICT,
             )
-            value = tl.load(
-                v + at[:, None] * v_steps[1],
-                is_read[:, None] & (es < v_width),
-                other=0,
-                eviction_policy=EVICT,
-            )
+            value = tl.load(v + at[:, None] * v_steps[1], is_read[:, None] & (es < v_width), other=0)
             scores = tl.dot(question, converted(key, OPERAND), input_precision=METHOD)
             scores = scaled(scores, scale, softcap, HAS_CAP)
             if mask is not None:
@@ -165,7 +157,6 @@ def launch(split: SplitAttention, call: Call) -> Replay:
         "ROWS": tile.queries,
         "KEYS": tile.keys,
         "SHARES_MASK": task.q.sizes[1] == 1 and (not task.mask or task.mask.sizes[2] == 1),
-        "EVICT": EVICT_,
         "MASK_UNIT": math.gcd(8, task.k.sizes[1]),
         "num_warps": tile.warps,
         "num_stages": tile.stages,

@@ -108,8 +108,7 @@ struct Tile {
         for (int i = 0; i < Pieces::COUNT; i++) {
             u32 at = min(pieces.at[i] + (skew + chunk * CHUNK_BYTES), last_piece);
             if (i + 1 < Pieces::COUNT || lane < 16)
-                if (STREAMS) start_streaming(staged + 16 * lane, 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
- else start_copy(staged + 16 * lane + 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
+                start_streaming(staged + 16 * lane, 512 * i, memory + (CHUNK_ALIGN < 16 ? at & ~15 : at));
         }
     }
 

@@ -31,7 +31,6 @@ _INTEGERS = (
     "bands",
     "longer_blocks",
 )
-STREAMS = 1
 HEADERS = ("ptx.cuh", "range.cuh", "formats.cuh")
 
 
@@ -66,7 +65,6 @@ def tile_bytes(task: BlockProduct, align: int) -> int:
 def source(task: BlockProduct, align: int, constants: Mapping[str, int]) -> str:
     """What stands between HEADERS and a kernel, for one product."""
     shared = {
-        "STREAMS": STREAMS,
         "ALIGN": align,
         "WHOLE_CHUNKS": task.a.sizes[0] % CHUNK == 0,
         "IS_BATCHED": math.prod(task.dst.sizes[2:]) > 1,
