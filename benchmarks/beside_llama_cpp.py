@@ -1,6 +1,6 @@
 """Tokens a second beside llama.cpp, on random models of real shapes.
 
-llama.cpp's own programs time both its backend and ggmlops0. examples/llama.py does the same jobs without them.
+llama.cpp's own programs time both its backend and ggmlops0. examples/llama.py does the same jobs alone.
 """
 
 import argparse

@@ -39,6 +39,9 @@ class Encoder:
         device = "cuda" if self._on_gpu else "cpu"
         self.name = f"transformers {transformers.__version__}, SDPA, {device}"
         self._encoder = load(folder, type).vision_encoder.to(device)
+        if self._on_gpu:  # where it is several times faster so
+            self._encoder = torch.compile(self._encoder)
+            self.name += ", torch.compile"
         self._pixels = torch.from_numpy(pixels).to(device, DTYPES[type])
 
     def run(self) -> None:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from llama_convert import convert
 from small_models import save_llama, save_sam
-from support import PAD_CASE, PAGES, ROOT, need_device, need_module, write_cases
+from support import PAD_CASE, PAGES, ROOT, need_device, need_module, python, write_cases
 
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 STAND_INS = {
@@ -42,7 +42,7 @@ def hub(tmp_path_factory):
 
 
 @pytest.fixture
-def _readers_folder(tmp_path, monkeypatch, cli, libggml, hub):
+def _readers_folder(tmp_path, monkeypatch, cli, programs, hub):
     """The files that the pages speak of."""
     need_device("opencl")
     monkeypatch.chdir(tmp_path)
@@ -51,7 +51,9 @@ def _readers_folder(tmp_path, monkeypatch, cli, libggml, hub):
     monkeypatch.setattr(client, "hf_hub_download", lambda name, file: hub[name] / file)
     Path("examples").symlink_to(ROOT / "examples")
     Path("vk").mkdir()
-    Path("vk/lib").symlink_to(libggml)
+    Path("vk/lib").symlink_to(programs)
+    Path("build/ggml").mkdir(parents=True)
+    Path("build/ggml/bin").symlink_to(programs)
     Path("model.py").write_text(MODEL)
     np.save("pixels.npy", np.ones(4, np.float32))
     Image.new("RGB", (300, 200)).save("photo.jpg")
@@ -79,6 +81,9 @@ def test_shell_blocks(page, cli):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for line in "".join(SHELL.findall(PAGES[page])).splitlines():
         match shlex.split(line, comments=True):
+            case ["ggmlops", "run", *words]:
+                done = python("-m", "ggmlops", "run", *arguments_of(words))
+                assert done.returncode == 0, (line, done.stderr)
             case ["ggmlops", *words]:
                 done = cli("", *arguments_of(words))
                 assert done.status in (0, 1) and done.out, (line, done.err)  # 1 is the answer no
@@ -88,6 +93,6 @@ def test_shell_blocks(page, cli):
             case ["make", *targets]:
                 subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
             case ["pip", "install", package]:
-                assert package.strip(".[]") in extras
+                assert package == "." or package.strip(".[]") in extras
             case words:
                 assert not words or words[0] in ("export", "micromamba"), line
