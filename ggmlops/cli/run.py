@@ -11,9 +11,11 @@ from typing import Annotated
 import typer
 
 from ..core.descriptors import require
-from ..interop.graph_files import save_graphs
+from ..core.errors import GgufError
+from ..interop.gguf_files import load_gguf
+from ..interop.graph_files import VERSION_KEY, save_graphs
 from ..plugin.program import run_program
-from ..plugin.recorder import MOST_GRAPHS, Recorder
+from ..plugin.recorder import Recorder
 from ..plugin.session import Run
 from ..runtime.discovery import DEFAULT_DEVICE, open_device
 from .options import require_own_files
@@ -43,7 +45,9 @@ def run(
 ) -> None:
     """Run an unmodified ggml program with ggmlops as its GPU, ggmlops0."""
     require(record or not record_data, "--record-data needs --record FILE")
-    require_own_files([Path(each) for each in program if record and os.path.isfile(each)], [record])
+    require_own_files([], [record])
+    if record and record.exists() and record.stat().st_size:  # it could be the model that the program reads
+        require(_is_recording(record), f"cannot write {record}: it exists, and holds no graph")
     environment = dict(os.environ)  # before a driver adds to it
     recorder = Recorder(record_data) if record else None
     done = Run(open_device(device), fallback == Fallback.error, recorder)
@@ -52,12 +56,19 @@ def run(
         print(f"ggmlops: {printable(line)}", file=sys.stderr)
     if record and recorder and recorder.graphs:
         save_graphs(record, recorder.graphs)
-        limit = f", which is the limit of {MOST_GRAPHS}" * recorder.is_cut_short
+        limit = ", and left the later ones out, for its size" * recorder.is_cut_short
         print(f"ggmlops: saved {_counted(len(recorder.graphs), 'graph')} in {record}{limit}", file=sys.stderr)
     if status < 0:
         _end_by(-status)
     has_failed = not done.nodes or done.errors or (done.refusals and fallback == Fallback.error)
     raise typer.Exit(status or int(bool(has_failed)))
+
+
+def _is_recording(path: Path) -> bool:
+    try:
+        return VERSION_KEY in load_gguf(path).metadata
+    except GgufError:
+        return False
 
 
 def _counted(count: int, thing: str) -> str:

@@ -21,7 +21,7 @@ _IN_AN_ARRAY = ("int32", "uint32", "int64", "uint64")
 def save_gguf(
     path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
 ) -> None:
-    """The inverse of `load_gguf`. A tensor is one with data, or anything that `gg.tensor` takes.
+    """Write what `load_gguf` reads. A tensor is one with data, or anything that `gg.tensor` takes.
 
     A float is written as f32. An integer is a u32 where it fits, and in an array an i32. NumPy's numbers and
     arrays keep their types. The file appears whole or not at all, so it may be the one that the tensors map.
@@ -36,7 +36,7 @@ def save_gguf(
                 _fill(writer, given, metadata or {})
             finally:
                 writer.close()
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, OverflowError) as error:
         raise GgufError(
             f"cannot write {os.fspath(path)}: {getattr(error, 'strerror', None) or error}"
         ) from None

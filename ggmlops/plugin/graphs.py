@@ -64,13 +64,14 @@ class Sent:
         tensors, table = self.tensors, self.structure
         sources = table[:, _SOURCES]
         uses_here = np.bincount(sources[sources >= 0], minlength=len(table))
-        starts = tensors["data"][(table[:, _RUNS] != 0) & (table[:, _ROOT] < 0)]
+        starts = tensors["data"][(table[:, _RUNS] != 0) & (table[:, _ROOT] < 0) & tensors["ne"].all(1)]
         # An RPC server does not learn a buffer's usage, but results that share an address show it.
         is_kept = (tensors["usage"] != Usage.COMPUTE) & (len(np.unique(starts)) == len(starts))
         is_wanted = (
             is_kept | (tensors["flags"] & IS_OUTPUT != 0) | (tensors["uses"] != uses_here) | (uses_here == 0)
         )
-        is_wanted[-1:] = True  # a callback may have cut the graph off here
+        # A callback may have cut the graph off here, to read the last node and its sources.
+        is_wanted[[-1, *sources[-1][sources[-1] >= 0]]] = True
         return np.asarray(is_wanted)
 
     def reads_by_address(self) -> bool:

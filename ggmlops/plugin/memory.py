@@ -12,16 +12,18 @@ from ..runtime.backend import Device, Region
 
 _FIRST_ADDRESS = 2**56  # beyond any real pointer, so that a tensor of ggml's CPU is not taken for ours
 _FILL_BYTES = 2**24
+_DRY_BYTES = 2**50
 
 
 class Memory:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, is_dry: bool = False) -> None:
         self._device = device
+        self._is_dry = is_dry  # it gives out addresses only
         self._starts: list[int] = []
         self._buffers: dict[int, tuple[Any, int]] = {}
         self._next = _FIRST_ADDRESS  # none is used twice, so a stale address is an error
-        self.total = device.info.capabilities.memory
-        self.largest = device.info.capabilities.largest_buffer
+        self.total = _DRY_BYTES if is_dry else device.info.capabilities.memory
+        self.largest = _DRY_BYTES if is_dry else device.info.capabilities.largest_buffer
 
     @property
     def free(self) -> int:
@@ -31,7 +33,7 @@ class Memory:
         if nbytes > self.free:
             raise DeviceError(f"{self._device.name} has {size_text(self.free)} left, not {size_text(nbytes)}")
         start = self._next
-        self._buffers[start] = self._device.allocate(nbytes), nbytes
+        self._buffers[start] = None if self._is_dry else self._device.allocate(nbytes), nbytes
         insort(self._starts, start)
         self._next += aligned(nbytes + 1)
         return start

@@ -6,12 +6,14 @@ from dataclasses import replace
 from ..core.graph import Graph
 from ..core.layout import Layout
 from ..core.tensor import Tensor
+from ..interop.graph_files import MOST_NODES
 from ..runtime.store import Store
 from .graphs import Sent, import_graph, new_leaf
 from .memory import Memory
 from .wire import Usage
 
-MOST_GRAPHS = 256
+_MOST_GRAPHS = 256
+_MOST_BYTES = 2**33  # of inputs and caches, which each graph holds anew
 
 
 class Recorder:
@@ -21,14 +23,17 @@ class Recorder:
         self.graphs: list[Graph] = []
         self.is_cut_short = False
         self._with_data = with_data
+        self._nodes = 0
+        self._nbytes = 0
         self._structures: set[bytes] = set()
         self._weights: dict[tuple[Memory, int, Layout], Tensor] = {}
         self._names = Counter[str]()
 
     def see(self, sent: Sent, memory: Memory) -> None:
-        if (structure := sent.structure.tobytes()) in self._structures:
+        if self.is_cut_short or (structure := sent.structure.tobytes()) in self._structures:
             return
-        if len(self.graphs) == MOST_GRAPHS:
+        self._nodes += len(sent.tensors)
+        if len(self.graphs) == _MOST_GRAPHS or self._nodes > MOST_NODES or self._nbytes > _MOST_BYTES:
             self.is_cut_short = True
             return
         self._structures.add(structure)
@@ -48,4 +53,6 @@ class Recorder:
             leaf = replace(leaf, store=Store(memory.read(address, layout.nbytes)))
         if sent.tensors["usage"][row] == Usage.WEIGHTS:
             self._weights[memory, address, layout] = leaf
+        elif leaf.store:
+            self._nbytes += layout.nbytes
         return leaf

@@ -50,7 +50,7 @@ class Session:
     def __init__(self, run: Run, channel: socket.socket) -> None:
         self._run = run
         self._channel = channel
-        self._memory = Memory(run.device)
+        self._memory = Memory(run.device, run.is_dry)
         self._runner = Runner(run.device, self._memory)
         self._spins = _SPINS if run.device.info.kind == "gpu" else 0
         self._is_spoilt = False  # by a failure that ggml has no status for: every later graph fails instead

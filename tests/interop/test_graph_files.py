@@ -52,6 +52,7 @@ def test_a_failed_write_leaves_the_old_file(path):
     for tensors, metadata, words in [
         ({"a": gg.new_tensor("f32", [1])}, {}, "has no data"),
         ({}, {"k": {}}, "'k' must"),
+        ({}, {"k": 1e300}, "too large"),
     ]:
         with pytest.raises(gg.GgufError, match=words):
             gg.save_gguf(path, tensors, metadata)

@@ -6,12 +6,15 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ggmlops as gg
 import random_models
+from ggmlops.runtime.backend import Capabilities
+from ggmlops.runtime.discovery import open_device
 from support import need_device, python
 
 pytestmark = pytest.mark.slow
@@ -150,6 +153,20 @@ def test_a_recording_computes_what_the_program_did(programs, model, cli, tmp_pat
     for command in (f"explain {bare}", f"diff {whole}:2", f"check --op ROPE --cases {bare}"):
         assert cli(command).status == 0
     assert cli(f"bench --rounds 1 --op RMS_NORM --cases {bare}:1").status == 0
+
+
+def test_a_recording_replaces_no_model(model):
+    before = model.read_bytes()
+    done = run("--record", model, "--", "true")
+    assert (done.returncode, model.read_bytes()) == (2, before)
+    assert "it exists, and holds no graph" in done.stderr
+
+
+def test_a_model_that_exceeds_the_memory_is_explained_whole(programs, model, cli, monkeypatch):
+    whole = cli("explain --format json", model).json["nodes"]
+    device = open_device("cpu-numba")
+    monkeypatch.setattr(device, "info", replace(device.info, capabilities=Capabilities(1000, 1000)))
+    assert cli("explain --format json", model).json["nodes"] == whole
 
 
 def test_a_model_is_a_graph(programs, model, cli, monkeypatch):
