@@ -7,7 +7,7 @@ from ggmlops.codegen.scan import Scan
 from ggmlops.codegen.strided import Strided, views
 from ggmlops.core.integers import round_up
 from ggmlops.core.tensor import Tensor
-from ggmlops.core.types import FLOATS
+from ggmlops.core.types import FLOATS, QUANTISED
 from ggmlops.lowering import matmul, moe
 from ggmlops.lowering import sort as shared_sort
 from ggmlops.lowering.table import shared_table
@@ -16,12 +16,11 @@ from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
 STACKED_COLUMNS = 512
-BYTE_TYPES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "q4_K", "q5_K", "q6_K")
 
 
 def _multiplies_bytes(node: Tensor) -> bool:
     a, b = node.src[:2]
-    is_plain = a.type in BYTE_TYPES and a.layout.strides[0] == 1 and b.type in FLOATS
+    is_plain = a.type in QUANTISED and a.type != "f8_e4m3" and a.layout.strides[0] == 1 and b.type in FLOATS
     return bool(is_plain and node.params.prec_src in ("default", "q8", "q4"))
 
 

@@ -70,8 +70,9 @@ nodes += [gg.cast(permuted("f32", [70, 67]), "f16"), gg.cont(permuted("f16", [70
 nodes += [gg.pad_circular(wide, 3), gg.repeat_back(gg.new_tensor("f16", [260, 3]), [1, 3])]
 a, b = gg.new_tensor("f16", [300, 150]), gg.new_tensor("f32", [300, 23])
 nodes += [gg.mul_mat(a, b), gg.flash_attn_ext(b, a, a, gg.new_tensor("f16", [150, 23]), 0.2)]
-for type in ("q4_0", "q5_1", "q6_K", "q8_0") if has("avx2") else ():  # whose products add up in 16 bits
+for type in ("q4_0", "q5_1", "q6_K", "q8_0", "iq4_xs", "iq3_xxs") if has("avx2") else ():  # summed in 16 bits
     nodes.append(gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512, 23])))
+nodes.append(gg.mul_mat(gg.new_tensor("mxfp4", [512, 40]), gg.new_tensor("f32", [512])))
 for node in nodes:
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome

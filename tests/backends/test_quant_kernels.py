@@ -7,7 +7,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate, nmse
-from ggmlops.core.types import QUANTISED, WRITTEN
+from ggmlops.core.types import QUANTISED, TYPES, WRITTEN
 from ggmlops.lowering import matmul
 from ggmlops.runtime.discovery import open_device
 from ggmlops.runtime.task import scratch_end
@@ -43,6 +43,26 @@ def test_each_type_is_read_at_any_index(type):
     node = gg.mul_mat(gg.new_tensor(type, [512, 3]), gg.new_tensor("f32", [512]))
     outcome = check_case(Case.of(node), open_device(need_device("cuda-torch")))
     assert outcome.status == "passed" and outcome.nmse < 1e-10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [1, 20])
+@pytest.mark.parametrize("type", QUANTISED)
+def test_each_type_is_multiplied_on_the_cpu(type, columns):
+    length = 1024 + 3 * max(TYPES[type].block, 32)
+    node = gg.mul_mat(gg.new_tensor(type, [length, 37]), gg.new_tensor("f32", [length, columns]))
+    outcome = check_case(Case.of(node), open_device("cpu-numba"))
+    assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.parametrize(("type", "scales"), [("mxfp4", 1), ("nvfp4", 4)])
+def test_the_cpus_products_read_every_scale_of_one_byte(type, scales):
+    blocks = np.full((256, TYPES[type].size), 0x11, np.uint8)  # each level is 1
+    blocks[:, :scales] = np.arange(256)[:, None]
+    weights = gg.tensor_from_bytes(blocks.tobytes(), type, [TYPES[type].block, 256])
+    column = np.eye(TYPES[type].block)[0] * 127 / 128
+    got = gg.compute(gg.mul_mat(weights, gg.tensor(column)))
+    np.testing.assert_allclose(got, weights.numpy()[:, 0] * column[0], rtol=1e-6, atol=1e-40)
 
 
 def test_a_product_in_several_panels():

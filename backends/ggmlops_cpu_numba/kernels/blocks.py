@@ -4,24 +4,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from ggmlops.quants.formats import IQ4_LEVELS
+
+from . import codebooks
 from .simd import BIT, F32, I16, I32
-from .vectors import I8, SATURATES, Bytes, Vec
+from .units import GROUP, Unit, by_word, half_at, packed, quarters, times
+from .vectors import I8, SATURATES, Bytes, Vec, looked_up
 
-UNIT, GROUP = 64, 32  # elements in a vector of bytes, and under one scale of the activations
-_NIBBLES = 0x0F0F0F0F
-
-
-def by_word(*values: int) -> list[int]:
-    """The values, spread evenly over sixteen words."""
-    return [values[word * len(values) // 16] for word in range(16)]
-
-
-class Unit(NamedTuple):
-    """64 elements, each `scale * (code - zero) + offset`. The floats come for each word of four codes."""
-
-    codes: Vec
-    scales: Vec
-    offsets: Vec | None = None
+_NIBBLES, _PAIRS = 0x0F0F0F0F, 0x03030303
+_TWICE = [*range(8)] * 2
+_IQ4 = [int(level) + 128 for level in IQ4_LEVELS]
+_FP4 = [12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]  # doubled
 
 
 class Format(NamedTuple):
@@ -44,11 +37,15 @@ def _q8_0(first: Bytes, second: Bytes) -> Iterator[Unit]:
     yield Unit((codes.view(I8) + 128).view(I32), _halves(first, second, 0))
 
 
+def _nibble_codes(first: Bytes, second: Bytes, at: int) -> Vec:
+    """Of two groups. Byte j has element j in its low half, and element j + 16 in its high one."""
+    early, late = (block.load(I32, 4, at) for block in (first, second))
+    return early.joined(late, [0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2) >> by_word(0, 4, 0, 4) & _NIBBLES
+
+
 def _nibbles(first: Bytes, second: Bytes, has_offsets: bool, has_fifth: bool) -> Iterator[Unit]:
-    """Byte j has element j in its low half, and element j + 16 in its high one."""
     head = 4 if has_offsets else 2
-    early, late = (block.load(I32, 4, head + 4 * has_fifth) for block in (first, second))
-    codes = early.joined(late, [0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2) >> by_word(0, 4, 0, 4) & _NIBBLES
+    codes = _nibble_codes(first, second, head + 4 * has_fifth)
     if has_fifth:
         is_set = first.load(I32, 1, head).joined(second.load(I32, 1, head)).view(BIT)
         codes |= (is_set.cast("sext", I8) & 16).view(I32)
@@ -66,23 +63,99 @@ def k_factors(block: Bytes) -> Vec:
 
 def _k_nibbles(block: Bytes, _: Bytes, has_fifth: bool) -> Iterator[Unit]:
     factors = k_factors(block)
-    twice = [*range(8)] * 2
     for pair in range(4):
-        codes = block.load(I32, 8, 16 + 32 * (has_fifth + pair))[twice] >> by_word(0, 4) & _NIBBLES
+        codes = block.load(I32, 8, 16 + 32 * (has_fifth + pair))[_TWICE] >> by_word(0, 4) & _NIBBLES
         groups = by_word(2 * pair, 2 * pair + 1)
         if has_fifth:
-            codes |= (block.load(I32, 8, 16)[twice] >> groups & 0x01010101) << 4
+            codes |= (block.load(I32, 8, 16)[_TWICE] >> groups & 0x01010101) << 4
         yield Unit(codes, factors[groups], factors[[8 + group for group in groups]])
 
 
+def _pairs(block: Bytes, at: int, quarter: int) -> Vec:
+    """Two bits for each element. Byte j of 32 has the elements j, j + 32, j + 64 and j + 96."""
+    shift = quarter % 2 * 4
+    return block.load(I32, 8, at + 32 * (quarter // 2))[_TWICE] >> by_word(shift, shift + 2) & _PAIRS
+
+
+def _q2_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    both = block.load(I8, 16).cast("zext", I32)
+    offsets = times(half_at(block, 82) * -1, both >> 4)
+    return quarters(partial(_pairs, block, 16), times(half_at(block, 80), both & 15), offsets)
+
+
+def _q3_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    def codes(quarter: int) -> Vec:
+        third = block.load(I32, 8)[_TWICE] >> by_word(2 * quarter, 2 * quarter + 1) & 0x01010101
+        return _pairs(block, 32, quarter) | third << 2
+
+    scales = packed(block, 96, 8, 4, run=8) | packed(block, 104, 4, 2, run=4) << 4
+    return quarters(codes, times(half_at(block, 108), scales - 32))
+
+
 def _q6_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    scales = block.load(I8, 16, 192).cast("sitofp", F32) * block.load(I16, 1, 208).from_f16()
-    for quarter in range(4):
-        half = quarter // 2
-        shift = quarter % 2 * 4
-        low = block.load(I32, 16, 64 * half) >> shift & _NIBBLES
-        high = block.load(I32, 8, 128 + 32 * half)[[*range(8)] * 2] >> by_word(shift, shift + 2)
-        yield Unit(low | high << 4 & 0x30303030, scales[by_word(*range(4 * quarter, 4 * quarter + 4))])
+    def codes(quarter: int) -> Vec:
+        low = block.load(I32, 16, 64 * (quarter // 2)) >> quarter % 2 * 4 & _NIBBLES
+        return low | _pairs(block, 128, quarter) << 4
+
+    return quarters(codes, times(half_at(block, 208), block.load(I8, 16, 192)))
+
+
+def _q1_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    for at in (2, 10):
+        yield Unit((block.load(I32, 2, at).view(BIT).cast("sext", I8) & 2).view(I32), half_at(block, 0))
+
+
+def _q2_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    """A byte holds four neighbours."""
+    fours = block.load(I8, 16, 2).cast("zext", I32)
+    twos = fours | fours << 12
+    yield Unit((twos | twos << 6) & _PAIRS, half_at(block, 0))
+
+
+def _tq1_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    """A byte is a fraction of 256, whose digits in base 3 are the codes."""
+    runs = (range(32), 5), (range(32, 48), 5), (range(48, 52), 4)
+    places = [(byte, 3**digit) for run, digits in runs for digit in range(digits) for byte in run]
+
+    def codes(quarter: int) -> Vec:
+        which, powers = zip(*places[64 * quarter : 64 * quarter + 64], strict=True)
+        fractions = block.load(I8, 52)[which].cast("zext", I16) * list(powers) & 255
+        return (fractions * 3 >> 8).cast("trunc", I8)
+
+    return quarters(codes, half_at(block, 52))
+
+
+def _tq2_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    return quarters(partial(_pairs, block, 0), half_at(block, 64))
+
+
+def _iq4_nl(first: Bytes, second: Bytes) -> Iterator[Unit]:
+    yield Unit(looked_up(_IQ4, _nibble_codes(first, second, 2)), _halves(first, second, 0))
+
+
+def _iq4_xs(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    scales = packed(block, 4, 4, 4) | packed(block, 2, 2, 2) << 4
+    return quarters(
+        lambda quarter: looked_up(_IQ4, _nibble_codes(block, block + 16, 8 + 32 * quarter)),
+        times(half_at(block, 0), scales - 32),
+    )
+
+
+def _mxfp4(first: Bytes, second: Bytes) -> Iterator[Unit]:
+    """The scale is 2 to the power of a byte less 128. The two smallest are below f32's normal numbers."""
+    exponents = first.load(I8, 16).joined(second.load(I8, 16), by_word(0, 16)).cast("zext", I32)
+    is_normal = exponents.made(first.builder.icmp_unsigned(">", exponents.value, exponents.filled(1).value))
+    scales = is_normal.choose(exponents - 1 << 23, exponents + 1 << 21).view(F32)
+    yield Unit(looked_up(_FP4, _nibble_codes(first, second, 1)), scales)
+
+
+def _nvfp4(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    """A scale is f8 with no sign, which shifts into an f16 that is 256 times smaller. 127 stands for 0."""
+    scales = block.load(I8, 4)[by_word(0, 1, 2, 3)].cast("zext", I16)
+    is_zero = scales.made(block.builder.icmp_unsigned("==", scales.value, scales.filled(127).value))
+    halves = is_zero.choose(scales.filled(0), (scales & 127) << 7)
+    words = block.load(I32, 8, 4)[[word // 4 * 2 + word % 2 for word in range(16)]]
+    yield Unit(looked_up(_FP4, words >> [0, 0, 4, 4] * 4 & _NIBBLES), halves.from_f16() * 128)
 
 
 FORMATS = {
@@ -94,6 +167,23 @@ FORMATS = {
     "q4_K": Format(partial(_k_nibbles, has_fifth=False), 15, has_offsets=True),
     "q5_K": Format(partial(_k_nibbles, has_fifth=True), 31, has_offsets=True),
     "q6_K": Format(_q6_K, 32, zero=32, group=16),
+    "q2_K": Format(_q2_K, 3, has_offsets=True, group=16),
+    "q3_K": Format(_q3_K, 4, zero=4, group=16),
+    "q1_0": Format(_q1_0, 1, zero=1),
+    "q2_0": Format(_q2_0, 2, zero=1),
+    "tq1_0": Format(_tq1_0, 1, zero=1),
+    "tq2_0": Format(_tq2_0, 2, zero=1),
+    "iq4_nl": Format(_iq4_nl, 128, zero=128),
+    "iq4_xs": Format(_iq4_xs, 128, zero=128),
+    "mxfp4": Format(_mxfp4, 12, zero=12),
+    "nvfp4": Format(_nvfp4, 12, zero=12, group=16),
+    "iq1_s": Format(codebooks.iq1_s, 9, zero=codebooks.ZERO),
+    "iq1_m": Format(codebooks.iq1_m, 9, zero=codebooks.ZERO, group=16),
+    "iq2_xxs": Format(codebooks.iq2_xxs, 43, zero=codebooks.ZERO),
+    "iq2_xs": Format(codebooks.iq2_xs, 43, zero=codebooks.ZERO, group=16),
+    "iq2_s": Format(codebooks.iq2_s, 43, zero=codebooks.ZERO, group=16),
+    "iq3_xxs": Format(codebooks.iq3_xxs, 62, zero=codebooks.ZERO),
+    "iq3_s": Format(codebooks.iq3_s, 15, zero=codebooks.ZERO),
 }
 
 

@@ -12,12 +12,13 @@ from numba import types
 from numba.core import cgutils
 
 from ..compiler import has, inline
-from .blocks import FORMATS, GROUP, UNIT, has_signed_dots
+from .blocks import FORMATS, has_signed_dots
 from .memory import load, pointer, stack, store, transpose
 from .mmvq import step_sizes
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, I64, LANES, builtin, ramp, wide
 from .tiles import ROWS
+from .units import GROUP, UNIT
 from .vectors import I8, SATURATES, Bytes, Vec, byte_dots, several_byte_dots, signed_dots
 
 DEPTH = 768  # whole blocks of every type
@@ -113,6 +114,15 @@ def _noise_at(depth: int) -> int:
     return LANES * depth - 1
 
 
+def _sum_of_codes(codes: Bytes, count: int) -> Vec:
+    """In every lane."""
+    words = [codes.load(I32, 1, at)[[0] * LANES] for at in range(0, count, 4)]
+    ones = words[0].filled(0x01010101)
+    return several_byte_dots(ones.filled(-_ZERO * count), [(word, ones) for word in words], 1).cast(
+        "sitofp", F32
+    )
+
+
 def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) -> None:
     out, pitch, adds, panel, tile_bytes, extras_at, first, stop, x, numbers = values
     format = FORMATS[type]
@@ -159,6 +169,8 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
                 .fma(extras[tile].load(F32, LANES, _VECTOR) * scale, total)
             )
             if format.has_offsets:
+                if format.group < GROUP:  # the column's own sums are of whole groups
+                    weight = _sum_of_codes(words + column * DEPTH, format.group) * scale
                 total = extras[tile].load(F32, LANES, 2 * _VECTOR).fma(weight, total)
             builder.store(total.value, sums[tile, column])
     places = {

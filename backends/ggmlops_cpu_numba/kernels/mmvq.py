@@ -13,11 +13,12 @@ from numba.core import cgutils
 from ggmlops.core.types import TYPES
 
 from ..compiler import inline
-from .blocks import FORMATS, GROUP, UNIT, by_word, has_signed_dots, k_factors
+from .blocks import FORMATS, has_signed_dots, k_factors
 from .matrices import AHEAD, VECTOR_DEPTH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, LANES, builtin, splat
+from .units import GROUP, UNIT, by_word
 from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
 
 _STREAMS = 4

@@ -13,9 +13,10 @@ from numba import types
 from ggmlops.core.types import TYPES
 
 from ..compiler import inline
-from .blocks import FORMATS, GROUP, UNIT
+from .blocks import FORMATS
 from .memory import Address, load
 from .simd import F32, I32, I64, LANES, Vector, builtin, fma, lane_sum, llvm_call, ramp, splat
+from .units import GROUP, UNIT
 from .vectors import I8, Bytes, Vec
 
 PASSES = 4  # each gains eight bits, which makes more than f32 has

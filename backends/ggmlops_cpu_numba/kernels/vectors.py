@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from ..compiler import has
 from .halves import widen
@@ -75,6 +76,10 @@ class Vec:
         shape = ir.VectorType(element, self.value.type.count)
         return self.made(getattr(self.builder, instruction)(self.value, shape))
 
+    def choose(self, if_set: Vec, otherwise: Vec) -> Vec:
+        """Of a vector of bits."""
+        return self.made(self.builder.select(self.value, if_set.value, otherwise.value))
+
     def from_f16(self) -> Vec:
         count = self.value.type.count
         return self.made(widen(self.builder, self[[lane % count for lane in range(16)]].value, "f16"))
@@ -108,6 +113,44 @@ class Bytes:
     def store(self, vector: Vec, offset: int = 0) -> None:
         place = self.builder.bitcast((self + offset).pointer, vector.value.type.as_pointer())
         self.builder.store(vector.value, place, align=1)
+
+
+def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
+    """Each of 64 bytes, which is under 16, picks one of the levels. They come as sixteen words."""
+    builder = nibbles.builder
+    picks = nibbles.view(I8)
+    if has("avx512bw"):
+        table = picks.value.type([*levels] * 4)
+        return picks.made(
+            llvm_call(builder, "llvm.x86.avx512.pshuf.b.512", table.type, table, picks.value)
+        ).view(I32)
+    if has("avx2"):
+        table = ir.VectorType(I8, 32)([*levels] * 2)
+        low, high = (
+            picks.made(llvm_call(builder, "llvm.x86.avx2.pshuf.b", table.type, table, picks[lanes].value))
+            for lanes in (range(32), range(32, 64))
+        )
+        return low.joined(high).view(I32)
+    choices = [picks.filled(level) for level in levels]
+    for bit in range(4):
+        is_set = (picks >> bit).cast("trunc", BIT)
+        choices = [is_set.choose(odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0].view(I32)
+
+
+def gathered(name: str, table: bytes, entries: Vec) -> Vec:
+    """64 bytes, from as many entries of the table. They are loaded singly, since gathers can be slow."""
+    builder = entries.builder
+    count = entries.value.type.count
+    if name not in builder.module.globals:
+        cgutils.global_constant(builder.module, name, cgutils.make_bytearray(table)).align = 8
+    shape = ir.VectorType(ir.IntType(512 // count), count)
+    start = builder.bitcast(builder.module.globals[name], shape.element.as_pointer())
+    found = shape(0)
+    for lane in range(count):
+        entry = builder.zext(builder.extract_element(entries.value, I32(lane)), I64)
+        found = builder.insert_element(found, builder.load(builder.gep(start, [entry])), I32(lane))
+    return entries.made(found).view(I8)
 
 
 def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:

@@ -1,0 +1,106 @@
+"""The IQ formats, whose codes pick runs of four or eight levels from a codebook."""
+
+from collections.abc import Iterator
+
+from ggmlops.codegen.decoders import codebook
+
+from .simd import BIT, I16, I32, llvm_call
+from .units import Unit, half_at, packed, quarters, times
+from .vectors import I8, Bytes, Vec, gathered
+
+ZERO = 64  # is added to the levels, which all lie within it
+
+
+def _quarter_of(vector: Vec, quarter: int) -> Vec:
+    count = vector.value.type.count // 4
+    return vector[range(count * quarter, count * (quarter + 1))]
+
+
+def _bytes(block: Bytes, at: int, count: int) -> Vec:
+    return block.load(I8, count, at).cast("zext", I32)
+
+
+def _fields(words: Vec, bits: int) -> Vec:
+    """The lowest four fields of each word."""
+    count = words.value.type.count
+    return (
+        words[[lane // 4 for lane in range(4 * count)]] >> [0, bits, 2 * bits, 3 * bits] * count & 2**bits - 1
+    )
+
+
+def _even_signs(seven: Vec) -> Vec:
+    """The eighth sign makes the number of negative ones even."""
+    signs = seven.cast("trunc", I8)
+    counts = signs.made(llvm_call(signs.builder, "llvm.ctpop.v32i8", signs.value.type, signs.value))
+    return signs | counts << 7
+
+
+def _odd(block: Bytes, numbers: Vec, unit: float) -> Vec:
+    return times(half_at(block, 0) * unit, numbers * 2 + 1)
+
+
+def _signed(name: str, entries: Vec, signs: Vec, scales: Vec) -> Iterator[Unit]:
+    table = codebook(name).tobytes()
+
+    def codes(quarter: int) -> Vec:
+        sizes = gathered(name, table, _quarter_of(entries, quarter))
+        return _quarter_of(signs, quarter).view(BIT).choose(sizes.filled(ZERO) - sizes, sizes + ZERO)
+
+    return quarters(codes, scales)
+
+
+def iq2_xxs(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    words = block.load(I32, 16, 2)
+    entries = words[range(0, 16, 2)].view(I8).cast("zext", I32)
+    rest = words[range(1, 16, 2)]
+    return _signed("IQ2_XXS", entries, _even_signs(_fields(rest, 7)), _odd(block, rest >> 28, 1 / 8))
+
+
+def iq2_xs(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    codes = block.load(I16, 32, 2)
+    return _signed(
+        "IQ2_XS", codes & 511, _even_signs(codes >> 9), _odd(block, packed(block, 66, 8, 4), 1 / 8)
+    )
+
+
+def iq2_s(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    entries = _bytes(block, 2, 32) | packed(block, 66, 8, 2) << 8
+    return _signed("IQ2_S", entries, block.load(I8, 32, 34), _odd(block, packed(block, 74, 8, 4), 1 / 8))
+
+
+def iq3_xxs(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    rest = block.load(I32, 8, 66)
+    return _signed(
+        "IQ3_XXS", block.load(I8, 64, 2), _even_signs(_fields(rest, 7)), _odd(block, rest >> 28, 1 / 4)
+    )
+
+
+def iq3_s(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    entries = _bytes(block, 2, 64) | packed(block, 66, 8, 1) << 8
+    return _signed("IQ3_S", entries, block.load(I8, 32, 74), _odd(block, packed(block, 106, 4, 4), 1))
+
+
+def _shifted(entries: Vec, is_lowered: Vec, scales: Vec) -> Iterator[Unit]:
+    """Each level is raised or lowered by an eighth, so the codes count eighths."""
+    raised = codebook("IQ1_S") * 8 + (ZERO + 1)
+    table = raised.tobytes() + (raised - 2).tobytes()
+    entries |= is_lowered << 11
+    return quarters(lambda quarter: gathered("IQ1_S", table, _quarter_of(entries, quarter)), scales)
+
+
+def iq1_s(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    high = block.load(I16, 8, 34).cast("zext", I32)
+    is_lowered = (high >> 15)[[lane // 4 for lane in range(32)]]
+    return _shifted(
+        _bytes(block, 2, 32) | _fields(high, 3) << 8, is_lowered, _odd(block, high >> 12 & 7, 1 / 8)
+    )
+
+
+def iq1_m(block: Bytes, _: Bytes) -> Iterator[Unit]:
+    """The top four bits of each word of scales are a quarter of `d`."""
+    words = block.load(I16, 4, 48)
+    parts = words >> 12 << [0, 4, 8, 12]
+    d = (parts[[0]] | parts[[1]] | parts[[2]] | parts[[3]]).from_f16()
+    high = packed(block, 32, 16, 4)
+    scales = times(d * (1 / 8), _fields(words, 3) * 2 + 1)
+    return _shifted(_bytes(block, 0, 32) | (high & 7) << 8, high >> 3, scales)
