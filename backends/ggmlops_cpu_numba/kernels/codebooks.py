@@ -24,7 +24,8 @@ def _fields(words: Vec, bits: int) -> Vec:
     """The lowest four fields of each word."""
     count = words.value.type.count
     return (
-        words[[lane // 4 for lane in range(4 * count)]] >> [0, bits, 2 * bits, 3 * bits] * count & 2**bits - 1
+        words[[lane // 4 for lane in range(4 * count)]] >> [0, bits, 2 * bits, 3 * bits] * count
+        & (1 << bits) - 1
     )
 
 

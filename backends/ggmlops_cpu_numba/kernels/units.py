@@ -36,7 +36,7 @@ def packed(block: Bytes, at: int, count: int, bits: int, run: int = 1) -> Vec:
         for byte in range(start, start + run)
     ]
     spread = block.load(I8, count, at)[[byte for byte, _ in places]].cast("zext", I32)
-    return spread >> [shift for _, shift in places] & 2**bits - 1
+    return spread >> [shift for _, shift in places] & (1 << bits) - 1
 
 
 def times(factor: Vec, numbers: Vec) -> Vec:
