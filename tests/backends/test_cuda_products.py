@@ -149,6 +149,7 @@ def test_weights_that_the_same_run_has_just_written(gpu):
         *((sm, kib, ["q8_0", "f8_e4m3"]) for sm, kib in ((75, 64), (80, 163), (89, 99), (120, 99))),
     ],
 )
+@pytest.mark.slow
 def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
     need_module("cuda.bindings.nvrtc")
     from ggmlops_cuda_torch import backend

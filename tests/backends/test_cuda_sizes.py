@@ -53,6 +53,7 @@ def test_patches_of_signals_and_volumes_with_constant_taps(as_if_large):
 
 
 @pytest.mark.parametrize(("height", "steps"), [(16, (1, 1, 1, 1, 1, 1)), (11, (2, 2, 1, 0, 1, 1))])
+@pytest.mark.slow
 def test_patches_are_folded_back_in_bands(as_if_large, height, steps):
     kernel, images = f32(3, 3, 5, 1), f32(18, height, 5, 2)
     gradient = f32(*gg.im2col(kernel, images, *steps, True, "f32").ne)

@@ -16,12 +16,14 @@ from support import INTERPRETER, need_device, run_on
 
 
 @pytest.mark.parametrize("type", QUANTISED)
+@pytest.mark.slow
 def test_any_bytes_decode_exactly(device, type):
     blocks = gg.tensor_from_bytes(any_bytes(type, 2**14), type, [2**14])
     assert_same_floats(run_on(device, gg.cast(blocks, "f32")), blocks.numpy())
 
 
 @pytest.mark.parametrize("type", WRITTEN)
+@pytest.mark.slow
 def test_quantising_gives_the_same_bits(device, type):
     values = hard_values(type, 256)
     target = gg.tensor(np.ones_like(values), type)
@@ -38,6 +40,7 @@ def test_the_scale_of_iq4_nl_is_summed_in_order(device):
 
 
 @pytest.mark.parametrize("type", QUANTISED)
+@pytest.mark.slow
 def test_each_type_is_read_at_any_index(type):
     """CUDA's product with one column gives each element a column of its own."""
     node = gg.mul_mat(gg.new_tensor(type, [512, 3]), gg.new_tensor("f32", [512]))

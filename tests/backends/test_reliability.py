@@ -92,6 +92,7 @@ def memory_in_use(device):
     return resident + (need_module("torch").cuda.memory_allocated() if device == "cuda-torch" else 0)
 
 
+@pytest.mark.slow
 def test_replays_leak_nothing(device):
     x, rows = gg.new_tensor("f32", [256, 4], "x"), gg.tensor([3, 1])
     plan, values = gg.plan(gg.get_rows(x, rows), device=device), np.ones((4, 256), np.float32)
@@ -103,6 +104,7 @@ def test_replays_leak_nothing(device):
     assert memory_in_use(device) - before < 2**20
 
 
+@pytest.mark.slow
 def test_dropped_plans_leak_nothing(device):
     size, count = (2**12, 100) if device == INTERPRETER else (2**14, 1000)
 

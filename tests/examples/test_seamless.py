@@ -58,6 +58,7 @@ def test_a_photograph_equals_scipys_filter(device, seamless, pil, tmp_path, caps
         assert pad.split()[-1] == cast.split()[-1] == device
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_runs_everywhere(pil, tmp_path):
     photo = need_module("skimage.data").gravel()
     done = python(SCRIPT, cwd=tmp_path)

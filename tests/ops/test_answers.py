@@ -164,6 +164,7 @@ def test_windows_of_a_batch_join_again(device):
 
 
 @pytest.mark.parametrize("backend", ["cpu-numba", "cuda-torch"])
+@pytest.mark.slow
 def test_get_rel_pos_picks_segment_anythings_rows(backend):
     torch, device = need_module("torch"), need_device(backend)
     sizes = [(qh, kh) for qh in range(1, 65) for kh in range(1, 65)]

@@ -125,6 +125,7 @@ def _masked_attention(queries, size):
     ],
     ids=["dots", "square", "large", "attention", "few queries", *VEC_DOTS],
 )
+@pytest.mark.slow
 def test_each_blocking_for_a_gpu(monkeypatch, node):
     device = open_device(need_device("opencl"))
     monkeypatch.setattr(device, "_tuning", GPU)

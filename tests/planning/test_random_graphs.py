@@ -172,6 +172,7 @@ def test_splits_show_what_is_lost(monkeypatch, owner, name):
         with_splits(range(10))
 
 
+@pytest.mark.slow
 def test_graphs_of_most_ops(device):
     seeds = QUICK[:2] if device == INTERPRETER else QUICK
     held = sum((random_graphs.check(seed, device) for seed in seeds), Counter())

@@ -57,6 +57,7 @@ def test_a_rewrite_equals_the_reference_on_every_sample(op):
 
 
 @pytest.mark.parametrize("op", REWRITTEN)
+@pytest.mark.slow
 def test_every_sample_runs_rewritten(refuser, op):
     samples = rewritable_samples(op)
     plan = run_rewritten(refuser, samples)
