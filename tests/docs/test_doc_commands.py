@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import subprocess
+import sys
 import tomllib
 from glob import glob
 from pathlib import Path
@@ -14,7 +15,7 @@ from PIL import Image
 
 from llama_convert import convert
 from small_models import save_llama, save_sam
-from support import PAD_CASE, PAGES, ROOT, need_device, need_module, python, write_cases
+from support import PAD_CASE, PAGES, ROOT, need_device, need_module, write_cases
 
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 STAND_INS = {
@@ -82,7 +83,8 @@ def test_shell_blocks(page, cli):
     for line in "".join(SHELL.findall(PAGES[page])).splitlines():
         match shlex.split(line, comments=True):
             case ["ggmlops", "run", *words]:
-                done = python("-m", "ggmlops", "run", *arguments_of(words))
+                command = [sys.executable, "-m", "ggmlops", "run", *arguments_of(words)]
+                done = subprocess.run(command, capture_output=True)  # a random model's bytes are no text
                 assert done.returncode == 0, (line, done.stderr)
             case ["ggmlops", *words]:
                 done = cli("", *arguments_of(words))
