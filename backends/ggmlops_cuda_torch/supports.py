@@ -27,7 +27,7 @@ table.refuse("REPEAT_BACK", types_other_than=["f32"], why="as of llama.cpp #1673
 
 # Limits of our own kernels.
 table.refuse("FLASH_ATTN_EXT", when=wide_head, why="a tile of wider heads would not fit in shared memory")
-table.refuse(SCAN_OPS, when=wide_state, why="a GPU's work group holds no longer row")
+table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work group")
 
 # Its own lowerings, each with the modes that it handles.
 _ACCUMULATORS = ("default", "f32", "bf16", "f16")

@@ -13,4 +13,4 @@ table.refuse("REPEAT_BACK", why="llama.cpp #16734 added it to SYCL, and not to O
 table.refuse("WIN_PART WIN_UNPART GET_REL_POS", why="llama.cpp #17383 has them for the CPU and CUDA only")
 
 # Limits of our own kernels.
-table.refuse(SCAN_OPS, when=wide_state, why="a GPU's work group holds no longer row")
+table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work group")

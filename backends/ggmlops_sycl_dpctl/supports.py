@@ -7,10 +7,10 @@ from ggmlops_clc.supports import between_i32_and_float, opencl_c
 table = KernelTable(opencl_c)
 
 # As in the pull requests that added the ops, so that a graph falls back here where it did in ggml.
-table.refuse("PAD", circular=True, why="llama.cpp #16985: its SYCL kernel would ignore the flag")
+table.refuse("PAD", circular=True, why="llama.cpp #16985: ggml's SYCL kernel would ignore the flag")
 table.refuse("CPY", when=between_i32_and_float, why="llama.cpp #15783 left SYCL out")
 table.refuse("REPEAT_BACK", types_other_than=["f32"], why="llama.cpp #16734 added it for f32 only")
 table.refuse("WIN_PART WIN_UNPART GET_REL_POS", why="llama.cpp #17383 has them for the CPU and CUDA only")
 
 # Limits of our own kernels.
-table.refuse(SCAN_OPS, when=wide_state, why="a GPU's work group holds no longer row")
+table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work group")
