@@ -39,11 +39,10 @@ class _Program:
 
     def _culprit(self) -> Tensor | None:
         """ggml's message names no node. So each distinct one runs alone, on zeros, in a new worker."""
-        alike = {
-            (node.op, node.op_params, *(each.layout for each in node.parents)): node
-            for node in self.nodes[::-1]
-        }
-        for node in filter(set(alike.values()).__contains__, self.nodes):
+        distinct: dict[object, Tensor] = {}
+        for node in self.nodes:
+            distinct.setdefault((node.op, node.op_params, *(each.layout for each in node.parents)), node)
+        for node in distinct.values():
             try:
                 self.device.bind([self._on_zeros(node)])()
             except DeviceError:

@@ -11,12 +11,12 @@ from ..core.errors import DeviceError
 from ..runtime.backend import Device
 from ..runtime.discovery import DEFAULT_DEVICE, open_device
 from .graphs import cases_text
-from .options import Against, CasesFile, FormatOption, Ops, select_cases
+from .options import Against, CasesFile, DeviceOption, FormatOption, Ops, select_cases
 from .output import Format, Table, progress, show
 
 
 def bench(
-    device: Annotated[str, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]")] = DEFAULT_DEVICE,
+    device: DeviceOption = DEFAULT_DEVICE,
     op: Ops = None,
     cases: CasesFile = None,
     against: Against = None,

@@ -18,13 +18,13 @@ from ..core.types import Array
 from ..interop.upstream import FOLDER_VARIABLE
 from ..runtime.discovery import DEFAULT_DEVICE, target
 from .graphs import read_graph
-from .options import FormatOption, RewriteOption
+from .options import DeviceOption, FormatOption, RewriteOption
 from .output import Format, Table, progress, show
 
 
 def diff(
     graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or file.gguf[:NUMBER].")],
-    device: Annotated[str, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]")] = DEFAULT_DEVICE,
+    device: DeviceOption = DEFAULT_DEVICE,
     against: Annotated[
         str | None,
         typer.Option(

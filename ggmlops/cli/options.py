@@ -19,6 +19,7 @@ from .output import Format
 FormatOption = Annotated[
     Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")
 ]
+DeviceOption = Annotated[str, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]")]
 Devices = Annotated[
     list[str] | None, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]", help="Repeat it for several.")
 ]

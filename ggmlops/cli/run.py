@@ -18,7 +18,7 @@ from ..plugin.program import run_program
 from ..plugin.recorder import Recorder
 from ..plugin.session import Run
 from ..runtime.discovery import DEFAULT_DEVICE, open_device
-from .options import require_own_files
+from .options import DeviceOption, require_own_files
 from .output import printable
 
 _MOST_REASONS = 10
@@ -32,7 +32,7 @@ class Fallback(StrEnum):
 
 def run(
     program: Annotated[list[str], typer.Argument(metavar="-- PROGRAM [ARGS]...", show_default=False)],
-    device: Annotated[str, typer.Option("--device", "-d", metavar="BACKEND[:WHICH]")] = DEFAULT_DEVICE,
+    device: DeviceOption = DEFAULT_DEVICE,
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save its distinct graphs as GGUF.")
     ] = None,
