@@ -10,8 +10,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any
@@ -78,17 +79,26 @@ def _is_in_foreground() -> bool:
     return False
 
 
-@contextmanager
-def _signals_going_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
+def _wait_passing_signals(start: Callable[[], subprocess.Popen[bytes]]) -> int:
+    """The handlers come first, since the program may be running, and be signalled, before `start` returns."""
+    program: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
     def forward(number: int, _: Any) -> None:
+        if program is None:
+            early.append(number)
         # A terminal has sent these to the program too, and a second Ctrl-C means more than the first.
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
             program.send_signal(number)
 
     numbers = signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
-    before = {number: signal.signal(number, forward) for number in numbers}
+    heeded = [each for each in numbers if signal.getsignal(each) != signal.SIG_IGN]  # as under nohup
+    before = {number: signal.signal(number, forward) for number in heeded}
     try:
-        yield
+        program = start()
+        for number in early:
+            program.send_signal(number)
+        return program.wait()
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -106,16 +116,16 @@ def run_program(
         preloaded = f"{environment.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{plugin.fileno()}".strip()
         # Between graphs, ggml's idle threads would spin on the cores that a CPU device needs.
         patient = {} if run.device.info.kind == "gpu" else {"OMP_WAIT_POLICY": "passive"}
+        start = partial(
+            subprocess.Popen,
+            command,
+            stdin=subprocess.DEVNULL if output else None,
+            stdout=output,
+            stderr=output,
+            close_fds=False,
+            env={**patient, **environment, "LD_PRELOAD": preloaded, "GGMLOPS_SOCKET": path},
+        )
         try:
-            program = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL if output else None,
-                stdout=output,
-                stderr=output,
-                close_fds=False,
-                env={**patient, **environment, "LD_PRELOAD": preloaded, "GGMLOPS_SOCKET": path},
-            )
+            return _wait_passing_signals(start)
         except OSError as error:
             raise DeviceError(f"cannot run {command[0]}: {error.strerror}") from None
-        with _signals_going_to(program):
-            return program.wait()

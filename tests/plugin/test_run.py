@@ -13,6 +13,7 @@ import pytest
 
 import ggmlops as gg
 import random_models
+from ggmlops.plugin.program import _wait_passing_signals
 from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.discovery import open_device
 from support import need_device, python
@@ -74,12 +75,23 @@ def test_streams_and_status_pass_through():
 
 
 def test_a_signal_reaches_the_program():
-    script = "trap 'exit 7' TERM; echo ready; while true; do sleep 0.05; done"
-    command = [sys.executable, "-m", "ggmlops", "run", "--", "sh", "-c", script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as ours:
-        ours.stdout.readline()
-        ours.terminate()
-    assert ours.returncode == 7
+    assert (
+        run("--", "sh", "-c", "trap 'exit 7' TERM; kill $PPID; while sleep 0.05; do :; done").returncode == 7
+    )
+
+
+def test_a_signal_that_comes_as_the_program_starts_reaches_it():
+    def start():
+        program = subprocess.Popen(["sleep", "60"])
+        signal.raise_signal(signal.SIGUSR1)
+        return program
+
+    assert _wait_passing_signals(start) == -signal.SIGUSR1
+
+
+def test_an_ignored_signal_stays_ignored():
+    command = ["nohup", sys.executable, "-m", "ggmlops", "run", "--", "sh", "-c", "kill -HUP $$; exit 5"]
+    assert subprocess.run(command, capture_output=True).returncode == 5
 
 
 def test_a_program_that_computes_nothing_on_it_fails(programs, model):
