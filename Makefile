@@ -1,4 +1,4 @@
-# Each target sets up what it needs in $(VENV). None needs root or a system package.
+# Each target sets up what it needs in $(VENV). Only `platforms` needs system packages.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -6,12 +6,11 @@ INSTALL = @echo "Installing into $(VENV), which takes a few minutes the first ti
 	$(BIN)/pip install --quiet --disable-pip-version-check -e
 
 # `make run` installs the backends that can work on this machine: torch only beside an NVIDIA GPU.
-RUN_EXTRAS = examples,opencl$(if $(HAS_SYCL),$(COMMA)sycl)$(if $(HAS_CUDA),$(COMMA)cuda)
-HAS_SYCL = $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+RUN_EXTRAS = examples,opencl,sycl$(if $(HAS_CUDA),$(COMMA)cuda)
 HAS_CUDA = $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 COMMA = ,
 
-.PHONY: run test conformance matrix baseline lint docs clean
+.PHONY: run test conformance matrix baseline platforms lint docs clean
 
 run: $(VENV)/.run  # make run ARGS="photo.jpg --device opencl"
 	$(BIN)/python examples/seamless.py $(ARGS)
@@ -40,6 +39,10 @@ matrix: $(VENV)/.run  # make matrix DEVICES="cpu-numba opencl" ARGS="--op PAD"
 
 baseline: $(VENV)/.run  # accepts the results of the last `make matrix`
 	$(BIN)/ggmlops matrix $(RESULTS)/*.json --save-baseline $(BASELINE) > /dev/null || test $$? = 1
+
+PLATFORMS ?= wheels oclgrind windows arm
+platforms: $(VENV)/.dev  # make platforms PLATFORMS=arm ARGS="--op MUL_MAT"; see docs/platforms.md
+	for platform in $(PLATFORMS); do .ci/platforms $$platform $(ARGS) || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import random_models
+from ggmlops.core.host import thread_count
 from ggmlops.plugin.program import run_program
 from ggmlops.plugin.session import Run
 from ggmlops.runtime.discovery import open_device
-from ggmlops.runtime.threads import thread_count
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from llama import load

@@ -5,7 +5,6 @@ meet the same noise.
 """
 
 import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
@@ -92,8 +91,18 @@ def _turn() -> float:
     return statistics.median(seconds)
 
 
+def _peak_memory() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def _report() -> Report:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = _peak_memory()
     return Report(
         _contestant.name, peak, _contestant.device_memory(), _contestant.embedding(), _contestant.notes()
     )

@@ -31,7 +31,7 @@ class Builders(Server):
 
         result = None
         for name, arguments in calls:
-            function = self.ggml.dll[name]
+            function = self.ggml.symbol(name)
             function.restype = c_void_p
             returned = function(c_void_p(result or context), *map(to_c, arguments))
             result = result or returned

@@ -1,7 +1,7 @@
 """The CPU as a device."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from ggmlops.codegen.attention import Attention
@@ -10,18 +10,19 @@ from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import OneStep
 from ggmlops.core.arrays import host_memory
 from ggmlops.core.errors import DeviceError, size_text
+from ggmlops.core.host import memory_bytes, thread_count
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay, as_stored
 from ggmlops.runtime.kernel_table import KernelBackend
-from ggmlops.runtime.threads import thread_count
+from ggmlops.runtime.task import Operand, Task
 
-from .compiler import CPU_NAME, Launch, address_of
+from .compiler import CPU_NAME, Launch
 from .kernels import attention, map, matmul, scan, sort
 from .lowering import BandedScan, Sort
 from .threadpool import Pool
 
-_LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
+_LAUNCHERS: dict[type, Callable[[Any], Launch]] = {
     Map: map.launch,
     OneStep: map.launch,
     BandedScan: scan.launch,
@@ -31,8 +32,13 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Launch]] = {
 }
 
 
+@lru_cache(maxsize=4096)
+def _launch(task: Task) -> Launch:
+    return _LAUNCHERS[type(task)](task)
+
+
 def discover() -> Iterator[DeviceInfo]:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = memory_bytes()
     description = f"{CPU_NAME}, {thread_count()} threads"
     yield DeviceInfo("cpu-numba", "cpu-numba", "0", description, "cpu", Capabilities(memory, memory))
 
@@ -63,12 +69,22 @@ class CpuDevice(Device):
         return array
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        starts: dict[int, int] = {}
+
+        def address(region: Region) -> int:
+            if id(region.buffer) not in starts:  # NumPy is slow to tell
+                starts[id(region.buffer)] = region.buffer.ctypes.data
+            return starts[id(region.buffer)] + region.offset
+
         launches = []
         for step in steps:
             if isinstance(step, Copy):
-                launches.append(self._pool.copy(address_of(step.dst), address_of(step.src), step.nbytes))
-            else:
-                launches += [_LAUNCHERS[type(task)](task, step) for task in self._tasks(step)]
+                launches.append(self._pool.copy(address(step.dst), address(step.src), step.nbytes))
+                continue
+            for task in self._tasks(step):
+                function, args, items, work = _launch(task)
+                bound = [address(each.region(step)) if isinstance(each, Operand) else each for each in args]
+                launches.append(Launch(function, bound, items, work))
         return self._pool.bind(launches, keep_alive=steps)
 
     def wait(self) -> None:

@@ -15,7 +15,7 @@ from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
 
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
-STACKED_COLUMNS = 512
+KEPT_COLUMNS = 512
 
 
 def _multiplies_bytes(node: Tensor) -> bool:
@@ -60,7 +60,7 @@ def sort(node: Tensor) -> list[Task]:
 
 @dataclass(frozen=True)
 class BandedScan:
-    """A Scan in bands of sixteen rows. `spill` holds their states if the stack cannot."""
+    """A Scan in bands of sixteen rows. `spill` holds their states if a launch's room cannot."""
 
     task: Scan
     spill: Operand | None
@@ -74,7 +74,7 @@ def _banded(task: Scan) -> Task:
     if task.steps == 1 and task.has_packed_rows:  # turning the states into bands and back would cost more
         return task.only_step()
     width, height, *outer = task.sizes
-    if width <= STACKED_COLUMNS:
+    if width <= KEPT_COLUMNS:
         return BandedScan(task, None)
     size = math.prod([round_up(width, 16), round_up(height, 16), *outer])
     return BandedScan(task, Operand(SCRATCH, "f32", size, scratch_end([task])))

@@ -6,7 +6,6 @@ some abort on concurrent calls or after a fork.
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
@@ -18,9 +17,11 @@ from numba import types
 from numba.core import cgutils
 
 from ggmlops.core.arrays import host_memory
+from ggmlops.core.host import YIELD, at_fork
 from ggmlops.runtime.backend import Replay
+from ggmlops.runtime.threads import start_thread
 
-from .compiler import Launch, has, inline, native
+from .compiler import ROOM_BYTES, Launch, has, inline, native
 from .kernels.simd import I32, I64, builtin, llvm_call
 
 # A row of the table, which the mailbox starts with a copy of. Its counters get a cache line each.
@@ -33,16 +34,16 @@ _CHUNK_WORK = 100_000  # less is not worth another thread's attention
 _CHUNKS_PER_THREAD = 16
 _IDLE_SPINS = 10_000  # some hundreds of microseconds, which bridges the Python between two replays
 
-_NativeFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_NativeFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 @builtin
-def call_native(_: Any, function: Any, args: Any, begin: Any, end: Any) -> Any:
+def call_native(_: Any, function: Any, args: Any, begin: Any, end: Any, room: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I64] * 3)
+        kind = ir.FunctionType(ir.VoidType(), [I64] * 4)
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
 
-    return types.void(*[types.int64] * 4), codegen
+    return types.void(*[types.int64] * 5), codegen
 
 
 @builtin
@@ -77,9 +78,11 @@ def _pause(_: Any, spins: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, values: Any) -> None:
         if has("sse2"):
             llvm_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif has("neon"):
+            llvm_call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # YIELD
         # With more threads than cores, the one that we wait for may need this core.
         with builder.if_then(builder.icmp_signed("==", builder.and_(values[0], I64(255)), I64(255))):
-            llvm_call(builder, "sched_yield", I32)
+            llvm_call(builder, YIELD, I32)
 
     return types.void(types.int64), codegen
 
@@ -94,31 +97,30 @@ def _memcpy(_: Any, dst: Any, src: Any, nbytes: Any) -> Any:
 
 
 @inline
-def _take_chunks(mailbox: Any) -> None:
+def _take_chunks(mailbox: Any, room: int) -> None:
     while _peek(mailbox, _UNCLAIMED) > 0:
         left = _atomic("sub", mailbox, _UNCLAIMED, 1)
         if left > 0:  # the launch cannot change until this chunk is finished
             items, chunks = mailbox[_ITEMS], mailbox[_CHUNKS]
             chunk = chunks - left
-            call_native(
-                mailbox[_FUNCTION], mailbox[_ARGS], items * chunk // chunks, items * (chunk + 1) // chunks
-            )
+            begin, end = items * chunk // chunks, items * (chunk + 1) // chunks
+            call_native(mailbox[_FUNCTION], mailbox[_ARGS], begin, end, room)
             _atomic("add", mailbox, _FINISHED, 1)
 
 
 def _replay() -> Callable[..., None]:
-    def replay(table: Any, launches: int, mailbox_address: int) -> None:
+    def replay(table: Any, launches: int, mailbox_address: int, room: int) -> None:
         mailbox = _words(mailbox_address)
         for row in range(0, launches * _ROW, _ROW):
             chunks = table[row + _CHUNKS]
             if chunks == 1 or mailbox_address == 0:
-                call_native(table[row + _FUNCTION], table[row + _ARGS], 0, table[row + _ITEMS])
+                call_native(table[row + _FUNCTION], table[row + _ARGS], 0, table[row + _ITEMS], room)
                 continue
             for field in range(_ROW):
                 mailbox[field] = table[row + field]
             mailbox[_FINISHED] = 0
             _atomic("xchg", mailbox, _UNCLAIMED, chunks)
-            _take_chunks(mailbox)
+            _take_chunks(mailbox, room)
             spins = 0
             while _peek(mailbox, _FINISHED) < chunks:
                 spins += 1
@@ -128,10 +130,10 @@ def _replay() -> Callable[..., None]:
 
 
 def _help() -> Callable[..., None]:
-    def help(mailbox: Any, _begin: int, _end: int) -> None:
+    def help(mailbox: Any, _begin: int, _end: int, room: int) -> None:
         idle = spins = 0
         while idle < _IDLE_SPINS:
-            _take_chunks(mailbox)
+            _take_chunks(mailbox, room)
             idle = 0 if _peek(mailbox, _ACTIVE) else idle + 1
             spins += 1
             _pause(spins)
@@ -140,11 +142,19 @@ def _help() -> Callable[..., None]:
 
 
 def _copy() -> Callable[..., None]:
-    def copy(args: Any, begin: int, end: int) -> None:
+    def copy(args: Any, begin: int, end: int, _room: int) -> None:
         first, last = args[2] * begin // args[3], args[2] * end // args[3]
         _memcpy(args[0] + first, args[1] + first, last - first)
 
     return copy
+
+
+class _Room(threading.local):
+    """Each thread's own. Its pages cost nothing until a kernel touches them."""
+
+    def __init__(self) -> None:
+        self._memory = host_memory(ROOM_BYTES)
+        self.address = self._memory.ctypes.data
 
 
 class Pool:
@@ -152,8 +162,9 @@ class Pool:
         self.threads = threads
         self._replay = _NativeFunction(native(_replay))
         self._help = _NativeFunction(native(_help))
+        self._room = _Room()
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        at_fork(after_in_child=self._reset)
 
     def copy(self, dst: int, src: int, nbytes: int) -> Launch:
         """The C library's memcpy, one piece a thread: it picks its best method by the size."""
@@ -180,7 +191,7 @@ class Pool:
                     self._wanted.clear()
                     self._in_use.release()
             else:
-                self._replay(address, len(rows), 0)
+                self._replay(address, len(rows), 0, self._room.address)
 
         return replay
 
@@ -192,15 +203,15 @@ class Pool:
 
     def _run_with_helpers(self, table: int, launches: int) -> None:
         while self._helpers < self.threads - 1:
-            threading.Thread(target=self._serve, name="ggmlops-cpu", daemon=True).start()
+            start_thread(self._serve, "ggmlops-cpu")
             self._helpers += 1
         self._mailbox[_ACTIVE] = 1
         self._wanted.set()
-        self._replay(table, launches, self._mailbox_address)
+        self._replay(table, launches, self._mailbox_address, self._room.address)
 
     def _serve(self) -> None:
         while self._wanted.wait():
-            self._help(self._mailbox_address, 0, 0)
+            self._help(self._mailbox_address, 0, 0, self._room.address)
 
     def _reset(self) -> None:
         self._mailbox = host_memory(8 * _MAILBOX).view(np.int64)

@@ -2,19 +2,21 @@
 
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
+from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
 from .lowering import can_pair
-from .supports import table
+from .supports import table_for
 from .waves import WIDEST_WAVE
 
 backend = KernelBackend(
     "cuda-torch",
-    table,
+    table_for(Capabilities()),
     "ggmlops_cuda_torch.device",
-    "install ggmlops with its [cuda] extra",
+    "install ggmlops with its [cuda] extra, on Linux",
     aliases=("cuda",),
     priority=30,
     fusion=Fusion((Map, MatMul), can_pair, side_by_side=WIDEST_WAVE),
+    table_for=table_for,
 )
 supports_op = backend.supports_op

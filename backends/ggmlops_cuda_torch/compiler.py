@@ -18,6 +18,8 @@ from ggmlops.runtime.backend import Call, Replay
 from ggmlops.runtime.cache import fingerprint
 from ggmlops.runtime.task import Operand
 
+from .hardware import gpu_of
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 DTYPES = {
@@ -66,7 +68,7 @@ def dot_options(precision: str, memory: torch.Tensor) -> dict[str, Any]:
     Three bf16 pieces hold all 24 bits of an f32, so tensor cores serve with no loss of precision. "tf32" has
     the precision of f16 and the range of f32.
     """
-    if not memory.is_cuda:  # the interpreter cannot multiply bf16
+    if not ((gpu := gpu_of(memory.device)) and gpu.has_tensor_cores):  # or cannot multiply bf16
         return {"OPERAND": tl.float16 if precision == "f16" else tl.float32, "METHOD": "ieee"}
     operand = {"f16": tl.float16, "bf16": tl.bfloat16}.get(precision, tl.float32)
     return {"OPERAND": operand, "METHOD": {"f32": F32_METHOD, "tf32": "tf32"}.get(precision, "ieee")}
@@ -92,14 +94,13 @@ class KernelLaunch:
 
     def __call__(self) -> None:
         options = {"enable_fp_fusion": False, **self.options}  # formulas say `fma`
-        memory = self.args[0]
+        gpu = gpu_of(self.args[0].device)
         if "OVERLAPS" in self.kernel.arg_names:  # it calls `wait_for_turn`
-            options["OVERLAPS"] = options["launch_pdl"] = memory.is_cuda and _can_overlap(memory.device)
-        if memory.is_cuda:
-            if torch.version.hip is None:
-                # By default NVIDIA's sine and floor take a subnormal for zero.
-                options["enable_reflect_ftz"] = self.flushes
-                options["maxnreg"] = self.registers
+            options["OVERLAPS"] = options["launch_pdl"] = bool(gpu and gpu.can_overlap)
+        if gpu:
+            # By default NVIDIA's sine and floor take a subnormal for zero.
+            options["enable_reflect_ftz"] = self.flushes
+            options["maxnreg"] = self.registers
             self._launch(options, options.pop("num_stages", 3))
             return
         with _interpreting():
@@ -112,12 +113,6 @@ class KernelLaunch:
             if stages == 1:
                 raise
             self._launch(options, stages - 1)
-
-
-@cache
-def _can_overlap(device: torch.device) -> bool:
-    """Programmatic dependent launch, which hides most of the gap between small kernels, came with Hopper."""
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import ctypes
 import json
-import os
+import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,13 +17,16 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import Scan
 from ggmlops.core.errors import DeviceError
+from ggmlops.core.host import memory_bytes
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES, Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 
+from .attention_lowering import SplitAttention, TiledAttention
 from .compiler import DTYPES, in_turn
 from .graphs import capture_waves, time_on_gpu
+from .hardware import OLDEST_ARCHITECTURE, OTHERS, gpu_of, obstacle
 from .kernels import (
     attention,
     cumsum,
@@ -31,14 +34,13 @@ from .kernels import (
     matmul,
     mmq,
     mmvq,
-    nvrtc,
     pack,
     periodic,
     scan,
     split_attention,
 )
 from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
-from .lowering import BlockProduct, Pack, RunningSums, SplitAttention, TiledAttention
+from .lowering import BlockProduct, Pack, RunningSums
 from .waves import Work, copy_touches, in_waves, task_touches, with_constants_marked
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
@@ -60,20 +62,24 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
 def discover() -> Iterator[DeviceInfo]:
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu = torch.cuda.get_device_properties(index)
-        name = f"cuda-torch:{index}" if index else "cuda-torch"
-        limits = Capabilities(gpu.total_memory, gpu.total_memory)
-        yield DeviceInfo(name, "cuda-torch", str(index), gpu.name, "gpu", limits)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cause = obstacle()
+    is_first = True
+    for index in range(0 if cause else torch.cuda.device_count()):
+        found = torch.cuda.get_device_properties(index)
+        gpu = gpu_of(torch.device("cuda", index))
+        assert gpu
+        if gpu.architecture < OLDEST_ARCHITECTURE:
+            cause = f"{found.name} is sm_{gpu.architecture}, and sm_{OLDEST_ARCHITECTURE} is needed; {OTHERS}"
+            continue
+        name = "cuda-torch" if is_first else f"cuda-torch:{index}"
+        is_first = False
+        limits = Capabilities(found.total_memory, found.total_memory, gpu.shared_bytes, gpu.has_tensor_cores)
+        yield DeviceInfo(name, "cuda-torch", str(index), found.name, "gpu", limits)
     description = f"Triton {triton.__version__} interpreter, no GPU"
-    limits = Capabilities(memory, memory)
+    limits = Capabilities(memory_bytes(), memory_bytes())
     yield DeviceInfo("cuda-torch:interpreter", "cuda-torch", "interpreter", description, "emulated", limits)
-    if not torch.cuda.is_available():
-        cure = "check the GPU and its driver" if torch.version.cuda else "install a CUDA build of torch"
-        raise DeviceError(
-            f"torch {torch.__version__} finds no CUDA GPU; {cure}, or test on cuda-torch:interpreter"
-        )
+    if cause:
+        raise DeviceError(cause)
 
 
 class CudaDevice(Device):
@@ -139,7 +145,7 @@ class CudaDevice(Device):
             return partial(self._guarded, capture_waves(waves, self._device))
 
     def _launches(self, wave: Sequence[Work]) -> list[Replay]:
-        gpu = nvrtc.gpu_of(self._device)
+        gpu = gpu_of(self._device)
         launches: list[Replay] = []
         alike = defaultdict(list)
         for task, step, _ in wave:
@@ -172,6 +178,9 @@ class CudaDevice(Device):
             yield
         except (RuntimeError, triton.TritonError) as error:
             raise DeviceError(f"{self.name}: {error}") from error
+        except subprocess.CalledProcessError as error:
+            cure = "it needs a C compiler that works, and Python's headers"
+            raise DeviceError(f"{self.name}: Triton could not run {error.cmd[0]}; {cure}") from error
         except (OSError, json.JSONDecodeError, ImportError) as error:  # from the files that Triton builds
             cure = "delete Triton's cache, ~/.triton/cache, or move it with TRITON_CACHE_DIR"
             raise DeviceError(f"{self.name}: {error!r}; {cure}") from error

@@ -1,40 +1,32 @@
 """cuda-torch's own lowerings, for kernels that need scratch memory. Nothing here needs a driver."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from ggmlops.codegen.attention import Attention
 from ggmlops.codegen.expr import (
-    COLUMN,
     INDEX,
-    ROW,
-    arg,
     from_bits,
     maximum,
     over_row,
     running_sum,
-    stride,
     to_bits,
 )
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import PRODUCT, MatMul
 from ggmlops.codegen.scratch import Steps
-from ggmlops.codegen.strided import Strided, optional_view, views
-from ggmlops.core.integers import ceil_div, round_up
+from ggmlops.codegen.strided import Strided, views
+from ggmlops.core.integers import round_up
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES
-from ggmlops.lowering import attention, indexer, matmul, moe, reduce, repeat, sort
 from ggmlops.lowering import cumsum as shared_cumsum
+from ggmlops.lowering import indexer, matmul, moe, reduce, repeat, sort
 from ggmlops.lowering import rope as shared_rope
 from ggmlops.lowering import upscale as shared_upscale
 from ggmlops.lowering.matmul import Decoding
 from ggmlops.runtime.task import Operand, Task, scratch_end
 
-from .kernels.map_tiles import Ored, power_of_two
+from .kernels.map_tiles import Ored
 
-WIDEST_HEAD = 1024  # a tile of wider rows would not fit in shared memory
 DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
 CHUNK = 256  # elements of a row that mmvq and mmq take at a time
 _UNPACKED_COLUMNS = 4  # that each block of mmvq converts for itself
@@ -42,10 +34,6 @@ _MMVQ_COLUMNS = 16
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
 _ROWS_WORTH_A_COPY = 256
 _WEIGHTS_WORTH_A_COPY = 2**22
-_FEW_QUERIES = 16
-_BLOCK_ELEMENTS = 8192
-_MOST_SPLITS = 64
-_ENOUGH_SPLITS = 256
 _ELEMENTS_WORTH_A_TABLE = 2**19
 _SMALL_REDUCTION = 2**18
 _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
@@ -234,146 +222,3 @@ def cumsum(node: Tensor) -> Sequence[Task]:
     if node.ne[0] > _WIDEST_PIECE * _MOST_PIECES:
         return shared_cumsum.cumsum(node)
     return [RunningSums(dst, src, 2048 if node.ne[0] <= 2**19 else _WIDEST_PIECE)]
-
-
-class AttentionTile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int = 4
-    stages: int = 3
-
-
-def padded(width: int) -> int:
-    """Triton's blocks are powers of two, and those of a product at least 16."""
-    return power_of_two(width, 16)
-
-
-def choose_tile(task: Attention) -> AttentionTile:
-    width = padded(max(task.q.sizes[0], task.v.sizes[0]))
-    queries = task.q.sizes[1]
-    row_bytes = width * (4 if task.precision == "f32" else 2)
-    if row_bytes > 512:
-        return AttentionTile(16, 16, stages=1)
-    if row_bytes > 256:
-        return AttentionTile(16, 64, stages=2)
-    if task.precision == "f32":
-        return AttentionTile(64, 64, stages=2)
-    return AttentionTile(128, 64, 8, 5) if queries >= 2048 else AttentionTile(64, 64, stages=5)
-
-
-class Sources(NamedTuple):
-    """For `careful_attention`: the node's own sources as formulas, each by element, 0, row, head and image.
-
-    The mask is by key within a block of `keys`, block, query, head and image.
-    """
-
-    task: Attention
-    keys: int
-    q: Map
-    k: Map
-    v: Map
-    mask: Map | None
-
-    @property
-    def operands(self) -> list[Operand]:
-        return [operand for each in (self.q, self.k, self.v, self.mask) if each for operand in each.operands]
-
-
-def _sources(node: Tensor, task: Attention, keys: int) -> Sources:
-    row, head, image = INDEX[2:5]
-    listed = optional_view(node, 5)
-    _, queries, heads, images = task.q.sizes
-
-    def formula(slot: int, staged: Strided) -> Map:
-        given = Strided.of(slot, node.src[slot])
-        source = given if given.operand.type in QUANTISED else staged
-        at = row
-        exists = None
-        if listed and source is given:
-            at = listed.load([row, image])
-            exists = (at >= 0) & (at < arg(given.sizes[1]))
-        shared = [head // arg(heads // source.sizes[2]), image // arg(images // source.sizes[3])]
-        value = source.load([COLUMN, at, *shared], exists)
-        return Map((source.sizes[0], 1, staged.sizes[1], heads, images), value)
-
-    mask = None
-    if task.mask:
-        tiled = [head % arg(task.mask.sizes[2]), image % arg(task.mask.sizes[3])]
-        entry = task.mask.load([ROW * keys + COLUMN, row, *tiled])
-        mask = Map((keys, ceil_div(task.k.sizes[1], keys), queries, heads, images), entry)
-    return Sources(task, keys, formula(0, task.q), formula(1, task.k), formula(2, task.v), mask)
-
-
-@dataclass(frozen=True)
-class TiledAttention:
-    """`marks` has a word for each tile of the mask: whether it lets any score through."""
-
-    task: Attention
-    tile: AttentionTile
-    marks: Strided | None
-    sources: Sources
-    mask_formula: Map | None = None  # set by fusion: the mask is then not in memory
-
-    @property
-    def reading(self) -> Map | None:
-        """The mask by key, block of keys, query, head and image, unless heads or images share it."""
-        mask = self.task.mask
-        blocks, rest = divmod(self.task.k.sizes[1], self.tile.keys)
-        if not mask or rest or self.mask_formula or mask.sizes[1:] != self.task.q.sizes[1:]:
-            return None
-        key = ROW * stride(self.tile.keys) + COLUMN
-        return Map((self.tile.keys, blocks, *mask.sizes[1:]), mask.load([key, *INDEX[2:5]]))
-
-    def reading_by(self, formula: Map) -> "TiledAttention":
-        return replace(self, mask_formula=formula, sources=self.sources._replace(mask=formula))
-
-    @property
-    def flops(self) -> int:
-        return self.task.flops
-
-    @property
-    def operands(self) -> list[Operand]:
-        marks = [self.marks.operand] if self.marks else []
-        return [*replace(self.task, mask=None).operands, *marks, *self.sources.operands]
-
-
-@dataclass(frozen=True)
-class SplitAttention:
-    """The keys go in tiles, dealt round to the splits. Each split leaves a part for each query and head."""
-
-    task: Attention
-    tile: AttentionTile
-    sharing: int  # neighbouring heads that have one K and one V
-    parts: Strided
-    sources: Sources
-
-    @property
-    def operands(self) -> list[Operand]:
-        return [*self.task.operands, self.parts.operand, *self.sources.operands]
-
-
-def _split(node: Tensor, task: Attention, offset: int) -> SplitAttention:
-    _, queries, heads, images = task.q.sizes
-    width = padded(max(task.k.sizes[0], task.v.sizes[0]))
-    sharing = heads // math.lcm(task.k.sizes[2], task.v.sizes[2])
-    rows = 32 if queries * sharing > 16 and width <= 256 else 16
-    tile = AttentionTile(rows, min(max(_BLOCK_ELEMENTS // width, 16), 64), stages=1)
-    programs = ceil_div(queries * sharing, rows) * heads // sharing * images
-    splits = min(ceil_div(task.k.sizes[1], tile.keys), _MOST_SPLITS, ceil_div(_ENOUGH_SPLITS, programs))
-    parts = Strided.scratch("f32", [padded(task.v.sizes[0]) + 4, splits, queries * heads * images], offset)
-    return SplitAttention(task, tile, sharing, parts, _sources(node, task, 8))
-
-
-def flash_attn_ext(node: Tensor) -> list[Task]:
-    is_tiny = any(source.type == "mxfp4" for source in node.src[1:3])  # its scales go far below f16's
-    *staging, task = attention.flash_attn_ext(node, DECODING._replace(type="bf16" if is_tiny else "f16"))
-    if not isinstance(task, Attention):
-        return [task]
-    if task.q.sizes[1] <= _FEW_QUERIES:
-        return [*staging, _split(node, task, scratch_end(staging))]
-    tile = choose_tile(task)
-    marks = None
-    if task.mask:
-        blocks = ceil_div(task.k.sizes[1], tile.keys), ceil_div(task.q.sizes[1], tile.queries)
-        marks = Strided.scratch("i32", [*blocks, *task.mask.sizes[2:]], scratch_end(staging))
-    return [*staging, TiledAttention(task, tile, marks, _sources(node, task, tile.keys))]

@@ -2,23 +2,26 @@
 
 from functools import partial
 
+from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
 from ggmlops.lowering import im2col, norm, pool, ssm
 from ggmlops.lowering.matmul import out_prod
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
+from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 
-from . import lowering
+from . import attention_lowering, lowering
+from .attention_lowering import WIDEST_HEAD, SplitAttention, TiledAttention, shared_bytes
 from .kernels.im2col import fold_back, overlap_in_pairs, unfold
 
 
 def _wide_head(node: Tensor) -> str | None:
     width = max(source.ne[0] for source in node.src[:3])
-    return f"a head of {width}" if width > lowering.WIDEST_HEAD else None
+    return f"a head of {width}" if width > WIDEST_HEAD else None
 
 
-wide_head = Limit(f"heads of up to {lowering.WIDEST_HEAD} elements", _wide_head)
+wide_head = Limit(f"heads of up to {WIDEST_HEAD} elements", _wide_head)
 
 table = KernelTable(shared_table)
 
@@ -36,7 +39,6 @@ table.relower("MUL_MAT", lowering.mul_mat, hint=("none", "hadamard"), **_PRECISI
 table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
 table.relower("OUT_PROD", partial(out_prod, how=lowering.DECODING))
 table.relower("LIGHTNING_INDEXER", lowering.lightning_indexer)
-table.relower("FLASH_ATTN_EXT", lowering.flash_attn_ext, prec_acc=_ACCUMULATORS)
 table.relower("IM2COL", partial(im2col.im2col, unfold=unfold), is_2D=(False, True))
 table.relower("IM2COL_3D", partial(im2col.im2col_3d, unfold=unfold))
 table.relower("IM2COL_BACK", partial(im2col.im2col_back, fold_back=fold_back), is_2D=(False, True))
@@ -62,3 +64,22 @@ table.relower(
     align_corners=(False, True),
     antialias=(False, True),
 )
+
+
+def table_for(limits: Capabilities) -> KernelTable:
+    """Attention's tiles follow from the GPU's shared memory, and a wide head may have none that fits."""
+    lower = partial(attention_lowering.flash_attn_ext, limits=limits)
+
+    def large_tile(node: Tensor) -> str | None:
+        last = lower(node)[-1] if node.layout.count and not _wide_head(node) else None
+        if not isinstance(last, TiledAttention | SplitAttention):
+            return None
+        needed = shared_bytes(last.task, last.tile, limits)
+        return f"the smallest takes {size_text(needed)}" if needed > limits.shared_memory else None
+
+    fitted = KernelTable(table)
+    fitted.relower("FLASH_ATTN_EXT", lower, prec_acc=_ACCUMULATORS)
+    if limits != Capabilities():
+        fits = Limit(f"tiles of up to {size_text(limits.shared_memory)}", large_tile)
+        fitted.refuse("FLASH_ATTN_EXT", when=fits, why="that is this GPU's shared memory")
+    return fitted

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ggmlops.core.errors import DeviceError, unknown
+from ggmlops.core.host import thread_count
 from ggmlops.core.tensor import Tensor
 from ggmlops.interop.upstream import Numbering, RealGgml
 from ggmlops.runtime.backend import YES, Capabilities, Device, DeviceInfo, Verdict
-from ggmlops.runtime.threads import thread_count
 
 from . import supports
 from .device import GgmlDevice

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ggmlops.core.errors import DeviceError, UnreachableError
+from ggmlops.core.host import thread_count
 from ggmlops.core.types import TYPES
 from ggmlops.interop.upstream import FOLDER_VARIABLE, Numbering
-from ggmlops.runtime.threads import thread_count
 
 from .process import Worker
-from .worker.bindings import SUFFIX
+from .worker.bindings import FILE
 
-_FILE = f"libggml{SUFFIX}"
+_USUAL_FOLDERS = "bin", "lib", "build/bin", "build/bin/Release"
 _CONNECT_SECONDS = 15
-_CURE = f"name the folder that holds {_FILE} in {FOLDER_VARIABLE} or with --libggml"
+_CURE = f"name the folder that holds {FILE} in {FOLDER_VARIABLE} or with --libggml"
 
 
 def named() -> "Library":
@@ -41,10 +41,10 @@ class Library:
     """Questions go to a worker of their own, so that a gate that aborts costs no device its memory."""
 
     def __init__(self, folder: Path) -> None:
-        if not os.path.isfile(folder / _FILE):
-            found = [each for each in ("bin", "lib", "build/bin") if os.path.isfile(folder / each / _FILE)]
+        if not os.path.isfile(folder / FILE):
+            found = [each for each in _USUAL_FOLDERS if os.path.isfile(folder / each / FILE)]
             cure = f"did you mean {folder / found[0]}?" if found else f"{_CURE}, from a shared-library build"
-            raise DeviceError(f"there is no {_FILE} in {folder}; {cure}")
+            raise DeviceError(f"there is no {FILE} in {folder}; {cure}")
         self.folder = folder
         self._lock = threading.RLock()
         self._workers: dict[str | None, Worker] = {}

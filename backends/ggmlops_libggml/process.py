@@ -12,9 +12,10 @@ import threading
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ggmlops.core.errors import DeviceError
 
@@ -23,10 +24,11 @@ import sys
 sys.path.append({folder!a})
 from worker.server import Server, serve
 {setup}
-serve(server, {channel})
+serve(server)
 """
 _DEFAULT_TIMEOUT = 120
 _LONGEST_TIMEOUT = 10**6
+_ABORTED = (3, 0xC0000409) if sys.platform == "win32" else (-signal.SIGABRT,)
 # ggml would start a debugger at each abort, and keep LLVM's OpenMP threads spinning for 200 ms.
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "KMP_BLOCKTIME": "5"}
 
@@ -63,17 +65,9 @@ class Worker:
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
-        program = _PROGRAM.format(folder=str(Path(__file__).parent), setup=setup, channel=theirs.fileno())
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", program],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=_ENVIRONMENT | os.environ,
-                start_new_session=True,  # Ctrl-C is for us
-            )
+            program = _PROGRAM.format(folder=str(Path(__file__).parent), setup=setup)
+            self._process = _start(program, theirs, self._log)
         self._replies = self._socket.makefile("rb")
         resources = self._replies, self._socket, self._log
         self._stop = weakref.finalize(self, _stop, self._owner, self._process, resources)
@@ -109,6 +103,7 @@ class Worker:
             released = [self._released.popleft() for _ in range(len(self._released))]
             request = pickle.dumps((method, arguments, released, seconds), pickle.HIGHEST_PROTOCOL)
             self._log.truncate(0)
+            self._log.seek(0)  # on Windows the worker writes wherever we left off
             self._socket.settimeout(seconds)
             try:
                 self._socket.sendall(request, getattr(socket, "MSG_NOSIGNAL", 0))
@@ -136,11 +131,25 @@ class Worker:
         places = re.findall(r"[\w.+-]+\.\w+:\d+: (?:(?!/\S+:\d+: ).)+", said)
         words = [*said.strip().splitlines()[-1:], *places[:1]][-1:]
         status = self._process.returncode or 0
-        if status == -signal.SIGABRT:
+        if status in _ABORTED:
             how = "aborted"
         else:
             how = f"died ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
         return ": ".join([f"ggml {how}", *words]).strip()
+
+
+def _start(program: str, channel: socket.socket, log: IO[bytes]) -> "subprocess.Popen[bytes]":
+    """With the channel as its standard input, and out of the way of Ctrl-C."""
+    arguments = "-I", "-S", "-c", program
+    start = partial(subprocess.Popen[bytes], stdout=log, stderr=log, env=_ENVIRONMENT | os.environ)
+    if sys.platform == "win32":
+        # A socket is handed to one process by its number. A virtual environment's Python starts another.
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+        process = start([sys._base_executable, *arguments], stdin=subprocess.PIPE, creationflags=flags)
+        with process.stdin:
+            process.stdin.write(channel.share(process.pid))
+        return process
+    return start([sys.executable, *arguments], stdin=channel.fileno(), start_new_session=True)
 
 
 def _stop(owner: int, process: "subprocess.Popen[bytes]", resources: tuple[Any, ...]) -> None:

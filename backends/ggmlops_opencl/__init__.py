@@ -1,7 +1,10 @@
 """opencl: OpenCL C through pyopencl."""
 
+from functools import partial
+
 from ggmlops.codegen.map import Map
 from ggmlops.runtime.kernel_table import Fusion, KernelBackend
+from ggmlops_clc.supports import within
 
 from .supports import table
 
@@ -12,5 +15,6 @@ backend = KernelBackend(
     "install ggmlops with its [opencl] extra",
     priority=10,
     fusion=Fusion((Map,)),
+    table_for=partial(within, table),
 )
 supports_op = backend.supports_op

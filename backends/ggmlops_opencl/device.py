@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyopencl as cl
@@ -14,16 +14,20 @@ from ggmlops.core.errors import DeviceError
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.task import Task
+from ggmlops.runtime.threads import on_a_large_stack
 from ggmlops_clc.dispatch import program_for
-from ggmlops_clc.kernels.program import ENTRY, Program, tuning_for
+from ggmlops_clc.kernels.program import ENTRY, Tuning, tuning_for
 
 from .pocl import name_unknown_cpu
 
 _BUILDING = threading.Lock()  # the warning filters belong to the whole process
 
 
-def _is_cpu(device: Any) -> bool:
-    return bool(device.type & cl.device_type.CPU)
+def _kind(device: Any) -> Literal["cpu", "gpu", "emulated"]:
+    if not device.type & cl.device_type.CPU:
+        return "gpu"
+    return "emulated" if device.type & cl.device_type.GPU else "cpu"  # Oclgrind claims to be both
 
 
 @cache
@@ -33,7 +37,7 @@ def _devices() -> list[Any]:
         found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error:  # the loader's way to say that there is no platform
         return []
-    return sorted(found, key=lambda device: (_is_cpu(device), "Intel" in device.platform.name))
+    return sorted(found, key=lambda device: (_kind(device) != "gpu", "Intel" in device.platform.name))
 
 
 def discover() -> Iterator[DeviceInfo]:
@@ -48,8 +52,8 @@ def discover() -> Iterator[DeviceInfo]:
             "opencl",
             str(index),
             f"{device.name.strip()} ({device.platform.name})",
-            "cpu" if _is_cpu(device) else "gpu",
-            Capabilities(device.global_mem_size, device.max_mem_alloc_size),
+            _kind(device),
+            Capabilities(device.global_mem_size, device.max_mem_alloc_size, device.local_mem_size),
         )
 
 
@@ -59,7 +63,10 @@ class OpenClDevice(Device):
         self._require_own_process = backend.require_own_process
         self._tasks = backend.launches
         self._device = _devices()[int(info.which)]
-        self._tuning = tuning_for(_is_cpu(self._device), self._device.platform.name)
+        self._tuning_for = partial(tuning_for, info.kind == "cpu", self._device.platform.name)
+        self._tuning = self._tuning_for(
+            min(self._device.max_work_group_size, self._device.max_work_item_sizes[0])
+        )
         name_unknown_cpu(self._device)
         self._programs: dict[str, Any] = {}
         with self._failures():
@@ -94,8 +101,7 @@ class OpenClDevice(Device):
                 if isinstance(step, Copy):
                     launches.append(self._copy(step))
                 else:
-                    programs = [program_for(task, self._tuning) for task in self._tasks(step)]
-                    launches += [self._launch(program, step) for program in programs]
+                    launches += [self._launch(task, step, self._tuning) for task in self._tasks(step)]
 
         def replay(_pointed_to: object = steps) -> None:
             with self._failures():
@@ -113,13 +119,17 @@ class OpenClDevice(Device):
         where = {"src_offset": copy.src.offset, "dst_offset": copy.dst.offset, "byte_count": copy.nbytes}
         return partial(cl.enqueue_copy, self._queue, copy.dst.buffer, copy.src.buffer, **where)
 
-    def _launch(self, program: Program, call: Call) -> Replay:
+    def _launch(self, task: Task, call: Call, tuning: Tuning) -> Replay:
+        program = program_for(task, tuning)
         built = self._built(program.source)
         try:
             kernel = cl.Kernel(built, ENTRY)  # its own: a kernel object holds its arguments
         except cl.LogicError as error:  # every program has the entry, unless it was loaded damaged
             cure = "delete the driver's cache, which for PoCL is ~/.cache/pocl or POCL_CACHE_DIR"
             raise DeviceError(f"{self.name}: {error}; {cure}") from error
+        largest = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        if tuning.is_gpu and largest < program.local_size:  # it takes too many registers for a whole group
+            return self._launch(task, call, self._tuning_for(largest))
         regions = [operand.region(call) for operand in program.operands]
         places = [arg for buffer, offset in regions for arg in (buffer, np.int64(offset))]
         for position, arg in enumerate([*places, *program.numbers]):
@@ -133,7 +143,9 @@ class OpenClDevice(Device):
             with _BUILDING, warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
                 # Without -w, a loop that cannot be unrolled puts a line on standard error.
-                self._programs[source] = cl.Program(self._context, source).build(["-w"])
+                self._programs[source] = on_a_large_stack(
+                    partial(cl.Program(self._context, source).build, ["-w"])
+                )
         return self._programs[source]
 
     @contextmanager

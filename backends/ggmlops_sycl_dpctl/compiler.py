@@ -2,6 +2,7 @@
 
 dpctl takes only source text and SPIR-V, and Intel's CPU runtime caches neither. So OpenCL builds or loads the
 program, and SYCL's `make_kernel_bundle` wraps it. That is dpctl's own route, through the same symbols.
+Level Zero gets SPIR-V, and its driver keeps the binaries.
 """
 
 import ctypes
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import dpctl
-from dpctl.program import SyclProgramCompilationError, _program
+from dpctl.program import SyclProgramCompilationError, _program, create_program_from_spirv
 from llvmlite.binding import get_host_cpu_features
 from numba.extending import get_cython_function_address
 
 from ggmlops.runtime.cache import cached, fingerprint
 from ggmlops_clc.kernels.program import ENTRY
 
+from .spirv import front_end
 from .worker import Worker
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183  # OpenCL's CL_PROGRAM_*
@@ -51,6 +53,26 @@ _make_program = ctypes.PYFUNCTYPE(py_object, _P)(
 )
 
 
+class SpirvCompiler:
+    def __init__(self, queue: Any) -> None:
+        self._worker = Worker(None)
+        self._queue = queue
+        self._kernels: dict[str, Any] = {}
+
+    def kernel(self, source: str) -> Any:
+        if source not in self._kernels:
+            key = fingerprint(Path(front_end()).stat().st_size, source)
+            code = cached("sycl-dpctl", key, lambda: _compiled(self._worker, source))
+            self._kernels[source] = create_program_from_spirv(self._queue, code).get_sycl_kernel(ENTRY)
+        return self._kernels[source]
+
+
+def _compiled(worker: Worker, source: str) -> bytes:
+    if isinstance(answer := worker.binary(source), str):
+        raise SyclProgramCompilationError(answer)
+    return answer
+
+
 class Compiler:
     """Kernels for one device, in a context that holds it alone. They last as long as the process."""
 
@@ -66,18 +88,15 @@ class Compiler:
 
     def kernel(self, source: str) -> Any:
         if source not in self._kernels:
-            binary = cached("sycl-dpctl", fingerprint(self._target, source), lambda: self._compile(source))
+            binary = cached(
+                "sycl-dpctl", fingerprint(self._target, source), lambda: _compiled(self._worker, source)
+            )
             data, size = byref(c_char_p(binary)), byref(c_size_t(len(binary)))
             program = self._built(_from_binary, byref(self._device), size, data, None)
             bundle = (c_void_p * 2)()  # a std::shared_ptr
             _make_bundle(bundle, program, self._sycl_context.addressof_ref(), False, _EXECUTABLE, _OPENCL)
             self._kernels[source] = _make_program(bundle).get_sycl_kernel(ENTRY)
         return self._kernels[source]
-
-    def _compile(self, source: str) -> bytes:
-        if isinstance(answer := self._worker.binary(source), str):
-            raise SyclProgramCompilationError(answer)
-        return answer
 
     def compile_here(self, source: str, options: str) -> bytes:
         """Only the worker calls this."""

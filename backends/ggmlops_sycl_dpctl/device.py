@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime import sycl_devices
+from .runtime import sycl_devices, takes_spirv
 
 # isort: split
 import dpctl
@@ -21,10 +21,11 @@ from ggmlops.core.errors import DeviceError
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.task import Task
 from ggmlops_clc.dispatch import program_for
-from ggmlops_clc.kernels.program import Program, tuning_for
+from ggmlops_clc.kernels.program import Tuning, tuning_for
 
-from .compiler import Compiler
+from .compiler import Compiler, SpirvCompiler
 
 _C_TYPES: dict[str, Any] = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float}
 _ERRORS = (
@@ -41,7 +42,7 @@ _ERRORS = (
 def discover() -> Iterator[DeviceInfo]:
     if not sycl_devices():
         raise DeviceError(
-            "dpctl lists no OpenCL device with USM; install intel-opencl-rt, and use ggmlops before dpctl"
+            "dpctl lists no device with USM; install intel-opencl-rt, and use ggmlops before dpctl"
         )
     for index, device in enumerate(sycl_devices()):
         yield DeviceInfo(
@@ -50,7 +51,7 @@ def discover() -> Iterator[DeviceInfo]:
             str(index),
             f"{device.name.strip()} ({device.sycl_platform.name})",
             "cpu" if device.is_cpu else "gpu",
-            Capabilities(device.global_mem_size, device.max_mem_alloc_size),
+            Capabilities(device.global_mem_size, device.max_mem_alloc_size, device.local_mem_size),
         )
 
 
@@ -67,12 +68,15 @@ class SyclDevice(Device):
         self._require_own_process = backend.require_own_process
         self._tasks = backend.launches
         device = sycl_devices()[int(info.which)]
-        self._tuning = tuning_for(device.is_cpu, device.sycl_platform.name)
+        self._tuning_for = partial(tuning_for, device.is_cpu, device.sycl_platform.name)
+        self._tuning = self._tuning_for(device.max_work_group_size)
         self._in_flight: dict[int, object] = {}  # USM is freed at once, even under a running kernel
         with self._failures():
             context = dpctl.SyclContext([device])
             self._queue = dpctl.SyclQueue(context, device, property="in_order")
-        self._compiler = Compiler(context, int(info.which))
+        self._compiler = (
+            SpirvCompiler(self._queue) if takes_spirv(device) else Compiler(context, int(info.which))
+        )
 
     def allocate(self, nbytes: int) -> Any:
         with self._failures():
@@ -98,8 +102,7 @@ class SyclDevice(Device):
                     ends = (_part(*region, step.nbytes) for region in (step.dst, step.src))
                     launches.append(partial(self._queue.memcpy_async, *ends, step.nbytes))
                 else:
-                    programs = [program_for(task, self._tuning) for task in self._tasks(step)]
-                    launches += [self._launch(program, step) for program in programs]
+                    launches += [self._launch(task, step, self._tuning) for task in self._tasks(step)]
 
         def replay() -> None:
             try:
@@ -118,12 +121,16 @@ class SyclDevice(Device):
             self._queue.wait()
         finishing.clear()
 
-    def _launch(self, program: Program, call: Call) -> Replay:
+    def _launch(self, task: Task, call: Call, tuning: Tuning) -> Replay:
+        program = program_for(task, tuning)
+        kernel = self._compiler.kernel(program.source)
+        if tuning.is_gpu and kernel.work_group_size < program.local_size:  # it takes too many registers
+            return self._launch(task, call, self._tuning_for(kernel.work_group_size))
         regions = [operand.region(call) for operand in program.operands]
         args = [arg for buffer, offset in regions for arg in (buffer, ctypes.c_int64(offset))]
         args += [_C_TYPES[number.dtype.name](number) for number in program.numbers]
         sizes = [program.groups * program.local_size], [program.local_size]
-        return partial(self._queue.submit_async, self._compiler.kernel(program.source), args, *sizes)
+        return partial(self._queue.submit_async, kernel, args, *sizes)
 
     @contextmanager
     def _failures(self) -> Iterator[None]:

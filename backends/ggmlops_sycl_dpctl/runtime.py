@@ -8,25 +8,25 @@ from typing import Any
 _ICD_LIST = "OCL_ICD_FILENAMES"
 
 
-def _intel_cpu_runtime() -> list[str]:
+def intel_libraries(name: str) -> list[str]:
     try:
         installed = metadata.files("intel-opencl-rt") or []
     except metadata.PackageNotFoundError:
         return []
-    return [os.path.realpath(file.locate()) for file in installed if file.name == "libintelocl.so"]
+    return [os.path.realpath(file.locate()) for file in installed if file.name == name]
 
 
 @cache
 def sycl_devices() -> list[Any]:
-    """Those that take OpenCL C and have device USM, GPUs first. Level Zero would need SPIR-V."""
+    """Those with device USM, GPUs first. One that has both drivers comes first as Level Zero's."""
     # The wheel's own .icd file names a path on its builder's machine, so the loader must be told. It reads
     # the variable once; leaving it set would change what other OpenCL programs see.
     before = os.environ.get(_ICD_LIST)
-    os.environ[_ICD_LIST] = os.pathsep.join(filter(None, [before, *_intel_cpu_runtime()]))
+    os.environ[_ICD_LIST] = os.pathsep.join(filter(None, [before, *intel_libraries("libintelocl.so")]))
     try:
         import dpctl
 
-        found = dpctl.get_devices(backend="opencl")
+        found = [device for name in ("level_zero", "opencl") for device in dpctl.get_devices(backend=name)]
     finally:
         if before is None:
             del os.environ[_ICD_LIST]
@@ -34,6 +34,10 @@ def sycl_devices() -> list[Any]:
             os.environ[_ICD_LIST] = before
     usable = [device for device in found if device.has_aspect_usm_device_allocations]
     return sorted(usable, key=lambda device: not device.is_gpu)
+
+
+def takes_spirv(device: Any) -> bool:
+    return bool(device.backend.name == "level_zero")
 
 
 sycl_devices()  # before anything else can import dpctl

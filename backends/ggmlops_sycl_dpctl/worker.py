@@ -1,10 +1,12 @@
 """The process that compiles, so that a crash in the driver's compiler cannot take the user's with it."""
 
+import json
 import os
 import pickle
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 from ggmlops.core.errors import DeviceError
@@ -12,9 +14,12 @@ from ggmlops.runtime.threads import Lock
 
 
 class Worker:
-    """It starts with the first kernel that is not in the cache, and again after a crash."""
+    """It starts with the first kernel that is not in the cache, and again after a crash.
 
-    def __init__(self, device_index: int) -> None:
+    With no device, it makes SPIR-V.
+    """
+
+    def __init__(self, device_index: int | None) -> None:
         self._device_index = device_index
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = Lock()
@@ -47,7 +52,7 @@ class Worker:
 
     def _start(self) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(self._device_index)],
+            [sys.executable, "-P", "-m", __name__, json.dumps(self._device_index)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -63,16 +68,19 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.kill()
 
 
-def _serve(device_index: int) -> None:
+def _serve(device_index: int | None) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the driver prints must not mix with them
     from .device import Compiler, dpctl, sycl_devices  # type: ignore[attr-defined]
+    from .spirv import to_spirv
 
-    compiler = Compiler(dpctl.SyclContext([sycl_devices()[device_index]]), device_index)
+    build: Callable[[str, str], bytes] = to_spirv
+    if device_index is not None:
+        build = Compiler(dpctl.SyclContext([sycl_devices()[device_index]]), device_index).compile_here
     requests = os.fdopen(0, "rb")
     while requests.peek():
         try:
-            answer: bytes | str = compiler.compile_here(*pickle.load(requests))
+            answer: bytes | str = build(*pickle.load(requests))
         except dpctl.program.SyclProgramCompilationError as error:
             answer = str(error)
         pickle.dump(answer, answers)
@@ -80,4 +88,4 @@ def _serve(device_index: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(json.loads(sys.argv[1]))

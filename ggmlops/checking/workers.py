@@ -13,8 +13,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from ..core.errors import DeviceError
+from ..core.host import thread_count
 from ..runtime.discovery import load_installed_ops, open_device, target
-from ..runtime.threads import thread_count
 from .cases import Case, from_record
 from .check import Outcome, check_case
 from .process import WatchedProcess

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from collections.abc import Iterable
 from importlib import import_module, metadata
@@ -71,6 +72,8 @@ def application(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe a code page, which lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     for problem in load_installed_ops():
         print(f"ggmlops: {problem}", file=sys.stderr)
     app = application([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)

@@ -1,5 +1,6 @@
 """The run command."""
 
+import gc
 import os
 import signal
 import sys
@@ -51,6 +52,7 @@ def run(
     environment = dict(os.environ)  # before a driver adds to it
     recorder = Recorder(record_data) if record else None
     done = Run(open_device(device), fallback == Fallback.error, recorder)
+    gc.set_threshold(100_000)  # plans are many small objects that stay, which the usual rate keeps searching
     status = run_program(program, done, environment)
     for line in _summary(done, fallback, status):
         print(f"ggmlops: {printable(line)}", file=sys.stderr)

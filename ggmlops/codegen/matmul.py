@@ -45,6 +45,9 @@ class MatMul:
     # Set by fusion: a second matrix, laid out as `a`, whose sums with `b` reach `epilogue` as SECOND_PRODUCT.
     second_a: Operand | None = None
 
+    def __hash__(self) -> int:
+        return hash((self.dst.sizes, self.a.strides, self.epilogue))  # enough, and quick for a planner
+
     @property
     def flops(self) -> int:
         return (4 if self.second_a else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
@@ -53,7 +56,7 @@ class MatMul:
     def epilogue_or_store(self) -> Map:
         return self.epilogue or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))
 
-    @property
+    @cached_property
     def operands(self) -> list[Operand]:
         table = [self.routes.table.operand] if self.routes else []
         second = [self.second_a] if self.second_a else []

@@ -1,7 +1,6 @@
 """Prints a Map's formulas as source text. Each backend supplies the wording and the loops around them."""
 
 from abc import ABC, abstractmethod
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar
@@ -28,7 +27,8 @@ class Printer(ABC):
         self.task = task
         self.lines: list[str] = []
         self.numbers: list[int] = []  # the kernel's integer arguments, a0, a1, ...
-        self._names: ChainMap[Expr | str, str] = ChainMap()
+        self._names: dict[Expr | str, str] = {}
+        self._arguments: dict[Expr, str] = {}  # which every scope sees
         self.in_interior = False  # for a backend that gives the task's interior a loop of its own
         self._depth = 1
         self._count = 0
@@ -106,9 +106,9 @@ class Printer(ABC):
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Forget, on leaving, the values that were printed inside."""
-        self._names = self._names.new_child()
+        outer = self._names.copy()
         yield
-        self._names = self._names.parents
+        self._names = outer
 
     def fresh(self) -> str:
         self._count += 1
@@ -135,7 +135,7 @@ class Printer(ABC):
         while pending:
             if (expr := pending.pop()) not in seen:
                 seen.add(expr)
-                if expr.op != "store" and all(variable in self._names for variable in expr.free):
+                if expr.op != "store" and self._names.keys() >= expr.free:
                     self.emit(expr)
                 else:
                     pending += reversed(expr.args)
@@ -154,11 +154,13 @@ class Printer(ABC):
 
     def emit(self, expr: Expr) -> str:
         """The name that holds the value, printing what it needs."""
+        if expr.op in ("arg", "stride"):
+            if expr not in self._arguments:
+                self._arguments[expr] = self.argument(expr)
+            return self._arguments[expr]
         if expr not in self._names:
-            if expr.op in ("arg", "stride"):
-                self._names.maps[-1][expr] = self.argument(expr)
-            else:
-                self._names[expr] = self._print(expr)
+            name = self._print(expr)
+            self._names[expr] = name
         return self._names[expr]
 
     def _print(self, expr: Expr) -> str:

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,6 +68,11 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         if path.exists():
             shutil.copymode(path, draft)
-        os.replace(draft, path)
+        try:
+            os.replace(draft, path)
+        except PermissionError as error:
+            if sys.platform != "win32":
+                raise
+            raise OSError(error.errno, "Windows does not replace a file that is open or read-only") from None
     finally:
         draft.unlink(missing_ok=True)

@@ -66,5 +66,5 @@ def in_order(results: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Te
             done[node] = None
         elif node not in done:
             stack.append((node, True))
-            stack.extend((parent, False) for parent in reversed(node.parents))
+            stack += [(parent, False) for parent in reversed(node.parents) if parent not in done]
     return list(done)[skipped:]

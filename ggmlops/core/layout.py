@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,14 @@ class Layout:
     type: str
     ne: Four
     nb: Four
+    count: int = field(init=False, repr=False, compare=False)
+    nbytes: int = field(init=False, repr=False, compare=False)  # from the first to the last, gaps included
+
+    def __post_init__(self) -> None:
+        count = math.prod(self.ne)
+        reach = sum(map(operator.mul, self.blocks, self.nb)) - sum(self.nb)
+        object.__setattr__(self, "count", count)
+        object.__setattr__(self, "nbytes", TYPES[self.type].size + reach if count else 0)
 
     @classmethod
     def of(cls, type: str, ne: Sequence[int], nb: Sequence[int] = ()) -> "Layout":
@@ -65,10 +73,6 @@ class Layout:
         return layout
 
     @property
-    def count(self) -> int:
-        return math.prod(self.ne)
-
-    @property
     def blocks(self) -> Four:
         """`ne`, with the first axis counted in blocks."""
         return (self.ne[0] // TYPES[self.type].block, *self.ne[1:])
@@ -77,13 +81,6 @@ class Layout:
     def strides(self) -> Four:
         """`nb`, counted in blocks."""
         return four([stride // TYPES[self.type].size for stride in self.nb])
-
-    @property
-    def nbytes(self) -> int:
-        """From the first byte to the last, gaps included."""
-        if 0 in self.ne:
-            return 0
-        return TYPES[self.type].size + sum((n - 1) * nb for n, nb in zip(self.blocks, self.nb, strict=True))
 
     @property
     def packed_bytes(self) -> int:

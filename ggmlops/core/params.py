@@ -65,7 +65,7 @@ class Param:
 class Params(Mapping[str, Any]):
     """A node's parameters: `params["lp0"]` or `params.lp0`."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("_values", "_words")
 
     def __init__(self, declared: Sequence[Param], given: Mapping[str, Any]) -> None:
         names = [param.name for param in declared]
@@ -73,6 +73,7 @@ class Params(Mapping[str, Any]):
             if name not in names:
                 raise GraphError(unknown("parameter", name, names))
         self._values = {param.name: param.checked(given.get(param.name, param.default)) for param in declared}
+        self._words = encode(declared, self._values)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

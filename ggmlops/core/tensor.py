@@ -10,7 +10,7 @@ from ..quants import decode
 from .arrays import checked_bytes
 from .errors import GraphError
 from .layout import Four, Layout
-from .params import Params, encode
+from .params import Params
 from .types import INTEGERS, Array
 
 if TYPE_CHECKING:
@@ -63,11 +63,11 @@ class Tensor:
     @property
     def parents(self) -> list[Tensor]:
         """The nodes that must run before this one."""
-        return [source for source in self._sources if source is not None]
+        return list(filter(None, self._sources))
 
     @property
     def op_params(self) -> tuple[int, ...]:
-        return encode(self.op.params, self.params)
+        return self.params._words
 
     @property
     def root(self) -> Tensor:
@@ -85,7 +85,7 @@ class Tensor:
 
     @property
     def in_place(self) -> bool:
-        return self.computes and self.view_src is not None
+        return self.view_src is not None and self.computes
 
     @property
     def can_fault(self) -> bool:

@@ -1,31 +1,46 @@
 """A schedule's steps as a device's launches, given where its memory lies. That may be someone else's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.tensor import Tensor
 from ..runtime.backend import Call, Copy, Device, Region, Replay, Target
 from ..runtime.task import DST, SCRATCH
-from .arena import Block
+from .arena import Arena, Block
 from .schedule import Split
 from .steps import Move, Place, Step
+
+
+class Buffers(NamedTuple):
+    """An arena's memory."""
+
+    pieces: Sequence[Any]
+    arena: Arena
+
+    @classmethod
+    def on(cls, device: Device, arena: Arena) -> "Buffers":
+        return cls([device.allocate(nbytes) for nbytes in arena.sizes], arena)
 
 
 @dataclass(frozen=True)
 class Binder:
     devices: Mapping[Target, Device]
-    arenas: Mapping[Target, Any]
+    arenas: Mapping[Target, Buffers]
     data: Mapping[tuple[Tensor, Target], Region]  # of the roots that bring their own memory
     records: Mapping[Tensor, Region]  # for the nodes that may meet a bad index
 
     def region(self, block: Block, tensor: Tensor | None = None) -> Region:
         """Where the block starts, or where `tensor`, a view of it, does."""
-        offset = Place.of(block, tensor).offset if tensor else 0
+        return self._at(*Place.of(block, tensor)) if tensor else self._at(block, 0)
+
+    def _at(self, block: Block, offset: int) -> Region:
         if block.stored:
             return self.data[block.stored, block.device].moved(offset)
-        return Region(self.arenas[block.device], block.offset + offset)
+        pieces, arena = self.arenas[block.device]
+        number, start = divmod(block.offset, arena.piece)
+        return Region(pieces[number], start + offset)
 
     def bind(self, split: Split) -> list[Replay]:
         if split.device:
@@ -35,10 +50,10 @@ class Binder:
     def resolve(self, step: Step) -> Call | Copy:
         if isinstance(step, Move):
             return Copy(self.region(step.dst), self.region(step.src), step.dst.nbytes)
-        regions = {slot: self.region(block).moved(offset) for slot, (block, offset) in step.places.items()}
+        regions = {slot: self._at(*place) for slot, place in step.places.items()}
         src = [regions.get(slot) for slot in range(max(len(step.nodes[-1].src), max(regions) + 1))]
-        record = self.records[step.index_reader] if step.index_reader else None
-        dst = regions.get(DST, Region(None))
+        record = self.records[reader] if (reader := step.index_reader) else None
+        dst = regions.get(DST) or Region(None)
         return Call(
             step.nodes[-1], dst, src, regions.get(SCRATCH), record, step.task, self.devices[step.device]
         )

@@ -11,7 +11,7 @@ from ..runtime.store import Store, Writes
 from ..runtime.threads import in_turn
 from .arena import Block
 from .bad_indices import BadIndices, raise_bad_indices_behind
-from .bind import Binder
+from .bind import Binder, Buffers
 from .schedule import Schedule
 from .steps import Move, Run, Step
 
@@ -24,9 +24,7 @@ class Executable:
         self._devices = devices
         for target in devices:
             self._check_fit(target)
-        self._arenas = {
-            target: devices[target].allocate(each.nbytes) for target, each in schedule.arenas.items()
-        }
+        self._arenas = {target: Buffers.on(devices[target], each) for target, each in schedule.arenas.items()}
         self._data: dict[tuple[Tensor, Target], Any] = {}
         self._replays: list[Replay] | None = None
         self._seen_changes = -1
@@ -108,12 +106,12 @@ class Executable:
         raise_bad_indices_behind(self._stores)
 
     def _check_fit(self, target: Target) -> None:
-        sizes = [self._schedule.arenas[target].nbytes]
-        sizes += [tensor.layout.nbytes for tensor in self._schedule.stored(target)]
+        stored = [tensor.layout.nbytes for tensor in self._schedule.stored(target)]
+        transient = [block.nbytes for block in self._schedule.transient if block.device == target]
         limits = target.capabilities
         for needed, limit, what in (
-            (sum(sizes), limits.memory, "memory"),
-            (max(sizes), limits.largest_buffer, "largest buffer"),
+            (self._schedule.arenas[target].nbytes + sum(stored), limits.memory, "memory"),
+            (max([0, *stored, *transient]), limits.largest_buffer, "largest buffer"),
         ):
             if needed > limit:
                 raise DeviceError(

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from ..codegen.fusion import formulas, fuse, pair
 from ..codegen.matmul import MatMul
 from ..runtime.kernel_table import KernelBackend, fusion_of
-from ..runtime.task import SCRATCH
+from ..runtime.task import SCRATCH, Task
 from .arena import Block
-from .steps import Move, Run, Step
+from .steps import Move, Place, Run, Step
 
 _MOST_NODES = 16  # a longer chain would gain little, and its formula would nest too deeply to print
 
@@ -21,8 +22,7 @@ def fused(steps: Sequence[Step], outputs: Collection[Block]) -> list[Step]:
     last_write: dict[Block, int] = {}
 
     def producer_for(consumer: Run, block: Block) -> Run | None:
-        is_private = users[block] == 2 and not (block.stored or block.pinned or block in outputs)
-        if not is_private or block not in last_write or block in consumer.written:
+        if block.stored or block.pinned or block in outputs or block in consumer.written:
             return None
         producer = order[last_write[block]]
         if not isinstance(producer, Run) or producer.written != [block]:
@@ -36,15 +36,18 @@ def fused(steps: Sequence[Step], outputs: Collection[Block]) -> list[Step]:
 
     def grown(consumer: Run) -> Run:
         for block in consumer.blocks:
-            if (producer := producer_for(consumer, block)) and (both := _joined(producer, consumer, block)):
+            producer = block in last_write and users[block] == 2 and producer_for(consumer, block)
+            if producer and (both := _joined(producer, consumer, block)):
                 del order[last_write[block]]
-                users.subtract(set(producer.blocks) & set(consumer.blocks))
+                for each in set(producer.blocks).intersection(consumer.blocks):
+                    users[each] -= 1
                 return grown(both)
         return consumer
 
     for now, launch in enumerate(launches):
         order[now] = grown(launch) if isinstance(launch, Run) else launch
-        last_write |= dict.fromkeys(launch.written, now)
+        for block in launch.written:
+            last_write[block] = now
     return list(order.values())
 
 
@@ -56,36 +59,42 @@ def _launches(step: Step) -> list[Step]:
         return [step]
     launches: list[Step] = []
     for task in backend.tasks(step.nodes[0]):
-        slots = {operand.slot for operand in task.operands}
-        made = formulas(task)
+        slots, stored = _slots(task)
         places = {slot: place for slot, place in step.places.items() if slot in slots}
-        stored = {store.detail.operand.slot for store in made.stores} if made else step.stored
-        launches.append(step._replace(places=places, stored=stored, task=task))
+        launches.append(Run(step.device, step.nodes, places, stored or step.stored, task))
     return launches
 
 
-def _share_an_input(*launches: Run) -> bool:
-    first, second = (isinstance(x.task, MatMul) and x.places.get(x.task.b.operand.slot) for x in launches)
-    return bool(first) and first == second
+@lru_cache(maxsize=4096)
+def _slots(task: Task) -> tuple[set[int], set[int]]:
+    """Those that it uses, and those that its formulas write."""
+    stores = made.stores if (made := formulas(task)) else ()
+    return {operand.slot for operand in task.operands}, {store.detail.operand.slot for store in stores}
+
+
+def _input(launch: Run) -> Place | None:
+    return launch.places.get(launch.task.b.operand.slot) if isinstance(launch.task, MatMul) else None
+
+
+def _slots_in(launch: Run, block: Block) -> tuple[tuple[int, int], ...]:
+    """Each with its offset."""
+    return tuple([(slot, offset) for slot, (each, offset) in launch.places.items() if each is block])
 
 
 def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
     fusion = fusion_of(consumer.device.backend)
     if not isinstance(producer.task, fusion.producers):
         return None
-    written, read = (
-        {slot: place.offset for slot, place in each.places.items() if place.block is between}
-        for each in (producer, consumer)
-    )
-    if list(written.values()) != [0] or SCRATCH in written:  # scratch may be written in part
+    (slot, start), *others = _slots_in(producer, between)
+    if start or others or slot == SCRATCH:  # scratch may be written in part
         return None
-    if producer.index_reader and consumer.index_reader:  # a launch has one record of a bad index
-        return None
-    are_products = _share_an_input(producer, consumer)
+    are_products = _input(consumer) is not None and _input(producer) == _input(consumer)
     if are_products and not (fusion.can_pair(producer.task) and fusion.can_pair(consumer.task)):
         return None
     join = pair if are_products else fuse
-    if (both := join(producer.task, *written, consumer.task, tuple(read.items()))) is None:
+    if (both := join(producer.task, slot, consumer.task, _slots_in(consumer, between))) is None:
+        return None
+    if producer.index_reader and consumer.index_reader:  # a launch has one record of a bad index
         return None
     shifts = (0, both.shift) if both.producer_is_host else (both.shift, 0)
     places = {

@@ -50,7 +50,7 @@ class Schedule:
         self.inputs: dict[Tensor, Block] = {}  # only those whose value is read
         self.uploads: list[Block] = []  # of tensors with data: these copies must be current at the start
         self.written = {node.root for node in placement.devices if node.in_place}
-        self.written |= {source.root for node in placement.devices for source in node.updated}
+        self.written |= {node.src[slot].root for node in placement.devices for slot in node.op.updates}
         self.current: dict[Tensor, dict[Target, Block]] = {}
         self._blocks: list[Block] = []
         self._changed: set[Tensor] = set()
@@ -69,9 +69,12 @@ class Schedule:
         self.outputs = {output: self._keep(output) for output in outputs}
         if fuse:
             self.steps = with_siblings_together(fused(self.steps, set(self.outputs.values())))
-        transient = self._by_lifetime()
+        self.transient = self._by_lifetime()
         self.arenas = {
-            device: lay_out([block for block in transient if block.device == device])
+            device: lay_out(
+                [block for block in self.transient if block.device == device],
+                device.capabilities.largest_buffer,
+            )
             for device in placement.targets
         }
 
@@ -87,7 +90,9 @@ class Schedule:
     @property
     def memory(self) -> dict[str, Memory]:
         return {
-            device.name: Memory(*arena, sum(tensor.layout.nbytes for tensor in self.stored(device)))
+            device.name: Memory(
+                arena.nbytes, arena.peak, sum(tensor.layout.nbytes for tensor in self.stored(device))
+            )
             for device, arena in self.arenas.items()
         }
 
@@ -127,6 +132,8 @@ class Schedule:
     def _fetch(self, root: Tensor, device: Target) -> Block:
         """The root's current value on the device."""
         copies = self.current.setdefault(root, {})
+        if found := copies.get(device):
+            return found
         if not copies and self._home and device != self._home:
             self._fetch(root, self._home)
         if device not in copies:
@@ -148,11 +155,13 @@ class Schedule:
             if not node.in_place:
                 self.current[root] = {device: self._new(device, 0)}
             return
-        targets = [node, *node.updated]
         unread = (node.op.writes or 0) if node.op.fills else node.op.writes
-        reads = [None if index == unread else source for index, source in enumerate(node.src)]
-        src = [source and self._fetch(source.root, device) for source in reads]
-        for index, block in enumerate(src):
+        sources = node.src
+        src = [
+            self._fetch(each.root, device) if each and slot != unread else None
+            for slot, each in enumerate(sources)
+        ]
+        for index, block in enumerate(src if node.in_place else ()):
             if block and _is_overwritten_while_read(node, index):
                 src[index] = self._move(block, self._new(device, block.nbytes))
 
@@ -163,16 +172,17 @@ class Schedule:
         else:
             dst = self._memory_for(root, device)
         if unread is not None:  # it is the result, or else it lends only a shape and any memory will do
-            lender = node.src[unread].root
+            lender = sources[unread].root
             src[unread] = dst if lender is root else self._new(device, lender.layout.nbytes)
-        places = {slot: Place.of(block, node.src[slot]) for slot, block in enumerate(src) if block}
+        places = {slot: Place.of(block, sources[slot]) for slot, block in enumerate(src) if block}
         places[DST] = Place.of(dst, node)
         if scratch_bytes := device.backend.scratch_bytes(node):
             places[SCRATCH] = Place(self._new(device, scratch_bytes))
         self.steps.append(Run(device, (node,), places, (DST, SCRATCH, *node.op.updates)))
-        for slot, target in zip((DST, *node.op.updates), targets, strict=True):
-            self.current[target.root] = {device: places[slot].block}
-            self._changed.add(target.root)
+        for slot in (DST, *node.op.updates):
+            changed = root if slot == DST else sources[slot].root
+            self.current[changed] = {device: places[slot].block}
+            self._changed.add(changed)
 
     def _keep(self, output: Tensor) -> Block:
         copies = self.current.get(output.root)
@@ -194,6 +204,6 @@ def _is_overwritten_while_read(node: Tensor, slot: int) -> bool:
 
     Equal layouts are not enough: a scatter writes one row while it reads another.
     """
-    if not node.in_place or slot in (node.op.writes or 0, *node.op.updates):
+    if slot in (node.op.writes or 0, *node.op.updates):
         return False
     return any(node.src[slot].overlaps(target) for target in (node, *node.updated))

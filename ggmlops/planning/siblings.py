@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..codegen.matmul import MatMul
 from ..runtime.kernel_table import fusion_of
@@ -12,6 +13,10 @@ from .steps import Place, Run, Step
 
 def with_siblings_together(steps: Sequence[Step]) -> list[Step]:
     """Each such product moves up to the first. Alive at once, their results then share no memory."""
+    if all(
+        fusion_of(device.backend).side_by_side == 1 for device in {step.device for step in steps} if device
+    ):
+        return list(steps)
     steps = _prepared_once(steps)
     turns: list[int] = []
     last_write: dict[Block, int] = {}
@@ -66,7 +71,7 @@ def _prepared_once(steps: Sequence[Step]) -> list[Step]:
                 slot: Place(replaced.get(block, block), offset)
                 for slot, (block, offset) in step.places.items()
             }
-            step = step._replace(places=places)
+            step = replace(step, places=places)
         kept.append(step)
         versions.update(step.written)
     return kept

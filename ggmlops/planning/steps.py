@@ -1,6 +1,7 @@
 """What a schedule is made of."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.tensor import Tensor
@@ -19,7 +20,8 @@ class Place(NamedTuple):
         return cls(block, tensor.view_offs if tensor.layout.count else 0)
 
 
-class Run(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Run:
     """A node with the memory of each slot; or, with a `task`, one launch that works for one or more nodes."""
 
     device: Target
@@ -27,19 +29,24 @@ class Run(NamedTuple):
     places: Mapping[int, Place]
     stored: Collection[int]  # the slots that it writes
     task: Task | None = None
+    blocks: list[Block] = field(init=False)
+    written: list[Block] = field(init=False)
 
-    @property
-    def blocks(self) -> list[Block]:
-        return list(dict.fromkeys(place.block for place in self.places.values()))
-
-    @property
-    def written(self) -> list[Block]:
-        return list(dict.fromkeys(place.block for slot, place in self.places.items() if slot in self.stored))
+    def __post_init__(self) -> None:
+        self.blocks, self.written = [], []
+        for slot, (block, _) in self.places.items():
+            if block not in self.blocks:
+                self.blocks.append(block)
+            if slot in self.stored and block not in self.written:
+                self.written.append(block)
 
     @property
     def index_reader(self) -> Tensor | None:
         """The node that reads indices from its data, of which a step has at most one."""
-        return next((node for node in self.nodes if node.can_fault), None)
+        for node in self.nodes:
+            if node.can_fault:
+                return node
+        return None
 
 
 class Move(NamedTuple):

@@ -1,8 +1,8 @@
 """A program's graph as ours. Its structure is kept apart from its addresses, so it is planned only once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ _NO_PARAMS = Params((), {})
 _BLOCKS = np.ones((max(TYPE_NAMES) + 1, 2), np.int64)  # by a type's number: its elements and its bytes
 _BLOCKS[list(TYPE_NAMES)] = [(TYPES[name].block, TYPES[name].size) for name in TYPE_NAMES.values()]
 _LEAVES_AT_ONCE = 256
+_ABSENT = -1  # in place of a source's layout
 
 # The columns of a structure, which has a row for each tensor. Tensors are named by their rows, or -1.
 _LAYOUT = slice(0, 9)
@@ -94,8 +95,21 @@ class Sent:
                 return True
         return False
 
-    def name(self, row: int) -> str | None:
-        return str(self.tensors["name"][row].partition(b"\0")[0].decode(errors="replace")) or None
+    @cached_property
+    def names(self) -> list[str | None]:
+        return [
+            each.partition(b"\0")[0].decode(errors="replace") or None
+            for each in self.tensors["name"].tolist()
+        ]
+
+    def kinds(self, rows: Array) -> list[bytes]:
+        """For each of these nodes, all that its descriptor looks at. A model's layers have the same kinds."""
+        table = self.structure
+        sources = table[rows, _SOURCES]
+        layouts = np.vstack([table[:, _LAYOUT], np.full(_LAYOUT.stop, _ABSENT)])
+        around = layouts[np.column_stack([rows, np.where(sources == rows[:, None], -1, sources)])]
+        parts = table[rows, _ROOT] >= 0, table[rows, _OP], around.reshape(len(rows), 11 * _LAYOUT.stop)
+        return _as_keys(np.column_stack(parts))
 
     @property
     def is_probe(self) -> bool:
@@ -103,10 +117,9 @@ class Sent:
 
     def last_node(self) -> Tensor | None:
         """On stand-ins for its sources; None if it computes nothing. A GraphError says why we lack it."""
-        table = self.structure.tolist()
-        return (
-            None if RELEASED.decode(table[-1][_OP.start], ())[0] in _VIEWS else _like(table, len(table) - 1)
-        )
+        if RELEASED.decode(int(self.structure[-1, _OP.start]), ())[0] in _VIEWS:
+            return None
+        return _node_of(*self.kinds(np.array([len(self.structure) - 1])))
 
 
 def pieces(records: Array) -> list[Sent]:
@@ -124,31 +137,33 @@ def _nbytes(tensors: Array) -> Array:
     return np.asarray(np.where(tensors["ne"].all(1), (steps * tensors["nb"]).sum(1) + size, 0))
 
 
+def _as_keys(rows: Array) -> list[bytes]:
+    return list(np.ascontiguousarray(rows).view(f"V{8 * rows.shape[1]}").ravel().tolist())
+
+
 @lru_cache(maxsize=2**16)
-def _layout(numbers: tuple[int, ...]) -> Layout:
-    require(numbers[0] in TYPE_NAMES, f"ggmlops has no type with the number {numbers[0]}")
-    return Layout.of(TYPE_NAMES[numbers[0]], numbers[1:5], numbers[5:])
-
-
-def _like(table: Sequence[Sequence[int]], index: int) -> Tensor:
-    row = table[index]
-    sources = (None if each in (-1, index) else tuple(table[each][_LAYOUT]) for each in row[_SOURCES])
-    return _checked(tuple(row[_OP]), tuple(row[_LAYOUT]), tuple(sources), row[_ROOT] >= 0)
+def _layout(key: bytes) -> Layout:
+    type, *numbers = np.frombuffer(key, np.int64).tolist()
+    require(type in TYPE_NAMES, f"ggmlops has no type with the number {type}")
+    return Layout.of(TYPE_NAMES[type], numbers[:4], numbers[4:])
 
 
 @lru_cache(maxsize=2**14)
-def _checked(
-    op: tuple[int, ...], result: tuple[int, ...], sources: tuple[tuple[int, ...] | None, ...], in_place: bool
-) -> Tensor:
-    """A model's layers are alike, so its descriptor sees each kind of node only once."""
-    name, words = RELEASED.decode(op[0], op[1:])
-    require(name in registry, f"ggmlops has no op {name or f'with the number {op[0]}'}")
-    src = [each and layout_record(_layout(each)) for each in sources]
+def _node_of(kind: bytes) -> Tensor:
+    """On stand-ins for its sources."""
+    numbers = np.frombuffer(kind, np.int64)
+    start = 1 + _OP.stop - _OP.start
+    in_place, op, *params = numbers[:start].tolist()
+    name, words = RELEASED.decode(op, params)
+    require(name in registry, f"ggmlops has no op {name or f'with the number {op}'}")
+    result, *src = (
+        None if each[0] == _ABSENT else layout_record(_layout(each.tobytes()))
+        for each in numbers[start:].reshape(-1, _LAYOUT.stop)
+    )
+    assert result
     while src and src[-1] is None:
         src.pop()
-    node = build(
-        {"op": name, **layout_record(_layout(result)), "op_params": words, "src": src, "in_place": in_place}
-    )
+    node = build({"op": name, **result, "op_params": words, "src": src, "in_place": bool(in_place)})
     require(node.in_place == in_place, f"{name}: has no form that is {'' if in_place else 'not '}in place")
     return node
 
@@ -166,71 +181,70 @@ class Imported:
     """The graph's `effects` are all the nodes that compute, in the program's order."""
 
     graph: Graph
+    nodes: list[Tensor]  # leaves and views too, each before its readers
     roots: Mapping[Tensor, Root]
 
 
 def new_leaf(sent: Sent, row: int, layout: Layout) -> Tensor:
-    return Tensor(NONE, _NO_PARAMS, (), layout, 4, name=sent.name(row))
+    return Tensor(NONE, _NO_PARAMS, (), layout, 4, name=sent.names[row])
 
 
 def import_graph(sent: Sent, leaf: Callable[[Sent, int, Layout], Tensor] = new_leaf) -> Imported:
     """A result that only this graph reads gets no `Root`: the plan is free to fuse it away."""
-    table = sent.structure.tolist()
+    table, names = sent.structure, sent.names
+    layouts = _as_keys(table[:, _LAYOUT])
+    firsts, owners, offsets = table[:, [_SOURCES.start, _ROOT, _OFFSET]].T.tolist()
     made: dict[int, Tensor] = {}
-    roots: dict[Tensor, Root] = {}
+    read: dict[Tensor, int] = {}
 
-    def tensor(index: int) -> Tensor:
+    def tensor(row: int) -> Tensor:
         """Views are made as they are needed, since a split also lists those of other devices' tensors."""
-        if index not in made:
-            row = table[index]
-            layout = _layout(tuple(row[_LAYOUT]))
-            if row[_ROOT] < 0:
-                made[index] = leaf(sent, index, layout)
-                roots[made[index]] = Root(index, True, -1)
+        if row not in made:
+            if owners[row] < 0:
+                made[row] = leaf(sent, row, _layout(layouts[row]))
+                read[made[row]] = row
             else:
-                made[index] = view(index, layout)
-        return made[index]
+                made[row] = view(row, _layout(layouts[row]))
+        return made[row]
 
-    def view(index: int, layout: Layout) -> Tensor:
-        row = table[index]
-        root = tensor(row[_ROOT])
-        first = row[_SOURCES.start]
-        is_through_first = (
-            first >= 0 and table[first][_ROOT] == row[_ROOT] and table[first][_OFFSET] <= row[_OFFSET]
-        )
-        parent = tensor(first) if is_through_first and first < index else root
-        if layout.count and row[_OFFSET] + layout.nbytes > root.layout.nbytes:
-            raise GraphError(f"the view {sent.name(index)!r}, {layout}, reaches beyond {root!r}")
-        params = _view_params(row[_OFFSET] - parent.view_offs)
-        return Tensor(VIEW, params, (parent,), layout, 4, root, row[_OFFSET], name=sent.name(index))
+    def view(row: int, layout: Layout) -> Tensor:
+        root, first, offset = tensor(owners[row]), firsts[row], offsets[row]
+        is_through_first = 0 <= first < row and owners[first] == owners[row] and offsets[first] <= offset
+        parent = tensor(first) if is_through_first else root
+        if layout.count and offset + layout.nbytes > root.layout.nbytes:
+            raise GraphError(f"the view {names[row]!r}, {layout}, reaches beyond {root!r}")
+        params = _view_params(offset - parent.view_offs)
+        return Tensor(VIEW, params, (parent,), layout, 4, root, offset, None, names[row])
 
     effects = []
     last_writes: dict[Tensor, int] = {}
-    for index, row in enumerate(table):
-        if not row[_RUNS]:
-            continue
+    runs = np.flatnonzero(table[:, _RUNS])
+    for row, kind, listed in zip(
+        runs.tolist(), sent.kinds(runs), table[runs, _SOURCES].tolist(), strict=True
+    ):
         try:
-            like = _like(table, index)
+            like = _node_of(kind)
         except GraphError as error:
-            raise GraphError(f"the node {sent.name(index)!r}: {error}") from None
-        sources = [None if each in (-1, index) else tensor(each) for each in row[_SOURCES]]
-        while sources and sources[-1] is None:
-            sources.pop()
-        root = tensor(row[_ROOT]) if like.in_place else None
+            raise GraphError(f"the node {names[row]!r}: {error}") from None
+        sources = [source and tensor(each) for source, each in zip(like._sources, listed, strict=False)]
+        root = tensor(owners[row]) if like.in_place else None
         node = Tensor(
-            like.op, like.params, tuple(sources), like.layout, 4, root, row[_OFFSET], name=sent.name(index)
+            like.op, like.params, tuple(sources), like.layout, 4, root, offsets[row], None, names[row]
         )
-        made[index] = node
+        made[row] = node
         effects.append(node)
-        last_writes |= {each.root: index for each in (node, *node.updated)}
-    wanted = {index if row[_ROOT] < 0 else row[_ROOT] for index, row in enumerate(table) if row[_IS_WANTED]}
-    results = {made[index]: Root(index, False, -1) for index in sorted(wanted) if table[index][_RUNS]}
-    roots = {
-        each: root._replace(written_at=last_writes.get(each, -1)) for each, root in (roots | results).items()
+        for each in (node, *node.updated):
+            last_writes[each.root] = row
+    wanted = {
+        row if owners[row] < 0 else owners[row] for row in np.flatnonzero(table[:, _IS_WANTED]).tolist()
     }
-    return Imported(
-        Graph(list(results), effects), {each: root for each, root in roots.items() if each.layout.count}
-    )
+    results = {made[row]: row for row in sorted(wanted) if table[row, _RUNS]}
+    roots = {
+        each: Root(row, each in read, last_writes.get(each, -1))
+        for each, row in (read | results).items()
+        if each.layout.count
+    }
+    return Imported(Graph(list(results), effects), list(made.values()), roots)
 
 
 @lru_cache(maxsize=2**12)

@@ -117,7 +117,7 @@ def run_program(
         # Between graphs, ggml's idle threads would spin on the cores that a CPU device needs.
         patient = {} if run.device.info.kind == "gpu" else {"OMP_WAIT_POLICY": "passive"}
         start = partial(
-            subprocess.Popen,
+            subprocess.Popen[bytes],
             command,
             stdin=subprocess.DEVNULL if output else None,
             stdout=output,

@@ -44,7 +44,7 @@ class Recorder:
         address = int(sent.tensors["data"][row])
         if found := self._weights.get((memory, address, layout)):
             return found
-        name = sent.name(row) or "leaf"
+        name = sent.names[row] or "leaf"
         self._names[name] += 1
         leaf = replace(
             new_leaf(sent, row, layout), name=f"{name} ({n})" if (n := self._names[name]) > 1 else name

@@ -7,12 +7,13 @@ of ours, so the way in which ggml reuses its memory does not hinder fusion.
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..core.errors import GraphError
 from ..core.tensor import Tensor
+from ..planning.arena import Arena
 from ..planning.bad_indices import BadIndices
-from ..planning.bind import Binder
+from ..planning.bind import Binder, Buffers
 from ..planning.placement import Placement, place
 from ..planning.schedule import Schedule
 from ..runtime.backend import Copy, Device, Replay, Target
@@ -50,7 +51,7 @@ class Runner:
         self._device = device
         self._memory = memory
         self._targets = [device.target, *targets(device.name)[1:]]
-        self._arenas: dict[Target, tuple[Any, int]] = {}  # all graphs share them, since they take turns
+        self._arenas: dict[Target, Buffers] = {}  # all graphs share them, since they take turns
         self._planned: OrderedDict[Hashable, Planned] = OrderedDict()
         self._bound: OrderedDict[Hashable, Bound] = OrderedDict()
         self._by_uid: OrderedDict[Hashable, Hashable] = OrderedDict()
@@ -78,7 +79,7 @@ class Runner:
 
     def _plan(self, sent: Sent) -> Planned:
         imported = import_graph(sent)
-        placement = place(imported.graph.nodes, self._targets)
+        placement = place(imported.nodes, self._targets)
 
         @cache
         def schedule(copied: tuple[Tensor, ...]) -> Schedule:
@@ -94,9 +95,7 @@ class Runner:
         bad_indices = BadIndices(
             {device: schedule.index_readers(each) for each, device in devices.items()}, ()
         )
-        arenas = {
-            target: self._arena(device, schedule.arenas[target].nbytes) for target, device in devices.items()
-        }
+        arenas = {target: self._arena(device, schedule.arenas[target]) for target, device in devices.items()}
         data = {(root, self._device.target): region for root, region in regions.items()}
         binder = Binder(devices, arenas, data, bad_indices.regions)
         inputs = [(root, block) for root, block in schedule.inputs.items() if root in regions]
@@ -113,12 +112,12 @@ class Runner:
         nodes = len(planned.imported.graph.effects)
         return Bound(replays, bad_indices, planned.placement, nodes, list(addresses.values()))
 
-    def _arena(self, device: Device, nbytes: int) -> Any:
-        if self._arenas.get(device.target, (None, -1))[1] < nbytes:
+    def _arena(self, device: Device, arena: Arena) -> Buffers:
+        if device.target not in self._arenas or self._arenas[device.target].arena.nbytes < arena.nbytes:
             self._bound.clear()  # which lets the old one go
             self._arenas.pop(device.target, None)
-            self._arenas[device.target] = device.allocate(nbytes), nbytes
-        return self._arenas[device.target][0]
+            self._arenas[device.target] = Buffers.on(device, arena)
+        return self._arenas[device.target]
 
 
 def _kept(values: OrderedDict[Hashable, _Value], key: Hashable, make: Callable[[], _Value]) -> _Value:

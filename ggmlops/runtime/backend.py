@@ -45,6 +45,8 @@ class Capabilities:
 
     memory: int = 2**63
     largest_buffer: int = 2**63
+    shared_memory: int = 2**63  # bytes for one work group
+    has_tensor_cores: bool = True  # that its compiler uses
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Target:
     which: str | None = None
     capabilities: Capabilities = Capabilities()
 
+    def __hash__(self) -> int:
+        return id(self.backend)  # a planner asks for this at each turn, and has only a few targets
+
     @property
     def name(self) -> str:
         return f"{self.backend.name}:{self.which}" if self.which else self.backend.name
@@ -77,10 +82,17 @@ class Target:
     def supports_op(self, node: Tensor) -> Verdict:
         if not node.computes:
             return YES
-        nbytes = max(tensor.root.layout.nbytes for tensor in (node, *node.parents))
+        nbytes = max([tensor.root.layout.nbytes for tensor in (node, *node.parents)])
         if nbytes > (limit := self.capabilities.largest_buffer):
             return Verdict(False, f"a tensor of {size_text(nbytes)} exceeds its {size_text(limit)} limit")
-        return self.backend.supports_op(node, self.which)
+        verdict = self.backend.supports_op(node, self.which)
+        if (
+            verdict
+            and limit < self.capabilities.memory
+            and (nbytes := self.backend.scratch_bytes(node)) > limit
+        ):
+            return Verdict(False, f"its scratch of {size_text(nbytes)} exceeds the {size_text(limit)} limit")
+        return verdict
 
     def takes_in_a_plan(self, node: Tensor) -> Verdict:
         """The gate's verdict, unless it is a yes that is known to be wrong."""
@@ -97,7 +109,7 @@ class Region(NamedTuple):
     offset: int = 0
 
     def moved(self, nbytes: int) -> Region:
-        return Region(self.buffer, self.offset + nbytes)
+        return Region(self.buffer, self.offset + nbytes) if nbytes else self
 
 
 # A kernel that meets an index out of range writes two i32 words into its record: 1, and the index.

@@ -7,14 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..core.files import replace_whole
+from ..core.host import user_cache
 
 _DIGEST_BYTES = 32
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("GGMLOPS_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ggmlops"
+    return Path(os.environ.get("GGMLOPS_CACHE") or user_cache())
 
 
 def fingerprint(*parts: object) -> str:

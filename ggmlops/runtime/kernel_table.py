@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,9 @@ from typing import Any, NamedTuple
 from ..core.descriptors import Op, registry, require
 from ..core.errors import DeviceError, GraphError, UnsupportedOpError, unknown
 from ..core.tensor import Tensor
-from ..core.types import TYPES, in_words, type_info
-from .backend import YES, Backend, Call, Coverage, Device, DeviceInfo, Verdict
-from .task import SCRATCH, Lowering, Task
+from ..core.types import in_words, type_info
+from .backend import YES, Backend, Call, Capabilities, Coverage, Device, DeviceInfo, Verdict
+from .task import Lowering, Task, scratch_used
 
 _REMEMBERED_NODES = 4096
 
@@ -192,7 +193,7 @@ class KernelBackend(Backend):
 
     The module has `discover()` and `connect(backend, info)`. With any `fusion`, a device must launch what
     `launches` gives. Few drivers are `fork_safe`: the others' devices call `require_own_process`
-    before each use.
+    before each use. `table_for` gives the table of an open device, if its limits change a gate or a lowering.
     """
 
     def __init__(
@@ -205,8 +206,10 @@ class KernelBackend(Backend):
         priority: int = 0,
         fusion: Fusion = UNFUSED,
         fork_safe: bool = False,
+        table_for: Callable[[Capabilities], KernelTable] | None = None,
     ) -> None:
         super().__init__()
+        self._table_for = table_for
         self._fork_safe = fork_safe
         self._process = 0  # that loaded the driver
         self.name = name
@@ -216,7 +219,7 @@ class KernelBackend(Backend):
         self.fusion = fusion
         self._driver = driver
         self._cure = cure
-        self._lowered: dict[object, Sequence[Task]] = {}
+        self._lowered: dict[object, tuple[Sequence[Task], int]] = {}
 
     def supports_op(self, node: Tensor, which: str | None = None) -> Verdict:
         if not node.computes or (objection := self.kernels.objection(node)) is None:
@@ -227,27 +230,30 @@ class KernelBackend(Backend):
         return self.kernels.coverage(op)
 
     def tasks(self, node: Tensor) -> Sequence[Task]:
-        """The launches for an accepted node. Equal nodes share them, so a model's layers are lowered once."""
-        key = (
-            node.op,
-            node.op_params,
-            node.in_place,
-            *(each and (each.layout, each.view_offs % 16) for each in (node, *node.src)),
-        )
-        if (tasks := self._lowered.get(key)) is None:
+        """The launches for an accepted node."""
+        return self._lower(node)[0]
+
+    def _lower(self, node: Tensor) -> tuple[Sequence[Task], int]:
+        """With the bytes of their scratch. Equal nodes share them, so a model's layers are lowered once."""
+        places = [
+            each and (each.layout.type, each.layout.ne, each.layout.nb, each.view_offs % 16)
+            for each in (node, *node.src)
+        ]
+        key = node.op, node.op_params, node.in_place, *places
+        if (lowered := self._lowered.get(key)) is None:
             if (kernel := self.kernels.kernel(node.op)) is None or self.kernels.objection(node):
                 raise UnsupportedOpError(self.supports_op(node).reason)
             if len(self._lowered) >= _REMEMBERED_NODES:
                 self._lowered.clear()
-            tasks = self._lowered[key] = kernel.lower(node) if node.layout.count else ()
-        return tasks
+            tasks = kernel.lower(node) if node.layout.count else ()
+            lowered = self._lowered[key] = tasks, scratch_used(tasks)
+        return lowered
 
     def launches(self, call: Call) -> Sequence[Task]:
         return [call.task] if call.task else self.tasks(call.node)
 
     def scratch_bytes(self, node: Tensor) -> int:
-        used = [each for task in self.tasks(node) for each in task.operands if each.slot == SCRATCH]
-        return max((each.offset + each.size * TYPES[each.type].size for each in used), default=0)
+        return self._lower(node)[1]
 
     def require_own_process(self) -> None:
         """A forked child has none of the driver's threads, and would wait for them for ever."""
@@ -267,5 +273,14 @@ class KernelBackend(Backend):
         yield from driver.discover()
 
     def connect(self, info: DeviceInfo) -> Device:
-        device: Device = import_module(self._driver).connect(self, info)
+        device: Device = import_module(self._driver).connect(self.within(info.capabilities), info)
         return device
+
+    def within(self, limits: Capabilities) -> KernelBackend:
+        """The backend as a device with these limits has it."""
+        if not self._table_for:
+            return self
+        fitted = copy.copy(self)
+        fitted.kernels = self._table_for(limits)
+        fitted._lowered = {}
+        return fitted

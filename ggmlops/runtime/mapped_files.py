@@ -50,7 +50,7 @@ class MappedFile:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
         start = ctypes.c_void_p(self.addresses.start)
         size = ctypes.c_size_t(len(self.addresses))
-        _libc.mmap(start, size, mmap.PROT_READ, flags, -1, ctypes.c_long(0))
+        ctypes.CDLL(None).mmap(start, size, mmap.PROT_READ, flags, -1, ctypes.c_long(0))
 
     def _present_state(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -58,7 +58,6 @@ class MappedFile:
 
 
 _files: weakref.WeakKeyDictionary[mmap.mmap, MappedFile] = weakref.WeakKeyDictionary()
-_libc = ctypes.CDLL(None)
 
 
 def _lenders(array: Array) -> list[Any]:
@@ -116,6 +115,7 @@ def _catch_lost_pages() -> _SignalAction:
     other memory goes to the handler that was there before.
     """
     before = _SignalAction()
+    sigaction = ctypes.CDLL(None).sigaction
 
     def handle(number: int, info: Any, _context: Any) -> None:
         is_sent = info.contents.code <= 0
@@ -123,10 +123,10 @@ def _catch_lost_pages() -> _SignalAction:
             if info.contents.address in file.addresses:
                 file.blank()
                 return
-        _libc.sigaction(number, ctypes.byref(before), None)
+        sigaction(number, ctypes.byref(before), None)
         if is_sent:  # a fault comes again by itself
             signal.raise_signal(number)
 
     action = _SignalAction(handler=_Handler(handle), flags=_SA_SIGINFO)
-    _libc.sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(before))
+    sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(before))
     return action  # the cache keeps the handler alive

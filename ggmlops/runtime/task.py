@@ -40,7 +40,11 @@ class Task(Protocol):
 Lowering = Callable[[Tensor], Sequence[Task]]
 
 
+def scratch_used(tasks: Sequence[Task]) -> int:
+    used = [each for task in tasks for each in task.operands if each.slot == SCRATCH]
+    return max((each.offset + each.size * TYPES[each.type].size for each in used), default=0)
+
+
 def scratch_end(tasks: Sequence[Task]) -> int:
     """The first aligned offset beyond all the scratch that the tasks use."""
-    used = [each for task in tasks for each in task.operands if each.slot == SCRATCH]
-    return aligned(max((each.offset + each.size * TYPES[each.type].size for each in used), default=0))
+    return aligned(scratch_used(tasks))

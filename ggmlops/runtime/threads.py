@@ -1,25 +1,16 @@
-"""Threads: how many a CPU device uses, and how they take turns."""
+"""Threads: how they start, and how they take turns."""
 
 import _thread
-import os
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Set
 from typing import NamedTuple, TypeVar
 
-from ..core.errors import DeviceError
+from ..core.host import at_fork
 
 _Result = TypeVar("_Result")
-
-
-def thread_count() -> int:
-    """Every CPU device uses the same number, so that their times compare."""
-    chosen = os.environ.get("GGMLOPS_THREADS")
-    if not chosen:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not chosen.isdecimal() or int(chosen) < 1:
-        raise DeviceError(f"GGMLOPS_THREADS must be a positive integer, got {chosen!r}")
-    return int(chosen)
+_STACK_BYTES = 2**24
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -41,6 +32,7 @@ class _Turn(NamedTuple):
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 _turns: list[_Turn] = []
 _queueing = Lock()
+_starting = Lock()
 _this_thread = threading.local()
 
 
@@ -64,10 +56,38 @@ def in_turn(work: Callable[[], _Result], used: Set[int], written: Set[int]) -> _
         return work()
 
 
+def start_thread(work: Callable[[], object], name: str) -> None:
+    """With a large stack, whatever the system or the user gives to other threads."""
+    with _starting:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=work, name=name, daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+
+
+def on_a_large_stack(work: Callable[[], _Result]) -> _Result:
+    """For a compiler, which recurses deeply. Only the main thread is known to have the room."""
+    if threading.current_thread() is threading.main_thread():
+        return work()
+    ends: queue.SimpleQueue[tuple[_Result] | BaseException] = queue.SimpleQueue()
+
+    def attempt() -> None:
+        try:
+            ends.put((work(),))
+        except BaseException as error:
+            ends.put(error)
+
+    start_thread(attempt, "ggmlops-compiler")
+    if isinstance(end := ends.get(), BaseException):
+        raise end
+    return end[0]
+
+
 def _open_locks() -> None:
     for lock in _locks:
         lock._at_fork_reinit()  # type: ignore[attr-defined]
     _turns.clear()
 
 
-os.register_at_fork(after_in_child=_open_locks)
+at_fork(after_in_child=_open_locks)

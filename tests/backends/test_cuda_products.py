@@ -152,10 +152,10 @@ def test_weights_that_the_same_run_has_just_written(gpu):
 @pytest.mark.slow
 def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
     need_module("cuda.bindings.nvrtc")
-    from ggmlops_cuda_torch import backend
+    from ggmlops_cuda_torch import backend, hardware
     from ggmlops_cuda_torch.kernels import mmq, mmvq, nvrtc, pack
 
-    target = nvrtc.Gpu(architecture, 100, 1024 * kibibytes)
+    target = hardware.Gpu(architecture, 100, 1024 * kibibytes)
 
     def tasks(type, columns):
         return backend.tasks(

@@ -20,6 +20,7 @@ def attention(task: Attention, tuning: Tuning) -> Program:
     size, queries, heads, batch = task.q.sizes
     value_size, keys = task.v.sizes[:2]
     blocking = _CPU_ATTENTION if not tuning.is_gpu else _GPU_NARROW if queries <= 16 else GPU_SQUARE
+    blocking = blocking.within(tuning)
     parts = 1 if value_size <= blocking.height else 2
     given = {name: getattr(task, name) for name in ("dst", "q", "k", "v", "mask", "sinks")}
     whole = 2 ** int(math.log2(heads))

@@ -13,7 +13,7 @@ from .program import Program, Tuning, text_of
 
 
 class Blocking(NamedTuple):
-    """See tiles.cl. A GPU's needs under 32 KiB of local memory, which every OpenCL device has."""
+    """See tiles.cl. A GPU's needs under 32 KiB of local memory."""
 
     width: int
     height: int
@@ -24,6 +24,9 @@ class Blocking(NamedTuple):
 
     def blocks(self, width: int, height: int) -> int:
         return math.ceil(width / self.width) * math.ceil(height / self.height)
+
+    def within(self, tuning: Tuning) -> "Blocking":
+        return self._replace(group=min(self.group, tuning.group))
 
 
 _GPU_LARGE = Blocking(128, 128, 16, lanes=8, rows=8, group=256)
@@ -83,7 +86,7 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if routes := task.routes:
         tensors["routes"] = routes.table.with_axes([(3, 1), (1, 3), (1, 0), (1, 0)])
         numbers |= {"first_matrix": routes.first, "matrices": routes.matrices, "matrix_step": routes.step}
-    blocking = GPU_SQUARE if tuning.is_gpu else _CPU_PRODUCT
+    blocking = GPU_SQUARE.within(tuning) if tuning.is_gpu else _CPU_PRODUCT
     if is_thin:
         outputs = m * n * matrices
         groups = math.ceil(outputs / max(blocking.group // _TEAM, 1))
@@ -95,7 +98,7 @@ def product(task: MatMul, tuning: Tuning) -> Program:
         )
     is_long = a.sizes[0] > _LONG_SUM
     if (
-        tuning.is_gpu
+        tuning.group == _GPU_LARGE.group
         and not is_long
         and min(m, n) > GPU_SQUARE.width
         and _GPU_LARGE.blocks(m, n) * matrices >= _ENOUGH_GROUPS

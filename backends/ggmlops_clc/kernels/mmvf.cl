@@ -1,12 +1,12 @@
 // MatMul where `b` has few rows and all rows are packed: a team of items reads each row of `a` in place.
 // A team makes one element of the result. Its items take eight terms each, in turns, and then add up their sums.
 
-#define TEAM (GROUP == 1 ? 1 : 32)
+#define TEAM (GROUP < 32 ? GROUP : 32)
 #if IS_ALIGNED  // NVIDIA's compiler splits a vload into its elements
 #define load8_f32(p) (float8)(((global float4 *)(p))[0], ((global float4 *)(p))[1])
 #define load8_f16(p) widened(*(global uint4 *)(p))
 #define load8_bf16(p) as_float8(convert_uint8(as_ushort8(*(global uint4 *)(p))) << 16)
-inline float8 widened(uint4 bits) { return vload_half8(0, (private half *)&bits); }
+static inline float8 widened(uint4 bits) { return vload_half8(0, (private half *)&bits); }
 #else
 #define load8_f32(p) vload8(0, p)
 #define load8_f16(p) vload_half8(0, p)

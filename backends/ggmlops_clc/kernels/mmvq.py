@@ -18,7 +18,7 @@ _GROUP = 64
 
 
 class Mmvq(Map):
-    """Its formula serves a CPU."""
+    """Its formula serves a CPU, and a GPU with small work groups."""
 
     def __init__(self, formula: Map, dst: Strided, a: Strided, b: Strided) -> None:
         super().__init__(formula.sizes, *formula.stores)
@@ -28,7 +28,7 @@ class Mmvq(Map):
 
 
 def program(task: Mmvq, tuning: Tuning) -> Program:
-    if not tuning.is_gpu:
+    if not tuning.is_gpu or tuning.group < _GROUP:
         return map.program(task, tuning)
     a = task.a
     m, n, *_ = task.dst.sizes

@@ -9,13 +9,13 @@ typedef short i16;
 typedef int i32;
 typedef long i64;
 
-inline ushort round_to_bf16(float x) {
+static inline ushort round_to_bf16(float x) {
     uint bits = as_uint(x);
     return x == x ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : 0x7FC0;
 }
 
 // OpenCL's division may miss by 2.5 ulp. Remainders by fma are exact, and show which float is the nearest.
-inline float quotient(float a, float b) {
+static inline float quotient(float a, float b) {
     float near = a / b;
     if (!isnormal(near)) return near;
     near += fma(-near, b, a) / b;

@@ -1,13 +1,14 @@
 """A launch of OpenCL C, as either backend takes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
+from ggmlops.core.errors import DeviceError
 from ggmlops.runtime.task import Operand
 
 ENTRY = "run"  # the kernel's name in every program
@@ -27,10 +28,18 @@ GPU = Tuning(lanes=32, group=256, is_gpu=True, tile=256)
 # Intel's runtime makes vectors of work items, which serves formulas with a loop inside each element.
 CPU_ACROSS_ITEMS = Tuning(lanes=16, group=16, is_gpu=False)
 CPU_ALONG_LOOPS = Tuning(lanes=1, group=1, is_gpu=False)
+_GPU_GROUPS = 256, 64, 16  # squares
 
 
-def tuning_for(is_cpu: bool, platform: str) -> Tuning:
-    return GPU if not is_cpu else CPU_ACROSS_ITEMS if "Intel" in platform else CPU_ALONG_LOOPS
+def tuning_for(is_cpu: bool, platform: str, largest_group: int) -> Tuning:
+    if is_cpu:
+        return CPU_ACROSS_ITEMS if "Intel" in platform else CPU_ALONG_LOOPS
+    if largest_group < _GPU_GROUPS[-1]:
+        raise DeviceError(
+            f"its work groups hold {largest_group} items, and the kernels need {_GPU_GROUPS[-1]}"
+        )
+    group = next(each for each in _GPU_GROUPS if each <= largest_group)
+    return replace(GPU, lanes=min(GPU.lanes, group), group=group)
 
 
 @dataclass(frozen=True)

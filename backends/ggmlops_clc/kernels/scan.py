@@ -42,6 +42,7 @@ class _Printer(ScanPrinter, map.MapPrinter):
 
 def program(task: Scan, tuning: Tuning) -> Program:
     if tuning.is_gpu:
-        lanes = min(max(_rounded_up(task.sizes[0]) // _LANE_COLUMNS, 1), _GPU_GROUP)
-        return map.program(task, replace(tuning, lanes=lanes, group=_GPU_GROUP), _Printer)
+        group = min(tuning.group, _GPU_GROUP)
+        lanes = min(max(_rounded_up(task.sizes[0]) // _LANE_COLUMNS, 1), group)
+        return map.program(task, replace(tuning, lanes=lanes, group=group), _Printer)
     return map.program(task, replace(tuning, lanes=1), _Printer)

@@ -1,8 +1,8 @@
 // What the product and attention share. A group holds a block of WIDTH x HEIGHT sums, cut into tiles of
 // ROWS vectors, and stages DEPTH terms of each operand at a time.
 //
-// On a GPU each of 16 x 16 work items has one tile. On a CPU a group is one item, which has all the tiles
-// and stages in its own memory: no barrier is left for the runtime to emulate.
+// On a GPU each of 16 x 16 work items has one tile, or each of fewer has several. On a CPU a group is one
+// item, which has all the tiles and stages in its own memory: no barrier is left for the runtime to emulate.
 
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
@@ -27,7 +27,7 @@ typedef union { lanes all; float each[LANES]; } opened;
 #define SHARED local
 #define MEET() barrier(CLK_LOCAL_MEM_FENCE)
 #define ITEM ((int)get_local_id(0))
-#define SIDE 16
+#define SIDE (GROUP == 256 ? 16 : GROUP == 64 ? 8 : 4)
 #define REACH(count, limit) (limit)  // a constant, so that loops unroll
 #endif
 

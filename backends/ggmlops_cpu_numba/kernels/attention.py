@@ -12,7 +12,6 @@ import numpy as np
 
 from ggmlops.codegen.attention import Attention
 from ggmlops.codegen.strided import Strided
-from ggmlops.runtime.backend import Call
 
 from ..compiler import Launch, has, inline, native
 from .matmul import piece_size, split, wanted_items
@@ -29,7 +28,7 @@ from .matrices import (
     stage,
     stager,
 )
-from .memory import Address, load, pointer, stack, store
+from .memory import Address, in_room, load, pointer, stack, store
 from .simd import LANES, fma, from_bits, lane_sum, ramp, splat, where
 from .softmax import INFINITY, Scoring, decay, weigh
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
@@ -125,13 +124,14 @@ def _start(args: Any, head: int, peaks: Address, totals: Address, queries: int) 
 
 
 def _attend(is_tiled: bool) -> Callable[..., None]:
-    rows_at_once, room = (ROWS, _PANELS) if is_tiled else (1, 1)
+    rows_at_once, panel = (ROWS, _PANELS) if is_tiled else (1, 1)
 
-    def attend(args: Any, begin: int, end: int) -> None:
-        key_panels, value_panels = stack("f32", room), stack("f32", room)
-        strip, scores, biases = stack("f32", _STAGED), stack("f32", _STAGED), stack("f32", _LONGEST)
-        peaks, totals = stack("f32", _TALLEST), stack("f32", _TALLEST)
-        keeps, gains, live = stack("f32", LANES), stack("f32", LANES), stack("f32", _LONGEST)
+    def attend(args: Any, begin: int, end: int, room: int) -> None:
+        key_panels, value_panels = in_room(room, "f32", panel), in_room(room, "f32", panel)
+        strip, scores = in_room(room, "f32", _STAGED), in_room(room, "f32", _STAGED)
+        peaks, totals = in_room(room, "f32", _TALLEST), in_room(room, "f32", _TALLEST)
+        biases, live = stack("f32", _LONGEST), stack("f32", _LONGEST)
+        keeps, gains = stack("f32", LANES), stack("f32", LANES)
         clear(strip, rows_at_once * _PITCH)
         size, value_size, band, helper = args[_SIZE], args[_VALUE_SIZE], args[_BAND], args[_HELPER]
         block = max(args[_BLOCK], 1)  # `range` must not be able to raise
@@ -210,7 +210,7 @@ def _bits(number: float) -> int:
     return int(np.float32(number).view(np.int32))
 
 
-def launch(task: Attention, call: Call) -> Launch:
+def launch(task: Attention) -> Launch:
     dst, q, k, v, mask = task.dst, task.q, task.k, task.v, task.mask
     size, queries, heads, batch = q.sizes
     value_size, keys = v.sizes[:2]
@@ -231,11 +231,11 @@ def launch(task: Attention, call: Call) -> Launch:
     levels = min(math.ceil(wanted_items() / (heads * batch)), queries // _LEAST_HEIGHT)
     band = piece_size(queries, max(levels, math.ceil(queries / _TALLEST)), ROWS)
 
-    args = record(dst, call, 0, dst)
+    args = record(dst, 0, dst)
     for tensor, reader in zip((q, k, v), readers, strict=True):
-        args += record(tensor, call, reader, dst)
+        args += record(tensor, reader, dst)
     for each in (mask, task.sinks):
-        args += record(each, call, row_stager(each), each) if each else _ABSENT
+        args += record(each, row_stager(each), each) if each else _ABSENT
     args += [size, value_size, queries, keys, heads, band, block, helper]
     args += mask.sizes[2:] if mask else (1, 1)
     whole = 2 ** int(math.log2(heads))

@@ -9,7 +9,7 @@ from ggmlops.quants.formats import IQ4_LEVELS
 from . import codebooks
 from .simd import BIT, F32, I16, I32
 from .units import GROUP, Unit, by_word, half_at, packed, quarters, times
-from .vectors import I8, SATURATES, Bytes, Vec, looked_up
+from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, looked_up
 
 _NIBBLES, _PAIRS = 0x0F0F0F0F, 0x03030303
 _TWICE = [*range(8)] * 2
@@ -189,4 +189,4 @@ FORMATS = {
 
 def has_signed_dots(type: str) -> bool:
     """Whether the type's codes are too large for this CPU's `byte_dots`."""
-    return FORMATS[type].zero == 128 and SATURATES
+    return FORMATS[type].zero == 128 and (SATURATES or IS_SIGNED)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from ggmlops.codegen.matmul import PRODUCT
 from ggmlops.codegen.printer import OPERATORS, Printer
 from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
-from ggmlops.runtime.backend import Call
 
-from ..compiler import Launch, address_of, inline, native
+from ..compiler import Launch, inline, native
 from . import maths, memory, simd
 from .memory import Address, transpose
 from .simd import LANES
@@ -86,7 +84,7 @@ class MapPrinter(Printer):
 
         self._streamed = _streamed(task)
         for load, tile in self._staged.items():
-            self.line(f"{tile} = stack({load.detail.operand.type!r}, {_STAGED_ROWS * _PITCH})")
+            self.line(f"{tile} = in_room(room, {load.detail.operand.type!r}, {_STAGED_ROWS * _PITCH})")
         with self.block("for item in range(begin, end):"):
             self.line("rest = item")
             self._take("first", "last", span, pieces, width)
@@ -106,7 +104,7 @@ class MapPrinter(Printer):
         operands = self.task.operands
         pointers = [f"    p{k} = pointer(args[{k}], {each.type!r})" for k, each in enumerate(operands)]
         numbers = [f"    a{k} = args[{len(operands) + k}]" for k in range(len(self.numbers))]
-        return "\n".join(["def kernel(args, begin, end):", *pointers, *numbers, *self.lines])
+        return "\n".join(["def kernel(args, begin, end, room):", *pointers, *numbers, *self.lines])
 
     def _digit(self, name: str, count: int) -> None:
         base = self.number(count)
@@ -257,28 +255,14 @@ def function_of(source: str) -> Callable[..., None]:
     return kernel
 
 
-class _Program(NamedTuple):
-    function: int
-    numbers: list[int]
-    items: int
-
-
-@lru_cache(maxsize=4096)
-def _program(task: Map) -> _Program:
-    printer = MapPrinter(task)
-    return _Program(native(function_of, printer.source()), printer.numbers, printer.items)
-
-
-@lru_cache(maxsize=4096)
 def epilogue_function(task: Map, is_transposed: bool) -> tuple[int, list[int]]:
     """The function that stores a product's sums, and the numbers that follow its operands."""
     printer = _EpiloguePrinter(task, is_transposed)
     return native(function_of, printer.source()), printer.numbers
 
 
-def launch(task: Map, call: Call) -> Launch:
-    function, numbers, items = _program(task)
-    pointers = [address_of(operand.region(call)) for operand in task.operands]
-    return Launch(
-        function, pointers + numbers, items, task.rows * max(task.sizes[0], LANES) * task.weight // 4
-    )
+def launch(task: Map) -> Launch:
+    printer = MapPrinter(task)
+    function = native(function_of, printer.source())
+    work = task.rows * max(task.sizes[0], LANES) * task.weight // 4
+    return Launch(function, [*task.operands, *printer.numbers], printer.items, work)

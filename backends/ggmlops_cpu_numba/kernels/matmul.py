@@ -1,6 +1,6 @@
 """MatMul. A block of `a` is packed, as f32 or bytes, for the second cache, and strips of `b` pass by it.
 
-Sums gather on the stack. Each finished strip goes to the task's formulas, which store it.
+Sums gather in the launch's room. Each finished strip goes to the task's formulas, which store it.
 """
 
 import math
@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ggmlops.codegen.matmul import MatMul
+from ggmlops.core.host import thread_count
 from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
-from ggmlops.runtime.backend import Call
-from ggmlops.runtime.threads import thread_count
 
-from ..compiler import Launch, address_of, has, inline, native
+from ..compiler import Argument, Launch, has, inline, native
 from ..threadpool import call_native
 from . import map, mmq, mmvq
 from .matrices import (
@@ -31,7 +30,7 @@ from .matrices import (
     stage,
     stager,
 )
-from .memory import Address, load, pointer, stack
+from .memory import Address, in_room, load, pointer
 from .simd import LANES
 from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 
@@ -39,7 +38,7 @@ from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
 _IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
 _IN_BYTES = mmq.WIDEST, mmq.DEPTH
 _LEAST_HEIGHT = 32 * ROWS  # of a band of `b`, which must repay the packing
-_TALLEST = 720  # and fit the stack
+_TALLEST = 720  # and fit the room
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
 _FEW_WIDTH = MOST_ROWS
 _FEW_ELEMENTS = 2**16
@@ -86,7 +85,7 @@ def _run_epilogue(
     args: Any, sums: Address, pitch: int, box: tuple[int, int, int, int], batch: tuple[int, int]
 ) -> None:
     job = (address(sums), pitch, box[0], box[1], box[2], box[3], batch[0], batch[1])
-    call_native(args[_EPILOGUE], address(args) + 8 * (_EPILOGUE + 1), spill(job), 0)
+    call_native(args[_EPILOGUE], address(args) + 8 * (_EPILOGUE + 1), spill(job), 0, 0)
 
 
 def _by_tiles(block: int) -> Callable[..., None]:
@@ -94,10 +93,12 @@ def _by_tiles(block: int) -> Callable[..., None]:
     widest, deepest = _IN_BYTES if block > 1 else _IN_FLOATS
     strip_pitch = deepest + LANES
     multiple = max(block, LANES)
-    panel_room, strip_room, sums_room = widest * deepest, LANES * strip_pitch, _TALLEST * widest
+    panels_size, strip_size, band_size = widest * deepest, LANES * strip_pitch, _TALLEST * widest
 
-    def by_tiles(args: Any, begin: int, end: int) -> None:
-        panels, strip, band = stack("f32", panel_room), stack("f32", strip_room), stack("f32", sums_room)
+    def by_tiles(args: Any, begin: int, end: int, room: int) -> None:
+        panels = in_room(room, "f32", panels_size)
+        strip = in_room(room, "f32", strip_size)
+        band = in_room(room, "f32", band_size)
         clear(strip, ROWS * strip_pitch)
         blocks = (args[_K] + deepest - 1) // deepest
         stride = max(
@@ -136,8 +137,8 @@ def _by_tiles(block: int) -> Callable[..., None]:
 
 
 def _by_rows(is_transposed: bool, block: int) -> Callable[..., None]:
-    def by_rows(args: Any, begin: int, end: int) -> None:
-        sums = stack("f32", _FEW_SUMS)
+    def by_rows(args: Any, begin: int, end: int, room: int) -> None:
+        sums = in_room(room, "f32", _FEW_SUMS)
         for item in range(begin, end):
             a, b, left, right, _, height, batch = _block(args, item)
             for row in range(height):
@@ -165,15 +166,15 @@ def wanted_items() -> int:
     return 1 if threads == 1 else threads * _ITEMS_PER_THREAD
 
 
-def _routing(task: MatMul, call: Call) -> list[int]:
+def _routing(task: MatMul) -> list[Argument]:
     if (routes := task.routes) is None:
         return [0, 1, 0, 0, 0]
-    table = address_of(routes.table.operand.region(call))
+    table = routes.table.operand
     step = routes.step * TYPES[task.a.operand.type].size
     return [table, math.prod(task.dst.sizes[2:]), routes.first, routes.matrices, step]
 
 
-def launch(task: MatMul, call: Call) -> Launch:
+def launch(task: MatMul) -> Launch:
     m, n, *batch = task.dst.sizes
     k = task.a.sizes[0]
     block = task.a.block
@@ -204,7 +205,7 @@ def launch(task: MatMul, call: Call) -> Launch:
         span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
     epilogue, numbers = map.epilogue_function(task.epilogue_or_store, is_transposed)
-    args = [*record(a, call, readers[0], task.dst), *record(b, call, readers[1], task.dst)]
-    args += [k, m, n, batch[0], span, band, inner, *_routing(task, call), epilogue]
-    args += [address_of(operand.region(call)) for operand in task.epilogue_or_store.operands] + numbers
+    args = [*record(a, readers[0], task.dst), *record(b, readers[1], task.dst)]
+    args += [k, m, n, batch[0], span, band, inner, *_routing(task), epilogue]
+    args += [*task.epilogue_or_store.operands, *numbers]
     return Launch(function, args, math.ceil(m / span) * math.ceil(n / band) * matrices, work * matrices)

@@ -12,9 +12,8 @@ from numba.core import cgutils
 
 from ggmlops.codegen.strided import Strided
 from ggmlops.core.types import TYPES
-from ggmlops.runtime.backend import Call
 
-from ..compiler import address_of, inline, native
+from ..compiler import Argument, inline, native
 from ..threadpool import call_native
 from .memory import Address, load, pointer, prefetch, stack, store, transpose
 from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
@@ -33,11 +32,11 @@ class Matrix(NamedTuple):
     pitch: int  # bytes from row to row
 
 
-def record(tensor: Strided, call: Call, reader: int, shared_by: Strided) -> list[int]:
+def record(tensor: Strided, reader: int, shared_by: Strided) -> list[Argument]:
     """Arguments for `matrix_at`. Neighbouring matrices of `shared_by` get the same one."""
     size = TYPES[tensor.operand.type].size
     groups = [shared_by.sizes[axis] // tensor.sizes[axis] for axis in (2, 3)]
-    return [reader, address_of(tensor.operand.region(call)), *(size * n for n in tensor.strides), *groups]
+    return [reader, tensor.operand, *(size * n for n in tensor.strides), *groups]
 
 
 @inline
@@ -73,7 +72,7 @@ def spill(_: Any, words: Any) -> Any:
 
 @inline
 def invoke(function: int, words: tuple[Any, ...]) -> None:
-    call_native(function, spill(words), 0, 0)
+    call_native(function, spill(words), 0, 0, 0)
 
 
 def _layout(tensor: Strided) -> str:
@@ -108,7 +107,7 @@ def _stage_rows(type: str, layout: str) -> Callable[..., None]:
     size = TYPES[type].size
     places = _ramp if layout == "packed" else _ramp_by
 
-    def stage_rows(args: Any, _begin: int, _end: int) -> None:
+    def stage_rows(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, src = pointer(args[0], "f32"), pointer(args[2], type)
         out_pitch = args[1]
         step = args[3] // size
@@ -128,7 +127,7 @@ def _stage_rows(type: str, layout: str) -> Callable[..., None]:
 def _stage_columns(type: str) -> Callable[..., None]:
     size = TYPES[type].size
 
-    def stage_columns(args: Any, _begin: int, _end: int) -> None:
+    def stage_columns(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, src = pointer(args[0], "f32"), pointer(args[2], type)
         out_pitch = args[1]
         step = args[3] // size
@@ -191,7 +190,7 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
             fma(load(lines[3], at, wanted), x, sums[3]),
         )
 
-    def add_dots(args: Any, _begin: int, _end: int) -> None:
+    def add_dots(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
         step = args[3] // size
         pitch = args[4] // size
@@ -227,7 +226,7 @@ def _add_columns(type: str, skips_zeros: bool) -> Callable[..., None]:
     size = TYPES[type].size
     band = 32  # columns that are read side by side
 
-    def add_columns(args: Any, _begin: int, _end: int) -> None:
+    def add_columns(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
         step = args[3] // size
         columns = args[5]

@@ -16,9 +16,10 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
+from ggmlops.core.integers import round_up
 from ggmlops.core.types import FLOATS, TYPES
 
-from ..compiler import has
+from ..compiler import ROOM_BYTES, has
 from .halves import narrow, widen
 from .simd import (
     BIT,
@@ -75,7 +76,7 @@ def pointer(_: Any, address: Any, type: Any) -> Any:
 
 @builtin
 def stack(_: Any, type: Any, count: Any) -> Any:
-    """Room on this thread's stack for a constant number of elements."""
+    """Room on this thread's stack for a constant number of elements. A launch may take 64 KiB in all."""
     result = Pointer(type.literal_value)
 
     def codegen(context: Any, builder: Any, *_: Any) -> Any:
@@ -85,6 +86,20 @@ def stack(_: Any, type: Any, count: Any) -> Any:
         return room
 
     return result(type, count), codegen
+
+
+@builtin
+def in_room(_: Any, room: Any, type: Any, count: Any) -> Any:
+    """As `stack`, for a large array: a part of the launch's room that nothing else in the kernel has."""
+    result = Pointer(type.literal_value)
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        start = getattr(builder.function, "room_taken", 0)
+        builder.function.room_taken = start + round_up(count.literal_value * result.size, 64)
+        assert builder.function.room_taken <= ROOM_BYTES
+        return builder.inttoptr(builder.add(values[0], I64(start)), result.element.as_pointer())
+
+    return result(types.int64, type, count), codegen
 
 
 def _all(builder: Any, mask: Any) -> Any:

@@ -2,16 +2,18 @@
 
 Sixteen rows of the matrix make a tile, with four signed codes of each row in every vector. After the codes
 come three vectors for each group: what its sum starts from, its scales and its offsets. The columns are
-unsigned, around 128, which that start makes up for, unless the type `has_signed_dots`.
+unsigned, around 128, which that start makes up for, unless `_zero` says that they are signed. For Arm's
+SMMLA, each two vectors of codes are interleaved, so that eight codes of a row lie together.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
 from ..compiler import has, inline
+from . import neon
 from .blocks import FORMATS, has_signed_dots
 from .memory import load, pointer, stack, store, transpose
 from .mmvq import step_sizes
@@ -19,7 +21,7 @@ from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coar
 from .simd import F32, I32, I64, LANES, builtin, ramp, wide
 from .tiles import ROWS
 from .units import GROUP, UNIT
-from .vectors import I8, SATURATES, Bytes, Vec, byte_dots, several_byte_dots, signed_dots
+from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, byte_dots, several_byte_dots, signed_dots
 
 DEPTH = 768  # whole blocks of every type
 WIDEST = 576 if has("avx512f") else 192
@@ -30,7 +32,12 @@ _VECTOR = 64
 _STAGED = 4 * LANES * LANES  # words in a step of sixteen rows
 _STRIP_BYTES, _STRIP_NUMBERS = ROWS * DEPTH, 2 * ROWS * _GROUPS
 # Each sum needs a register for its integers and one for its floats.
-_TILES, _COLUMNS = (2, ROWS) if has("avx512f") else (1, min(ROWS, 3))
+_TILES, _COLUMNS = (2, ROWS) if has("avx512f") else (1, 2 if has("i8mm") else min(ROWS, 3))
+
+
+def _zero(type: str) -> int:
+    """Of the columns' bytes."""
+    return 0 if IS_SIGNED or has_signed_dots(type) else _ZERO
 
 
 @builtin
@@ -63,14 +70,24 @@ def _set_start(_: Any, type: Any, codes: Any, extras: Any) -> Any:
     return types.void(type, codes, extras), codegen
 
 
+@builtin
+def _interleave(_: Any, codes: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        place = Bytes(builder, args[0])
+        place.store(place.load(I32, 2 * LANES)[[row + late for row in range(LANES) for late in (0, LANES)]])
+
+    return types.void(codes), codegen
+
+
 def packer(type: str) -> Callable[..., None]:
     """The reader that `tiles.pack` calls. The last row fills a tile, and the last block a step."""
     elements, nbytes = step_sizes(type)
     group = FORMATS[type].group
     gauge = noise_gauge(type, samples=64)
-    needs_start = not has_signed_dots(type)
+    needs_start = _zero(type) != 0
+    interleaves = has("i8mm")
 
-    def pack(args: Any, _begin: int, _end: int) -> None:
+    def pack(args: Any, _begin: int, _end: int, _room: int) -> None:
         src = pointer(args[2], "i8")
         pitch = args[3]
         block_bytes = args[4]
@@ -95,6 +112,8 @@ def packer(type: str) -> Callable[..., None]:
                 for unit in range(elements // UNIT):
                     place = codes + (k + unit * UNIT) // 4 * LANES
                     transpose(place, LANES, staged + unit * LANES * LANES, LANES, LANES, LANES)
+                    for word in range(0, LANES if interleaves else 0, 2):
+                        _interleave(place + word * LANES)
             for number in range(depth // group if needs_start else 0):
                 _set_start(type, codes + number * group // 4 * LANES, extras + number * 3 * LANES)
         store(pointer(args[0], "f32"), _noise_at(depth), gauge(src, pitch, depth, rows), True)
@@ -114,13 +133,57 @@ def _noise_at(depth: int) -> int:
     return LANES * depth - 1
 
 
-def _sum_of_codes(codes: Bytes, count: int) -> Vec:
+def _sum_of_codes(codes: Bytes, count: int, zero: int) -> Vec:
     """In every lane."""
     words = [codes.load(I32, 1, at)[[0] * LANES] for at in range(0, count, 4)]
     ones = words[0].filled(0x01010101)
-    return several_byte_dots(ones.filled(-_ZERO * count), [(word, ones) for word in words], 1).cast(
+    return several_byte_dots(ones.filled(-zero * count), [(word, ones) for word in words], 1).cast(
         "sitofp", F32
     )
+
+
+def _dots_in_pairs(codes: Bytes, x: Bytes, group: int, columns: int) -> list[Vec]:
+    """One group's dot products for each of one or two columns. SMMLA takes two rows by two columns."""
+    sums = []
+    for rows in range(LANES // 2):
+        total = Vec(x.builder, neon.WORDS(0))
+        for k in range(0, group, 8):
+            both = x.load(I32, 2, k).joined(x.load(I32, 2, (columns - 1) * DEPTH + k))
+            weights = codes.load(I32, 4, k * LANES + 16 * rows)
+            total = total.made(neon.byte_matrices(x.builder, total.value, both.value, weights.value))
+        sums.append(total)
+    while len(sums) > 1:
+        sums = [early.joined(late) for early, late in zip(sums[::2], sums[1::2], strict=True)]
+    return [
+        sums[0][[row // 2 * 4 + 2 * column + row % 2 for row in range(LANES)]] for column in range(columns)
+    ]
+
+
+def _dots(
+    type: str, codes: Sequence[Bytes], extras: Sequence[Bytes], x: Bytes, pairs: Sequence[tuple[int, int]]
+) -> dict[tuple[int, int], Vec]:
+    """One group's dot products for each tile and column."""
+    format = FORMATS[type]
+    if has("i8mm"):
+        return dict(zip(pairs, _dots_in_pairs(codes[0], x, format.group, len(pairs)), strict=True))
+    dots = {(tile, column): extras[tile].load(I32, LANES) for tile, column in pairs}
+    if not _zero(type):
+        dots = {pair: start.filled(0) for pair, start in dots.items()}
+    together = format.group // 4 if SATURATES and _zero(type) else 1  # words
+    for early in range(0, format.group // 4, together):
+        for tile, column in pairs:
+            operands = [
+                (
+                    x.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES],
+                    codes[tile].load(I32, LANES, word * _VECTOR),
+                )
+                for word in range(early, early + together)
+            ]
+            if _zero(type):
+                dots[tile, column] = several_byte_dots(dots[tile, column], operands, format.largest)
+            else:
+                dots[tile, column] = signed_dots(dots[tile, column], *operands[0][::-1])
+    return dots
 
 
 def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) -> None:
@@ -141,23 +204,7 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
         floats = Bytes(builder, numbers) + builder.shl(
             builder.udiv(loop.index, I64(GROUP // format.group)), I64(2)
         )
-        dots = {(tile, column): extras[tile].load(I32, LANES) for tile, column in pairs}
-        if has_signed_dots(type):
-            dots = {pair: start.filled(0) for pair, start in dots.items()}
-        together = format.group // 4 if SATURATES and not has_signed_dots(type) else 1  # words
-        for early in range(0, format.group // 4, together):
-            for tile, column in pairs:
-                operands = [
-                    (
-                        words.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES],
-                        codes[tile].load(I32, LANES, word * _VECTOR),
-                    )
-                    for word in range(early, early + together)
-                ]
-                if has_signed_dots(type):
-                    dots[tile, column] = signed_dots(dots[tile, column], *operands[0][::-1])
-                else:
-                    dots[tile, column] = several_byte_dots(dots[tile, column], operands, format.largest)
+        dots = _dots(type, codes, extras, words, pairs)
         for tile, column in pairs:
             scale, weight = (
                 floats.load(F32, 1, 4 * _GROUPS * (2 * column + part))[[0] * LANES] for part in range(2)
@@ -170,7 +217,7 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
             )
             if format.has_offsets:
                 if format.group < GROUP:  # the column's own sums are of whole groups
-                    weight = _sum_of_codes(words + column * DEPTH, format.group) * scale
+                    weight = _sum_of_codes(words + column * DEPTH, format.group, _zero(type)) * scale
                 total = extras[tile].load(F32, LANES, 2 * _VECTOR).fma(weight, total)
             builder.store(total.value, sums[tile, column])
     places = {
@@ -230,10 +277,10 @@ def _refiner(type: str, zero: int) -> Callable[..., None]:
 def multiplier(type: str) -> Callable[..., None]:
     """What `tiles.multiply` calls. It rounds the strip to bytes first, and uses it up."""
     group, has_offsets = FORMATS[type].group, FORMATS[type].has_offsets
-    zero = 0 if has_signed_dots(type) else _ZERO
+    zero = _zero(type)
     refine = _refiner(type, zero)
 
-    def multiply(args: Any, _begin: int, _end: int) -> None:
+    def multiply(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
         width = args[5]
         depth = args[6]

@@ -174,7 +174,7 @@ def applier(type: str) -> Callable[..., None]:
     gauge = noise_gauge(type, samples=8)
     is_coarse = coarse_test(0)
 
-    def apply(args: Any, _begin: int, _end: int) -> None:
+    def apply(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
         pitch, columns, rows = args[4], args[5], args[6]
         x, scales = stack("i8", _CODES), stack("f32", _NUMBERS)

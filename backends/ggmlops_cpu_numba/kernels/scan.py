@@ -1,22 +1,20 @@
 """The template for Scan tasks. The lanes are sixteen rows, so no sum has to cross them.
 
 A thread takes such a band of rows through all the steps. Its state is one vector for each column, on the
-stack or, if that is too wide, in scratch.
+room or, if that is too wide, in scratch.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, Expr
 from ggmlops.codegen.printer import Printer
 from ggmlops.codegen.scan import STEP, Scan, ScanPrinter
 from ggmlops.core.integers import ceil_div
-from ggmlops.runtime.backend import Call
 
-from ..compiler import Launch, address_of, native
-from ..lowering import STACKED_COLUMNS, BandedScan
+from ..compiler import Argument, Launch, native
+from ..lowering import KEPT_COLUMNS, BandedScan
 from .map import MapPrinter, function_of
 from .simd import LANES
 
@@ -25,7 +23,7 @@ _STEPS_AHEAD = 8
 
 
 class _Printer(ScanPrinter, MapPrinter):
-    """The first number is the address of the states, if they are too wide for the stack."""
+    """The first number is the address of the states, if they are too wide for the room."""
 
     def __init__(self, task: Scan) -> None:
         Printer.__init__(self, task)
@@ -43,8 +41,8 @@ class _Printer(ScanPrinter, MapPrinter):
         self.items = bands * math.prod(outer)
 
         self.line(f"tile = stack('f32', {LANES * LANES})")
-        if width <= STACKED_COLUMNS:
-            self.line(f"state = stack('f32', {STACKED_COLUMNS * LANES})")
+        if width <= KEPT_COLUMNS:
+            self.line(f"state = in_room(room, 'f32', {KEPT_COLUMNS * LANES})")
         else:
             self.line(
                 f"state = pointer({spill}, 'f32') + begin * {self.number(ceil_div(width, LANES) * LANES**2)}"
@@ -160,15 +158,9 @@ class _Printer(ScanPrinter, MapPrinter):
             self.line(f"prefetch({self.pointer(access.detail.operand)} + {self.emit(access.args[0])})")
 
 
-@lru_cache(maxsize=4096)
-def _program(task: Scan) -> tuple[int, list[int], int]:
-    printer = _Printer(task)
-    return native(function_of, printer.source()), printer.numbers, printer.items
-
-
-def launch(banded: BandedScan, call: Call) -> Launch:
+def launch(banded: BandedScan) -> Launch:
     task = banded.task
-    function, (_, *numbers), items = _program(task)
-    args = [address_of(operand.region(call)) for operand in task.operands]
-    args += [address_of(banded.spill.region(call)) if banded.spill else 0, *numbers]
-    return Launch(function, args, items, 4 * task.rows * task.sizes[0] * (task.steps + 1))
+    printer = _Printer(task)
+    function = native(function_of, printer.source())
+    args: list[Argument] = [*task.operands, banded.spill or 0, *printer.numbers[1:]]
+    return Launch(function, args, printer.items, 4 * task.rows * task.sizes[0] * (task.steps + 1))

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ggmlops.lowering.sort import MAGNITUDES
-from ggmlops.runtime.backend import Call
 
-from ..compiler import Launch, address_of, inline, native
+from ..compiler import Argument, Launch, inline, native
 from ..lowering import Sort
 from .memory import Address, load, pointer, stack, store
 from .simd import LANES, Lanes, lane_bits, ramp, where
@@ -80,7 +79,7 @@ def _read_strided(line: Address, index: Lanes, step: int, mask: Lanes) -> Lanes:
 def _kernel(word: str, is_packed: bool) -> Callable[..., None]:
     read = _read_packed if is_packed else _read_strided
 
-    def kernel(args: Any, begin: int, end: int) -> None:
+    def kernel(args: Any, begin: int, end: int, _room: int) -> None:
         dst, src, spare = pointer(args[0], "i32"), pointer(args[1], word), pointer(args[2], "i64")
         n, n1, n2, step, step1, step2, step3 = args[3], args[4], args[5], args[7], args[8], args[9], args[10]
         wanted, room, items, rows = args[11], args[12], args[13], args[14]
@@ -115,11 +114,11 @@ def _kernel(word: str, is_packed: bool) -> Callable[..., None]:
     return kernel
 
 
-def launch(task: Sort, call: Call) -> Launch:
+def launch(task: Sort) -> Launch:
     src = task.src
     room, _, items = task.spare.sizes
     rows = math.prod(task.src.sizes[1:])
-    args = [address_of(operand.region(call)) for operand in task.operands]
+    args: list[Argument] = [*task.operands]
     args += [*src.sizes, *src.strides, task.dst.sizes[0], room, items, rows]
     args += [-1 if task.descends else 1, *MAGNITUDES[src.operand.type]]
     function = native(_kernel, src.bits.operand.type, src.strides[0] == 1)

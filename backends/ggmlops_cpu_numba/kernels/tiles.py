@@ -90,7 +90,7 @@ def _tile(_: Any, width: Any, operands: Any) -> Any:
 
 
 def _multiply() -> Callable[..., None]:
-    def multiply(args: Any, _begin: int, _end: int) -> None:
+    def multiply(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, strip, panels = pointer(args[0], "f32"), pointer(args[2], "f32"), pointer(args[4], "f32")
         width = args[5]
         depth = args[6]
@@ -138,6 +138,6 @@ def multiply(
 
 @inline
 def clear(room: Address, count: int) -> None:
-    """A strip's spare rows are multiplied too, and what was on the stack could be subnormal and slow."""
+    """A strip's spare rows are multiplied too, and what was in its memory could be subnormal and slow."""
     for index in range(0, count, LANES):
         store(room, ramp(index), 0.0, True)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from ..compiler import has
+from . import neon
 from .halves import widen
 from .simd import BIT, F32, I16, I32, I64, float_intrinsic, llvm_call
 
 I8 = ir.IntType(8)
 _SHORTS = ir.VectorType(I16, 16)
 SATURATES = has("avx2") and not has("avx512vnni")  # see `byte_dots`
+IS_SIGNED = has("neon")  # likewise
 Operand = Any  # a Vec, a number for every lane, or a list with a number for each
 
 
@@ -115,6 +117,15 @@ class Bytes:
         self.builder.store(vector.value, place, align=1)
 
 
+def _by_quarters(instruction: Callable[..., Any], *operands: Vec) -> Vec:
+    """Sixteen words, from an instruction that takes four."""
+    a, b, c, d = (
+        operands[0].made(instruction(*(each.view(I32)[range(first, first + 4)].value for each in operands)))
+        for first in range(0, 16, 4)
+    )
+    return a.joined(b).joined(c.joined(d))
+
+
 def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
     """Each of 64 bytes, which is under 16, picks one of the levels. They come as sixteen words."""
     builder = nibbles.builder
@@ -131,6 +142,8 @@ def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
             for lanes in (range(32), range(32, 64))
         )
         return low.joined(high).view(I32)
+    if has("neon"):
+        return _by_quarters(partial(neon.looked_up, builder, levels), nibbles)
     choices = [picks.filled(level) for level in levels]
     for bit in range(4):
         is_set = (picks >> bit).cast("trunc", BIT)
@@ -156,10 +169,13 @@ def gathered(name: str, table: bytes, entries: Vec) -> Vec:
 def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     """`total` plus the dot product of the four bytes in each of sixteen words.
 
-    If the CPU `SATURATES`, two neighbouring products must add up within 16 bits.
+    If the CPU `SATURATES`, two neighbouring products must add up within 16 bits. If it `IS_SIGNED`, it takes
+    the first bytes for signed too.
     """
     builder = total.builder
     shape = total.value.type
+    if IS_SIGNED:
+        return _by_quarters(partial(neon.byte_dots, builder), total, unsigned, signed)
     if has("avx512vnni"):
         return total.made(
             llvm_call(
@@ -200,7 +216,9 @@ def _widened(total: Vec, halves: Sequence[Vec]) -> Vec:
 
 
 def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
-    """`byte_dots` of signed bytes, for a CPU that `SATURATES`. No `x` may be -128."""
+    """`byte_dots` of signed bytes, for a CPU that `SATURATES` or `IS_SIGNED`. No `x` may be -128."""
+    if IS_SIGNED:
+        return byte_dots(total, weights, x)
     builder = total.builder
     shape = ir.VectorType(I8, 32)
     halves = []

@@ -11,8 +11,8 @@ import triton.language as tl
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
+from ..attention_lowering import TiledAttention, padded
 from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
-from ..lowering import TiledAttention, padded
 from . import careful_attention, map, map_tiles
 from .access import converted, hidden, revealed, wait_for_turn
 from .scores import LIFT, LOG2_E, LOWEST, exp, mask_factor, narrowed_queries, numbers, scaled

@@ -11,8 +11,8 @@ import triton.language as tl
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
+from ..attention_lowering import Sources, TiledAttention, padded
 from ..compiler import KernelLaunch, index_type, jit, typed
-from ..lowering import Sources, TiledAttention, padded
 from . import map, map_tiles
 from .access import converted, hidden, revealed, wait_for_turn
 from .scores import LOWEST, exp, is_finite, mask_factor, scaled

@@ -15,6 +15,7 @@ from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, jit_source, typed
+from ..hardware import gpu_of
 from . import access
 from .map_tiles import Ored, Paired, Tile, Transposing, choose_tile, fill
 
@@ -347,7 +348,7 @@ def launch(
     task: Map, call: Call, tile: Tile | None = None, template: type[MapPrinter] = MapPrinter
 ) -> KernelLaunch:
     memory = [typed(operand, call) for operand in task.operands]
-    tile = tile or choose_tile(task, memory[0].is_cuda)
+    tile = tile or choose_tile(task, gpu_of(memory[0].device) is not None)
     kernel, numbers, programs = _program(task, tile, template)
     options = {"num_warps": tile.warps}
     return KernelLaunch(kernel, (programs,), [*memory, *numbers], options, registers=tile.registers)

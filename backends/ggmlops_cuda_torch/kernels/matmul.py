@@ -17,6 +17,7 @@ from ggmlops.runtime.backend import Call
 from ggmlops.runtime.task import Operand
 
 from ..compiler import KernelLaunch, dot_options, index_type, jit, typed
+from ..hardware import Gpu, gpu_of
 from ..lowering import BlockProduct
 from . import map, map_tiles
 from .access import converted, hidden, prefetch_rows, revealed, wait_for_turn
@@ -43,7 +44,7 @@ def _precision(task: MatMul) -> str:
     return "tf32" if task.precision == "f16" and is_wide else task.precision
 
 
-def choose_tile(task: MatMul) -> Tile:
+def choose_tile(task: MatMul, gpu: Gpu | None) -> Tile:
     """The largest tile that the matrices fill and that still keeps the GPU busy."""
     m, n, *batch = task.dst.sizes
     is_narrow = _precision(task) in ("f16", "bf16")
@@ -55,7 +56,9 @@ def choose_tile(task: MatMul) -> Tile:
         return (
             Tile(4, 1, 1024, 4, 1, 8) if m * task.a.sizes[0] >= _MANY_WEIGHTS else Tile(2, 1, 1024, 4, 1, 32)
         )
-    if is_narrow and "f32" not in (task.a.operand.type, task.b.operand.type):
+    if gpu and not gpu.has_tensor_cores:  # each thread holds its terms as f32
+        tiles = [Tile(64, 64, 16, stages=2), Tile(32, 16, 32, stages=2)]
+    elif is_narrow and "f32" not in (task.a.operand.type, task.b.operand.type):
         if n <= 64 and m >= 1024 and task.a.sizes[0] >= 1024 and not task.routes:  # bound by memory
             return Tile(16, 16, 256, 2, 4) if n <= 16 else Tile(32, 64, 128, 4, 4)
         # The widest tile leaves one program to a multiprocessor, which pays only on a long sum.
@@ -155,10 +158,10 @@ def _weights(task: MatMul, operand: Operand | None, call: Call) -> tuple[Any, An
 
 
 def launch(task: MatMul, call: Call) -> KernelLaunch:
-    tile = choose_tile(task)
     m, n, heads, images = task.dst.sizes
     k, _, a_heads, a_images = task.a.sizes
     b = typed(task.b.operand, call)
+    tile = choose_tile(task, gpu_of(b.device))
     decode, a = _weights(task, task.a.operand, call)
     _, second_a = _weights(task, task.second_a, call)
     numbers = (

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
+from ..hardware import Gpu
 from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
 from .map_tiles import power_of_two
-from .nvrtc import Gpu, Program, source_of, text_of
+from .nvrtc import Program, source_of, text_of
 
 
 class Tile(NamedTuple):

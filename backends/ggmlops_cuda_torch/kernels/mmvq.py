@@ -7,10 +7,11 @@ from typing import NamedTuple
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call
 
+from ..hardware import Gpu
 from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
 from .map_tiles import power_of_two
-from .nvrtc import Gpu, Program, source_of, text_of
+from .nvrtc import Program, source_of, text_of
 
 _WARPS = 16  # on a multiprocessor, which then has 128 registers for each thread
 _MOST_STAGES = 3

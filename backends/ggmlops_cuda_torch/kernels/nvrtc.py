@@ -1,17 +1,18 @@
 """Kernels in CUDA C. NVRTC comes with torch, so they need no toolkit and no host compiler."""
 
 import ctypes
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 
+from ggmlops.core.host import usable_cores
 from ggmlops.runtime.cache import cached, fingerprint
+
+from ..hardware import Gpu, gpu_of
 
 _OPTIONS = (b"--std=c++17", b"--fmad=false", b"--prec-div=false")  # formulas say `fma` and `quotient`
 _TYPES = """using u8 = unsigned char;
@@ -20,33 +21,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 """
-_compilers = ThreadPoolExecutor(os.cpu_count(), "nvrtc")  # a plan's kernels compile side by side
-
-
-class Gpu(NamedTuple):
-    architecture: int  # 90 is sm_90
-    multiprocessors: int
-    shared_bytes: int  # that one block may have
-
-    @property
-    def has_wgmma(self) -> bool:
-        return self.architecture == 90
-
-    @property
-    def has_clusters(self) -> bool:
-        return self.architecture >= 90
-
-
-@cache
-def gpu_of(device: torch.device) -> Gpu | None:
-    """None unless it is one of NVIDIA's, from Turing on."""
-    if device.type != "cuda" or torch.version.hip or not find_spec("cuda"):
-        return None
-    found: Any = torch.cuda.get_device_properties(device)
-    gpu = Gpu(
-        10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
-    )
-    return gpu if gpu.architecture >= 75 else None
+_compilers = ThreadPoolExecutor(usable_cores(), "nvrtc")  # a plan's kernels compile side by side
 
 
 class Program(NamedTuple):
@@ -137,7 +112,7 @@ class Launch:
         cluster.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x = program.cluster
         cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
-        attributes = [overlap] * (self._gpu.architecture >= 90) + [cluster] * (program.cluster > 1)
+        attributes = [overlap] * self._gpu.can_overlap + [cluster] * (program.cluster > 1)
 
         config = driver.CUlaunchConfig()
         config.gridDimX = program.blocks

@@ -5,6 +5,7 @@ import math
 
 from ggmlops.runtime.backend import Call, Replay
 
+from ..hardware import gpu_of
 from ..lowering import Pack
 from . import nvrtc
 from .map_tiles import power_of_two
@@ -29,7 +30,7 @@ def program(task: Pack) -> Program:
 
 def launch(task: Pack, call: Call) -> Replay:
     memory = [each.region(call).buffer for each in task.operands]
-    if not nvrtc.gpu_of(memory[0].device):
+    if not gpu_of(memory[0].device):
         return lambda: None  # the product in Triton reads the columns as they are
     columns = _Columns(*(address(each, call) for each in task.operands), task.b.moves[1:], *task.b.sizes[:3])
     return nvrtc.Launch(program(task), [columns], memory)

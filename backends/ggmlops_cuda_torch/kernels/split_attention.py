@@ -11,8 +11,8 @@ import triton.language as tl
 from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
+from ..attention_lowering import SplitAttention
 from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
-from ..lowering import SplitAttention
 from . import careful_attention
 from .access import converted, hidden, revealed, wait_for_turn
 from .careful_attention import attend_row

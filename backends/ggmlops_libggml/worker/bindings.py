@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
+FILE = {"darwin": "libggml.dylib", "win32": "ggml.dll"}.get(sys.platform, "libggml.so")
 _F32 = 0
 _OBJECT_HEADER = 32  # what ggml_tensor_overhead() counts beside the tensor
 
@@ -91,11 +91,10 @@ class Ggml:
     """The library's functions, without their prefix."""
 
     def __init__(self, folder: str) -> None:
-        self.dll = _load(folder)
+        self._libraries = _load(folder)
         for name, (result, *arguments) in _FUNCTIONS.items():
-            if not hasattr(self.dll, f"ggml_{name}"):
+            if (function := self.symbol(f"ggml_{name}")) is None:
                 raise Failure(f"its layout is unknown: it has no ggml_{name}; ggml 0.12 to 1.0 are known")
-            function = getattr(self.dll, f"ggml_{name}")
             function.restype = result
             function.argtypes = arguments
             setattr(self, name, function)
@@ -104,6 +103,10 @@ class Ggml:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
+
+    def symbol(self, name: str) -> Any:
+        """A function by its whole name, or None. Windows looks in no library but the one that is asked."""
+        return next((library[name] for library in self._libraries if hasattr(library, name)), None)
 
     def context(self, tensors: int, extra: int = 0) -> int:
         return int(self.init(_InitParams(tensors * self.tensor_overhead() + extra, None, True)))
@@ -126,16 +129,14 @@ class Ggml:
         the library's own memory, or that starts another table.
         """
         symbols = {"": "ggml_op_name", "UNARY": "ggml_unary_op_name", "GLU": "ggml_glu_op_name"}
-        functions = {group: getattr(self.dll, name, None) for group, name in symbols.items()}
+        functions = {group: self.symbol(name) for group, name in symbols.items()}
         tables: dict[str, list[str]] = {}
         for function in filter(None, functions.values()):
             function.restype = c_void_p
         starts = {function(0) for function in functions.values() if function}
-        dladdr = ctypes.CDLL(None).dladdr
-        info = (c_void_p * 4)()
         for group, function in functions.items():
             names = tables[group] = []
-            while function and (address := function(len(names))) and dladdr(c_void_p(address), info):
+            while function and (address := function(len(names))) and _is_in_a_library(address):
                 name = ctypes.string_at(address).decode("latin-1")
                 if (names and address in starts) or not (name.isidentifier() and name.isupper()):
                     break
@@ -143,16 +144,26 @@ class Ggml:
         return tables
 
 
-def _load(folder: str) -> ctypes.CDLL:
+def _is_in_a_library(address: int) -> bool:
+    answer = (c_void_p * 4)()
+    if sys.platform == "win32":
+        flags = 0x6  # GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS and _UNCHANGED_REFCOUNT
+        return bool(ctypes.windll.kernel32.GetModuleHandleExW(flags, c_void_p(address), answer))
+    return bool(ctypes.CDLL(None).dladdr(c_void_p(address), answer))
+
+
+def _load(folder: str) -> list[ctypes.CDLL]:
+    stem, suffix = os.path.splitext(FILE)
+    loaded = []
     # A build that was copied still points at the folder that it was built in, so its parts go in first.
-    parts = [name for name in os.listdir(folder) if name.startswith("libggml-") and name.endswith(SUFFIX)]
-    for name in sorted(parts, key=lambda name: not name.startswith("libggml-base")):
+    parts = [name for name in os.listdir(folder) if name.startswith(f"{stem}-") and name.endswith(suffix)]
+    for name in sorted(parts, key=lambda name: not name.startswith(f"{stem}-base")):
         try:
             if name.count("-") == 1:  # the others are variants of the CPU backend, which ggml chooses among
-                ctypes.CDLL(os.path.join(folder, name))
+                loaded.append(ctypes.CDLL(os.path.join(folder, name)))
         except OSError:
             continue  # if libggml needs it, the next line says so
     try:
-        return ctypes.CDLL(os.path.join(folder, f"libggml{SUFFIX}"))
+        return [ctypes.CDLL(os.path.join(folder, FILE)), *loaded]
     except OSError as error:
         raise Failure(str(error)) from None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import os
 import pickle
-import resource
-import signal
+import sys
 import time
 from ctypes import c_char, c_char_p, c_int, c_size_t, c_void_p
 
@@ -16,7 +16,8 @@ from .graphs import Buffer, Program, make_node
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any
+    from io import BufferedReader
+    from typing import Any, BinaryIO
 
     from .graphs import NodeSpec
 
@@ -39,14 +40,14 @@ class Server:
         """The version, the ops' names and the devices."""
         ggml = self.ggml
         version = "of unknown version"
-        if self.exports("ggml_version"):
-            ggml.dll.ggml_version.restype = c_char_p
-            version = ggml.dll.ggml_version().decode()
+        if function := ggml.symbol("ggml_version"):
+            function.restype = c_char_p
+            version = function().decode()
         devices = [self._about(ggml.backend_dev_get(index)) for index in range(ggml.backend_dev_count())]
         return version, ggml.names(), devices
 
     def exports(self, symbol: str) -> bool:
-        return hasattr(self.ggml.dll, symbol)
+        return self.ggml.symbol(symbol) is not None
 
     def type(self, number: int) -> tuple[bytes, int, int]:
         return self.ggml.type_name(number), self.ggml.type_size(number), self.ggml.blck_size(number)
@@ -150,20 +151,42 @@ def _spinning() -> bool:
     return False
 
 
-def serve(server: Server, channel: int) -> None:
+def _channel() -> tuple[BufferedReader, BinaryIO]:
+    if sys.platform == "win32":
+        import socket
+
+        shared = socket.fromshare(sys.stdin.buffer.read())
+        return shared.makefile("rb"), shared.makefile("wb")
+    return open(0, "rb", closefd=False), open(0, "wb")
+
+
+def _abort_quietly() -> None:
+    """An audit aborts hundreds of times, and wants neither core files nor dialogs."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetErrorMode(0x3)  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
+    else:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def serve(server: Server) -> None:
     """Answer requests until the other end closes."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an audit aborts hundreds of times
-    with open(channel, "rb", closefd=False) as requests, open(channel, "wb") as replies:
+    _abort_quietly()
+    requests, replies = _channel()
+    with requests, replies:
         while requests.peek(1):
             method, arguments, released, seconds = pickle.load(requests)
-            signal.alarm(2 * int(seconds) + 2)  # ends a hang even if nobody is left to do it
+            faulthandler.dump_traceback_later(
+                2 * seconds + 2, exit=True
+            )  # even if nobody is left to end a hang
             try:
                 for number in released:
                     server.release(number)
                 reply = True, getattr(server, method)(*arguments)
             except Failure as failure:
                 reply = False, str(failure)
-            signal.alarm(0)
+            faulthandler.cancel_dump_traceback_later()
             pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()
     os._exit(0)  # some backends' destructors abort while buffers are alive
