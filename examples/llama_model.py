@@ -79,9 +79,12 @@ class Llama:
             shapes |= {f"{name}.{part}": shape for part, shape in parts.items()}
         return shapes
 
-    def linear(self, name: str, x: Tensor) -> Tensor:
+    def product(self, name: str, x: Tensor) -> Tensor:
         y = gg.mul_mat(self[f"{name}.weight"], x)
-        y = y * self[f"{name}.scale"] if f"{name}.scale" in self.tensors else y
+        return y * self[f"{name}.scale"] if f"{name}.scale" in self.tensors else y
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        y = self.product(name, x)
         return y + self[f"{name}.bias"] if f"{name}.bias" in self.tensors else y
 
     def norm(self, name: str, x: Tensor) -> Tensor:
@@ -108,15 +111,16 @@ class Llama:
         self, block: str, x: Tensor, positions: Tensor, mask: Tensor, cache: Sequence[Tensor]
     ) -> Tensor:
         q, k, v = (self.linear(f"{block}.attn_{part}", x) for part in "qkv")
-        keys = gg.set_rows(cache[0], self.rotated(k, positions), positions)
-        values = gg.set_rows(cache[1], v, positions)
+        keys, values = self.rotated(k, positions), v
+        if cache:
+            keys, values = gg.set_rows(cache[0], keys, positions), gg.set_rows(cache[1], values, positions)
         by_head = [
             gg.permute(self.heads(each), 0, 2, 1, 3) for each in (self.rotated(q, positions), keys, values)
         ]
         mixed = gg.flash_attn_ext(by_head[0], by_head[1], by_head[2], mask, self.head_size**-0.5)
         return gg.reshape(mixed, q)
 
-    def logits(
+    def states(
         self,
         tokens: Tensor,
         positions: Tensor,
@@ -124,7 +128,7 @@ class Llama:
         wanted: Tensor | None,
         caches: Sequence[Sequence[Tensor]],
     ) -> Tensor:
-        """Of the token after each `wanted` one, or after all. The caches gain a row for each token."""
+        """After the last layer, of the `wanted` tokens or of all. Each cache gains a row for each token."""
         x = gg.get_rows(self["token_embd.weight"], tokens)
         for layer, cache in enumerate(caches):
             block = f"blk.{layer}"
@@ -135,6 +139,10 @@ class Llama:
             y = self.norm(f"{block}.ffn_norm", x)
             hidden = gg.swiglu_split(self.linear(f"{block}.ffn_gate", y), self.linear(f"{block}.ffn_up", y))
             x = gg.set_name(x + self.linear(f"{block}.ffn_down", hidden), block)
+        return x
+
+    def head(self, x: Tensor) -> Tensor:
+        """The logits of each next token."""
         output = "output" if "output.weight" in self.tensors else "token_embd"
         return gg.set_name(self.linear(output, self.norm("output_norm", x)), "logits")
 
@@ -171,7 +179,7 @@ class Conversation:
             tokens, positions = (gg.view_1d(numbers, size, 4 * start) for start in (0, size))
             wanted = None if self._every_position or size == 1 else gg.view_1d(numbers, 1, 8 * size)
             mask = gg.new_tensor("f16", [self._rows, size], "mask")
-            logits = self._model.logits(tokens, positions, mask, wanted, self._caches)
+            logits = self._model.head(self._model.states(tokens, positions, mask, wanted, self._caches))
             self._plans[size] = gg.plan(logits, **self._plan_options)
         return self._plans[size]
 

@@ -17,6 +17,7 @@ from .interop.gguf_files import load_gguf as load_gguf
 from .interop.gguf_writing import save_gguf as save_gguf
 from .interop.graph_files import load_graph as load_graph
 from .interop.graph_files import save_graph as save_graph
+from .interop.pytorch import from_torch as from_torch
 from .ops import *
 from .ops.leaves import dup_tensor as dup_tensor
 from .ops.leaves import new_tensor as new_tensor
@@ -34,6 +35,10 @@ from .runtime.backend import Verdict as Verdict
 from .runtime.discovery import devices as devices
 from .runtime.discovery import register_backend as register_backend
 from .runtime.discovery import supports_op as supports_op
+from .training.gradients import grad as grad
+from .training.optimisers import Optimiser as Optimiser
+from .training.optimisers import adamw as adamw
+from .training.optimisers import sgd as sgd
 
 if not _typing.TYPE_CHECKING:  # a type checker reads the imports above
     __all__ = sorted(

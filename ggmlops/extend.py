@@ -11,6 +11,7 @@ from .core.descriptors import Draft, Op, Result, require
 from .core.params import Param
 from .core.types import FLOATS, INTEGERS
 from .interop.own_ops import register_op
+from .interop.pytorch import register_torch_rule
 from .interop.records import to_record
 from .ops.common.samples import sources as sample_sources
 from .runtime.backend import Backend, Call, Capabilities, Copy, Coverage, Device, DeviceInfo, Region, Verdict
@@ -51,6 +52,7 @@ __all__ = [
     "real",
     "register_backend",
     "register_op",
+    "register_torch_rule",
     "require",
     "sample_sources",
     "sigmoid",

@@ -87,6 +87,7 @@ def section(op, builders):
         facts.append("A view of any type, which computes nothing")
     else:
         facts += [f"Types: {in_words(op.types)}", f"Tolerance: {op.tolerance or 'exact'}"]
+    facts.append(f"Gradient: {'yes' if op.gradient else 'no rule'}")
     parts = [f"## {op.name}", escaped(op.summary)]
     parts.append("\n".join(f"- {fact}" for fact in facts))
     if op.params:

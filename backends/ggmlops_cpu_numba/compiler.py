@@ -18,9 +18,9 @@ from numba import types
 
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.host import arm_features, at_fork
+from ggmlops.core.parallel import on_a_large_stack
 from ggmlops.runtime.cache import cached, fingerprint
 from ggmlops.runtime.task import Operand
-from ggmlops.runtime.threads import on_a_large_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -18,8 +18,8 @@ from numba.core import cgutils
 
 from ggmlops.core.arrays import host_memory
 from ggmlops.core.host import YIELD, at_fork
+from ggmlops.core.parallel import start_thread
 from ggmlops.runtime.backend import Replay
-from ggmlops.runtime.threads import start_thread
 
 from .compiler import ROOM_BYTES, Launch, has, inline, native
 from .kernels.simd import I32, I64, builtin, llvm_call

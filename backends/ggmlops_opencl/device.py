@@ -11,11 +11,11 @@ import numpy as np
 import pyopencl as cl
 
 from ggmlops.core.errors import DeviceError
+from ggmlops.core.parallel import on_a_large_stack
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import Task
-from ggmlops.runtime.threads import on_a_large_stack
 from ggmlops_clc.dispatch import program_for
 from ggmlops_clc.kernels.program import ENTRY, Tuning, tuning_for
 

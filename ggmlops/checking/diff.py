@@ -2,8 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
 from ..planning.placement import place
 from ..planning.plan import Inputs, Plan
+from ..quants import encode
 from ..runtime.backend import DeviceInfo
 from ..runtime.discovery import DEFAULT_DEVICE, open_device, targets
 from .check import most_elements
 from .diff_report import Diff, NodeDiff, OutputDiff, Status
+from .expected import Expected, allowance, expected, is_another_program
 from .isolation import Bytes, alone, drawn_inputs, given_inputs, graph_on, values, whole_root
 from .judge import compare, judge, tolerance
 from .reference import evaluate, nmse
@@ -170,6 +173,49 @@ class _Walk:
         return replace(found, status=status, detail=detail, culprit=culprit, case=case)
 
 
+@dataclass
+class _BesideAnother:
+    """`theirs` has the other program's values wherever it gives them, so that each error starts afresh."""
+
+    tested: _Side
+    expected: Expected
+    ours: dict[Tensor, Array]
+    theirs: dict[Tensor, Array]
+    max_nmse: float | None
+    limits: dict[Tensor, float] = field(default_factory=dict)  # of each root, since it was last compared
+    has_fault: bool = False
+
+    def visit(self, index: int, node: Tensor) -> NodeDiff | None:
+        root = node.root
+        device, reason = (
+            self.tested.place(alone(node, self.theirs)) if node.computes else (self.tested.name, "")
+        )
+        limit = self.limits[root] = max(
+            [allowance(node), *(self.limits.get(x.root, 0) for x in node.parents)]
+        )
+        found = NodeDiff(index, node, device, self.expected.name, self.max_nmse or limit, "passed", reason)
+        case = alone(node, self.theirs) if node.computes and not self.has_fault else None
+        try:
+            for memory in (self.ours, self.theirs) if node.computes else ():
+                memory |= self.tested.updates(node, memory) | {root: self.tested.step(node, memory)}
+        except _Crash as crash:
+            self.has_fault = True
+            return replace(found, status="crashed", detail=str(crash), culprit=device, case=case)
+        if node not in self.expected.nodes:
+            return None
+        right = self.expected.take(node)
+        error, drift = (nmse(values(node, memory[root]), right) for memory in (self.theirs, self.ours))
+        self.theirs[root] = self.theirs[root].copy()
+        node.layout.array(self.theirs[root], node.view_offs)[...] = encode(right, node.type)
+        self.limits[root] = 0
+        found = replace(found, nmse=error, accumulated=drift)
+        if error <= found.limit:
+            return found
+        self.has_fault = True
+        detail = f"NMSE {error:.2g} against {self.expected.name}, from its values at the nodes before"
+        return replace(found, status="failed", detail=detail, culprit=device, case=case)
+
+
 def _shared(memory: Array, other: Array) -> Array:
     return other if np.array_equal(memory, other) else memory
 
@@ -197,7 +243,11 @@ def _new_non_finite(node: Tensor, result: Array, memory: Bytes) -> str:
 
 
 def _as_one_plan(
-    walk: _Walk, outputs: Sequence[Tensor], effects: Sequence[Tensor], leaves: Bytes, loosest: float
+    walk: _Walk | _BesideAnother,
+    outputs: Sequence[Tensor],
+    effects: Sequence[Tensor],
+    leaves: Bytes,
+    loosest: float,
 ) -> list[OutputDiff]:
     """Fusion, and memory that a kernel overruns, show only when the nodes run together."""
     nodes = in_order([*effects, *outputs])
@@ -223,8 +273,8 @@ def diff(
     outputs: Graph | Tensor | Sequence[Tensor],
     inputs: Inputs | None = None,
     *,
-    device: str | DeviceInfo,
-    against: str | DeviceInfo | None = None,
+    device: str | DeviceInfo = DEFAULT_DEVICE,
+    against: str | DeviceInfo | os.PathLike[str] | Mapping[str, Any] | None = None,
     effects: Tensor | Sequence[Tensor] = (),
     rewrite: bool = False,
     max_nmse: float | None = None,
@@ -233,7 +283,8 @@ def diff(
 ) -> Diff:
     """Run a graph on two devices, and find the first node that is out of tolerance or not finite.
 
-    `against` is a device or "reference"; by default the CPU, or for the CPU itself the reference. Inputs that
+    `against` is a device or "reference"; by default the CPU, or for the CPU itself the reference. It may also
+    be "torch" for an imported graph, or arrays by node name: a mapping or an .npz file. Inputs that
     are left out are drawn from `seed`. `max_nmse` replaces the tolerance of every op that is not exact.
     `progress` may wrap the nodes as they run, as `tqdm` does. No tensor with data is changed.
     """
@@ -246,26 +297,41 @@ def diff(
     tested = _Side(device, rewrite)
     if against is None:
         against = REFERENCE if tested.name == DEFAULT_DEVICE else DEFAULT_DEVICE
-    trusted = _Side(against, rewrite)
-    require(tested.name != trusted.name, f"{tested.name} would be compared with itself; name another device")
 
     nodes = graph.nodes
     leaves = given_inputs(nodes, {} if inputs is None else inputs)
     missing = [node for node in nodes if node.is_input and node not in leaves]
     leaves |= drawn_inputs(nodes, missing, seed) | {node: node.store.read() for node in nodes if node.store}
-    steps = [(index, node) for index, node in enumerate(nodes) if node.computes]
+    walk: _Walk | _BesideAnother
+    if is_another_program(against):
+        other = expected(outputs if isinstance(outputs, Graph) else graph, against, leaves)
+        walk, name, compared = (
+            _BesideAnother(tested, other, dict(leaves), dict(leaves), max_nmse),
+            other.name,
+            other.nodes,
+        )
+    else:
+        trusted = _Side(str(against), rewrite)
+        require(
+            tested.name != trusted.name, f"{tested.name} would be compared with itself; name another device"
+        )
+        walk, name, compared = (
+            _Walk(tested, trusted, dict(leaves), dict(leaves), max_nmse),
+            trusted.name,
+            set(),
+        )
+    steps = [(index, node) for index, node in enumerate(nodes) if node.computes or node in compared]
     last_use = {each.root: node for _, node in steps for each in (node, *node.parents)}
     kept = {output.root for output in wanted}
 
-    walk = _Walk(tested, trusted, dict(leaves), dict(leaves), max_nmse)
-    rows = []
+    rows: list[NodeDiff] = []
     for index, node in progress(steps):
-        rows.append(walk.visit(index, node))
-        if rows[-1].status == "crashed":
+        rows += filter(None, [walk.visit(index, node)])
+        if rows and rows[-1].status == "crashed":
             break
         for root in {each.root for each in (node, *node.parents)} - kept:
             if last_use[root] is node:
                 del walk.ours[root], walk.theirs[root]
     loosest = max([1e-7, *(row.limit for row in rows)])
     ends = [] if walk.has_fault else _as_one_plan(walk, wanted, first, leaves, loosest)
-    return Diff(tested.name, trusted.name, rows, ends, missing)
+    return Diff(tested.name, name, rows, ends, missing)

@@ -127,6 +127,8 @@ class Diff:
         """Write the first wrong node, with its inputs, for `ggmlops check --cases`."""
         if not (first := self.first):
             raise GraphError("save: no node is wrong")
+        if not first.case:
+            raise GraphError(f"save: {first.node!r} computes nothing, so there is nothing to replay")
         if Path(path).name.lower().removesuffix(".gz").endswith(".txt"):
             raise GraphError(f"save: {path} would be in ggml's format, which holds no data; use .jsonl")
         name = f"node {first.index}: {_label(first.node)}"

@@ -17,6 +17,7 @@ from ..core.host import thread_count
 from ..runtime.discovery import load_installed_ops, open_device, target
 from .cases import Case, from_record
 from .check import Outcome, check_case
+from .gradients import check_gradient
 from .process import WatchedProcess
 from .shrink import SHRINK_SECONDS, Shrinker
 
@@ -52,6 +53,7 @@ class Checker:
     seed: int
     large: bool
     shrinks: bool
+    of_gradients: bool = False
 
     @cached_property
     def cases(self) -> Sequence[Case]:
@@ -60,6 +62,8 @@ class Checker:
     @cached_property
     def check(self) -> Callable[[Case], Outcome]:
         device = open_device(self.device)
+        if self.of_gradients:
+            return partial(check_gradient, device=device, seed=self.seed)
         other = open_device(self.against) if self.against else None
         return partial(check_case, device=device, against=other, seed=self.seed, large=self.large)
 

@@ -26,6 +26,7 @@ COMMANDS = {
     "matrix": "matrix",
     "bench": "bench",
     "diff": "diff",
+    "convert": "convert",
     "run": "run",
 }
 

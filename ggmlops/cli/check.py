@@ -12,6 +12,7 @@ import typer
 from ..checking import workers
 from ..checking.cases import samples
 from ..checking.check import CheckRun, Outcome
+from ..checking.gradients import gradient_samples
 from ..checking.ops_format import omissions
 from ..checking.results import selection_of
 from ..core.descriptors import require
@@ -43,6 +44,9 @@ def check(
     seed: Annotated[int, typer.Option(min=0, help="For the inputs.")] = 0,
     large: Annotated[
         bool, typer.Option("--large", help="Also run cases that are skipped for their size.")
+    ] = False,
+    grad: Annotated[
+        bool, typer.Option("--grad", help="Check each op's gradient, against finite differences.")
     ] = False,
     shrink: Annotated[bool, typer.Option(help="Find a small case for each fault.")] = True,
     save_cases: Annotated[
@@ -80,8 +84,15 @@ def check(
     """Is the device right, and does its gate tell the truth? Fallback is off."""
     number, count = _parsed(shard)
     require(not (cases and case is not None), "give --cases or --case, but not both")
+    require(not (grad and (against or out)), "--grad takes neither --against nor --out")
     require_own_files([cases and file_of(str(cases))], [save_cases, save_faults, out])
-    load = partial(select_cases, cases_text(cases) if cases else case, str(cases or "--case"), op, samples)
+    load = partial(
+        select_cases,
+        cases_text(cases) if cases else case,
+        str(cases or "--case"),
+        op,
+        gradient_samples if grad else samples,
+    )
     chosen = load()
     other = open_device(against) if against else None
     devices = [open_device(name) for name in device or [DEFAULT_DEVICE]]
@@ -91,7 +102,9 @@ def check(
     saved = []
     write_chosen(save_cases, [chosen[index] for index in indices])
     for opened in devices:
-        checker = workers.Checker(load, opened.name, other.name if other else None, seed, large, shrink)
+        checker = workers.Checker(
+            load, opened.name, other.name if other else None, seed, large, shrink and not grad, grad
+        )
         finished = (
             checker.in_workers(chosen, indices, jobs, timeout) if jobs else checker.here(chosen, indices)
         )

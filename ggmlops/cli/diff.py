@@ -17,18 +17,19 @@ from ..core.errors import GraphError
 from ..core.types import Array
 from ..interop.upstream import FOLDER_VARIABLE
 from ..runtime.discovery import DEFAULT_DEVICE, target
-from .graphs import read_graph
+from .graphs import GRAPH_HELP, read_graph
 from .options import DeviceOption, FormatOption, RewriteOption
 from .output import Format, Table, progress, show
 
 
 def diff(
-    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="file.py:function, or file.gguf[:NUMBER].")],
+    graph: Annotated[str, typer.Argument(metavar="GRAPH", help=GRAPH_HELP)],
     device: DeviceOption = DEFAULT_DEVICE,
     against: Annotated[
         str | None,
         typer.Option(
-            metavar="DEVICE", help="Or 'reference'. Default: the CPU, or for the CPU the reference."
+            metavar="DEVICE",
+            help="Or reference, torch or FILE.npz. Default: the CPU, or for the CPU the reference.",
         ),
     ] = None,
     input: Annotated[
@@ -68,7 +69,7 @@ def diff(
     is_brief = format in (Format.table, Format.md) and not all
     if is_brief:
         lines = [*(f"{line}; --all lists them" for line in found.left_out()), *lines]
-    saved = first and (save or Path(f"node-{first.index}-{first.node.op.name}.jsonl"))
+    saved = first and first.case and (save or Path(f"node-{first.index}-{first.node.op.name}.jsonl"))
     try:
         if first and saved:
             found.save(saved)

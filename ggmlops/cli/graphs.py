@@ -1,4 +1,4 @@
-"""Graphs, as the command line names them: `file.py:function`, or `file.gguf[:NUMBER]`."""
+"""Graphs, as the command line names them: `file.py:function`, `file.gguf[:NUMBER]` or `file.pt2`."""
 
 import json
 import re
@@ -16,9 +16,11 @@ from ..core.files import read_text
 from ..core.graph import Graph, as_tensors, joined
 from ..interop.gguf_files import load_gguf
 from ..interop.graph_files import VERSION_KEY, graph_in
+from ..interop.pytorch import load_program
 from ..interop.records import to_record
 
-_GRAPH = re.compile(r"(.*\.py)(?::([^:]*))?|(.*\.gguf)(?::([0-9]{1,9}))?", re.IGNORECASE | re.DOTALL)
+_GRAPH = re.compile(r"(.*\.py)(?::([^:]*))?|(.*\.(?:gguf|pt2))(?::([0-9]{1,9}))?", re.IGNORECASE | re.DOTALL)
+GRAPH_HELP = "file.py:function, file.gguf[:NUMBER] or file.pt2."
 
 
 def is_graph(text: str) -> bool:
@@ -34,12 +36,15 @@ def read_graph(text: str, with_data: bool = False) -> Graph:
     """A llama.cpp model is loaded and run only if its graphs are wanted `with_data`."""
     if not (found := _GRAPH.fullmatch(text)):
         raise GraphError(
-            "GRAPH must be file.py:function or file.gguf; `check --against` compares a file of cases"
+            "GRAPH must be file.py:function, file.gguf or file.pt2; `check --against` compares cases"
         )
     script, function, path, number = found.groups()
     if script:
         require(function, f"name the function that builds the graph: {script}:FUNCTION")
         return _from_python(script, function)
+    if path.lower().endswith(".pt2"):
+        require(not number, f"{path} has one graph, which takes no number")
+        return load_program(Path(path))
     file = load_gguf(path)
     if VERSION_KEY in file.metadata:
         return graph_in(file, path, int(number) if number else None)

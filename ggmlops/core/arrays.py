@@ -67,7 +67,7 @@ def to_bytes(array: Array, type: str, what: str) -> Array:
         converted = encode(array, type)
     except GraphError as error:
         raise GraphError(f"{what}: {error}") from None
-    if TYPES[type].block > 1 and (spoilt := overflows(converted, type)).any():
+    if TYPES[type].block > 1 and (spoilt := overflows(array, converted, type)).any():
         block = array.reshape(spoilt.size, -1)[spoilt.argmax()].astype(np.float64)
         raise GraphError(f"{what}: {type} cannot hold the value {block[np.abs(block).argmax()]}")
     if type in INTEGERS and array.dtype != dtype_of(type) and (changed := converted != array).any():

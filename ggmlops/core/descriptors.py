@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -44,6 +44,11 @@ class Result:
     @classmethod
     def like(cls, tensor: Tensor, type: str | None = None) -> Result:
         return cls(type or tensor.type, tensor.ne[: tensor.rank])
+
+
+# For each source: its gradient, a function that builds it, 0 if the result does not vary with it, or None.
+SourceGradients = Sequence[Tensor | Callable[[], Tensor] | Literal[0] | None]
+Gradient = Callable[[Tensor, Tensor], SourceGradients]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +98,8 @@ class Op:
     # Called as the reference is: the size of the terms in each element of the result, if they cancel by the
     # formula itself. The tolerance then holds for that size, where it is the larger.
     terms: Callable[..., Array] | None = field(default=None, repr=False)
+    # (node, the f32 gradient of its result) -> those of its sources, in other ops.
+    gradient: Gradient | None = field(default=None, repr=False)
 
     def __call__(
         self,

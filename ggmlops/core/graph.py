@@ -1,6 +1,7 @@
 """Whole graphs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +54,26 @@ def joined(graphs: Sequence[Graph]) -> Graph:
     """One after another."""
     effects = [node for graph in graphs for node in (*graph.effects, *graph.outputs)]
     return Graph([node for graph in graphs for node in graph.outputs], effects)
+
+
+def with_sources(node: Tensor, copies: Mapping[Tensor, Tensor]) -> Tensor:
+    """The node on the copies of its sources. They must not change its result's layout."""
+    if all(copies[each] is each for each in node.parents):
+        return node
+    sources = tuple(each and copies[each] for each in node._sources)
+    if not node.view_src:
+        return replace(node, _sources=sources)
+    owner = node.src[0 if node.op.writes is None else node.op.writes]
+    offset = node.view_offs - owner.view_offs + copies[owner].view_offs
+    return replace(node, _sources=sources, view_src=copies[owner].root, view_offs=offset)
+
+
+def with_leaves(graph: Graph, leaves: Mapping[Tensor, Tensor]) -> tuple[Graph, dict[Tensor, Tensor]]:
+    """The graph with some other leaves, and the copy of each node."""
+    copies: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        copies[node] = leaves.get(node) or with_sources(node, copies)
+    return Graph(*([copies[each] for each in ends] for ends in (graph.outputs, graph.effects))), copies
 
 
 def in_order(results: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Tensor]:

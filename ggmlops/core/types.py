@@ -69,7 +69,22 @@ INTEGERS = ("i8", "i16", "i32", "i64")
 PLAIN = FLOATS + INTEGERS
 # Types that are decoded to f32 wherever they are read. The three that are left only describe a layout.
 QUANTISED = tuple(name for name in TYPES if name not in (*PLAIN, "f64", "q8_1", "q8_K"))
-WRITTEN = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "f8_e4m3")  # those that are encoded too
+WRITTEN = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "f8_e4m3")  # those that kernels encode too
+# Arrays become these as well. The other IQ types need a search that is tuned by an importance matrix.
+FOR_WEIGHTS = (
+    "q1_0",
+    "q2_0",
+    "q2_K",
+    "q3_K",
+    "q4_K",
+    "q5_K",
+    "q6_K",
+    "iq4_xs",
+    "tq1_0",
+    "tq2_0",
+    "mxfp4",
+    "nvfp4",
+)
 
 _NUMPY_NAMES = {"f32": "f4", "f16": "f2", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8"}
 
@@ -114,7 +129,12 @@ def dtype_of(type: str) -> np.dtype[Any]:
 
 def require_written(type: str) -> None:
     if type in QUANTISED and type not in WRITTEN:
-        raise GraphError(f"cannot quantise to {type}, which is only read; {', '.join(WRITTEN)} are written")
+        raise GraphError(f"cannot quantise to {type} in a graph; kernels write {', '.join(WRITTEN)}")
+
+
+def require_encoded(type: str) -> None:
+    if type in QUANTISED and type not in WRITTEN + FOR_WEIGHTS:
+        raise GraphError(f"cannot quantise to {type}, which is only read; llama-quantize writes it")
 
 
 def round_to(values: Array, type: str) -> Array:

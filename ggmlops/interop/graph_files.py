@@ -26,7 +26,7 @@ _NODES_KEY = "ggmlops.graph.nodes"
 _GRAPHS_KEY = "ggmlops.graph.graphs"
 MOST_NODES = 2**20
 _LONGEST_NODE = 2**12  # characters
-_LONGEST_NAME = 55  # bytes of a tensor's name that leave room for a number, within ggml's 63
+_LONGEST_NAME = 63  # bytes of a tensor's name in ggml
 
 
 def save_graph(path: str | os.PathLike[str], graph: Graph, weights: bool = True) -> None:
@@ -38,19 +38,17 @@ def save_graph(path: str | os.PathLike[str], graph: Graph, weights: bool = True)
 def save_graphs(path: str | os.PathLike[str], graphs: Sequence[Graph], weights: bool = True) -> None:
     positions = {node: k for k, node in enumerate(dict.fromkeys(each for x in graphs for each in x.nodes))}
     require(len(positions) <= MOST_NODES, f"a file may have {MOST_NODES:,} nodes, not {len(positions):,}")
-    tensors: dict[str, Tensor] = {}
+    names = stored_names(list(positions)) if weights else {}
     lines = []
-    for node, position in positions.items():
+    for node in positions:
         record: Record
         if node.parents or node.computes:
             sources = [positions[each] if each and each is not node else None for each in node.src]
             record = to_record(node, data=False) | {"src": sources}
         else:
             record = {"op": "NONE", **layout_record(node.layout)}
-        if node.store and weights:
-            name = (node.name or "").encode(errors="replace")[:_LONGEST_NAME].decode(errors="ignore")
-            record["data"] = name if name and name not in tensors else f"{name}#{position}"
-            tensors[record["data"]] = _memory_of(node)
+        if node in names:
+            record["data"] = names[node]
         lines.append(json.dumps(record | {"rank": node.rank, "name": node.name}, separators=(",", ":")))
         require(len(lines[-1]) <= _LONGEST_NODE, f"the name of {node!r:.80} is too long to save")
     ends = [
@@ -60,9 +58,23 @@ def save_graphs(path: str | os.PathLike[str], graphs: Sequence[Graph], weights: 
         for each in graphs
     ]
     nodes = {_NODES_KEY: lines} if lines else {}  # GGUF's writer has no empty arrays
+    tensors = {name: _memory_of(node) for node, name in names.items()}
     save_gguf(
         path, tensors, {"general.architecture": "ggmlops", VERSION_KEY: VERSION, **nodes, _GRAPHS_KEY: ends}
     )
+
+
+def stored_names(nodes: Sequence[Tensor]) -> dict[Tensor, str]:
+    """In a file, of the tensors with data. A long name keeps its end, which tells the more."""
+    named: dict[str, Tensor] = {}
+    for position, node in enumerate(nodes):
+        if node.store:
+            whole = (node.name or "").replace("\0", " ").encode(errors="replace")
+            name = whole.decode()
+            if not name or name in named or "#" in name or len(whole) > _LONGEST_NAME:
+                name = f"{whole[8 - _LONGEST_NAME :].decode(errors='ignore')}#{position}"
+            named[name] = node
+    return {node: name for name, node in named.items()}
 
 
 def _memory_of(leaf: Tensor) -> Tensor:

@@ -2,19 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, require_type
+from ..core.integers import ceil_div
+from ..core.layout import Layout
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, Array
+from .common.gradients import gradient_of, ungrouped, wide, zeros
 from .common.samples import layouts, permuted, unlisted, windowed
 from .leaves import new_tensor, tensor
 from .matmul import ACCUMULATORS, divides, shared_by_groups
 from .repeat import tiled
-from .softmax import soft_max_of
+from .softmax import mask_gradient, sinks_gradient, soft_max_of
+from .view import part
 
 __all__ = ["flash_attn_ext", "flash_attn_ext_rows"]
 
@@ -272,3 +279,76 @@ def flash_attn_ext_rows(
     require(kv_rows is not None, "FLASH_ATTN_EXT: kv_rows must be a Tensor, got None")
     options: dict[str, Any] = {"prec_acc": prec_acc, "n_kv_max": n_kv_max, "logit_softcap": logit_softcap}
     return FLASH_ATTN_EXT(q, k, v, mask, sinks, kv_rows, scale=scale, max_bias=max_bias, **options)
+
+
+_SCORES_AT_ONCE = 2**20
+
+
+class _Band(NamedTuple):
+    """Some queries' share of the gradient. The weights are worked out again."""
+
+    q: Tensor
+    dy: Tensor
+    weights: Tensor
+    of_weights: Tensor
+    of_scores: Tensor  # after the cap
+    of_products: Tensor
+
+
+def _bands(node: Tensor, dy: Tensor) -> Iterator[tuple[int, _Band]]:
+    q, k, v, mask, sinks, rows = (*node.src, None, None, None)[:6]
+    require(not rows, "it has none with kv_rows")
+    _, queries, heads, batch = q.ne
+    scale, cap = node.params.scale, node.params.logit_softcap
+    size = min(max(_SCORES_AT_ONCE // (k.ne[1] * heads * batch), 64), ceil_div(queries, 2))
+    for start in range(0, queries, size):
+        count = min(size, queries - start)
+        asking, given = (part(each, 1, start, count) for each in (wide(q), ops.permute(dy, 0, 2, 1, 3)))
+        scores = ops.mul_mat(k, asking, prec_src="f32")
+        if cap:
+            scores = ops.tanh(scores * (scale / cap))
+        bias = mask and part(mask, 1, start, count)
+        weights = ops.soft_max_ext(scores, bias, cap or scale, node.params.max_bias, sinks=sinks)
+        of_weights = ops.mul_mat(v, given, prec_src="f32")
+        of_products = ops.soft_max_ext_back(of_weights, weights, scale)
+        of_products = of_products * (1 - ops.sqr(scores)) if cap else of_products
+        yield (
+            start,
+            _Band(
+                asking, given, weights, of_weights, ops.soft_max_ext_back(of_weights, weights), of_products
+            ),
+        )
+
+
+@gradient_of("FLASH_ATTN_EXT")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """Band by band. All three go into one tensor, so that a band's scores are done with before the next's."""
+    q, k, v = node.src[:3]
+    starts = [0, *accumulate(4 * each.layout.count for each in (q, k, v))]
+    layouts = [Layout.of("f32", each.ne) for each in (q, k, v)]
+    sums = zeros([starts[-1] // 4])
+    for start, band in _bands(node, dy):
+        parts = (
+            ops.out_prod(k, ops.transpose(band.of_products)),
+            ungrouped(ops.out_prod(band.q, band.of_products), k.ne),
+            ungrouped(ops.out_prod(band.dy, band.weights), v.ne),
+        )
+        for each, layout, offset in zip(
+            parts, layouts, (start * layouts[0].nb[1], *starts[1:3]), strict=True
+        ):
+            sums = ops.acc_inplace(sums, each, *layout.nb[1:], offset)
+
+    def of_mask() -> Tensor:
+        mask = node.src[3]
+        rows = (mask_gradient(band.of_scores, mask, node.params.max_bias) for _, band in _bands(node, dy))
+        return ops.pad(reduce(partial(ops.concat, dim=1), rows), 0, mask.ne[1] - q.ne[1])
+
+    def of_sinks() -> Tensor:
+        return reduce(
+            ops.add, (sinks_gradient(band.weights, band.of_weights) for _, band in _bands(node, dy))
+        )
+
+    three = (
+        ops.view_4d(sums, *layout.ne, *layout.nb[1:], at) for layout, at in zip(layouts, starts, strict=False)
+    )
+    return *three, of_mask, of_sinks

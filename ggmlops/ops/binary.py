@@ -7,13 +7,16 @@ from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, require_type
 from ..core.tensor import OPERATORS, Tensor
 from ..core.types import FLOATS, QUANTISED, WRITTEN, Array, require_written
+from .common.gradients import gradient_of, shaped, untiled, wide
 from .common.samples import ORDINARY, few_sources, layouts, permuted, sources, unlisted, windowed
 from .leaves import new_tensor, tensor
 from .repeat import repeat, tiled, tiles
 from .unary import scale_bias
+from .view import part
 
 __all__ = [
     "add",
@@ -209,3 +212,31 @@ def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
     The id -1 adds nothing. Any other id outside `b` is an error, as in `get_rows`.
     """
     return ADD_ID(a, b, ids)
+
+
+@gradient_of("ADD SUB")
+def _sum_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    of_b = untiled(dy, node.src[1].ne)
+    return dy, ops.neg(of_b) if node.op is SUB else of_b
+
+
+@gradient_of("MUL")
+def _product_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+    return dy * wide(b), untiled(dy * wide(a), b.ne)
+
+
+@gradient_of("DIV")
+def _quotient_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    of_a = dy / wide(node.src[1])
+    return of_a, ops.neg(untiled(of_a * node, node.src[1].ne))
+
+
+@gradient_of("ADD_ID")
+def _add_id_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    _, b, ids = node.src
+    from_one = ops.cast(ops.cast(shaped(ids, ids.layout.count), "f32") + 1, "i32")  # -1 gets a row to itself
+    sums = ops.get_rows_back(
+        shaped(untiled(dy, dy.ne[:3]), b.ne[0], from_one.ne[0]), from_one, [b.ne[0], b.ne[1] + 1]
+    )
+    return dy, part(sums, 1, 1, b.ne[1]), None

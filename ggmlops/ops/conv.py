@@ -10,17 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, TYPES, Array
+from .common.gradients import gradient_of, shaped, untiled, wide
 from .common.samples import layouts, permuted, sources
 from .common.sliding import CHANNELS_LAST, correlated, output_size, under_each_tap
 from .copy import cont
-from .im2col import SAME_3D, STEPS_3D, im2col, im2col_3d, positions_3d, steps_by_name, volumes
+from .im2col import (
+    IM2COL_3D,
+    SAME_3D,
+    STEPS_3D,
+    im2col,
+    im2col_3d,
+    positions_3d,
+    steps_by_name,
+    volumes,
+    volumes_gradient,
+)
 from .leaves import new_tensor
 from .matmul import mul_mat, rounded_to_weights
-from .view import permute, reshape
+from .view import part, permute, reshape
 
 __all__ = [
     "conv_1d",
@@ -353,3 +365,64 @@ def conv_3d_direct(
     is f16 or bf16, `b` may be rounded to that type.
     """
     return CONV_3D(a, b, c=c, n=n, oc=oc, **steps_by_name(s0, s1, s2, p0, p1, p2, d0, d1, d2))
+
+
+def kernel_gradient(kernel: Tensor, images: Tensor, dy: Tensor, **steps: Any) -> Tensor:
+    """In a dense convolution of planes."""
+    width, height, filters, batch = dy.ne
+    patches = im2col(kernel, images, is_2D=True, dst_type="f32", **steps)
+    by_image = (
+        shaped(patches, patches.ne[0], width * height, batch),
+        shaped(dy, width * height, filters, batch),
+    )
+    return shaped(
+        untiled(ops.out_prod(by_image[0], ops.transpose(by_image[1])), [patches.ne[0], filters]), *kernel.ne
+    )
+
+
+def _steps(node: Tensor) -> dict[str, Any]:
+    return dict(zip(("s0", "s1", "p0", "p1", "d0", "d1"), node.params.values(), strict=True))
+
+
+@gradient_of("CONV_2D")
+def _dense_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+    width, height, filters, batch = dy.ne
+    taps = a.layout.count // filters
+    of_patches = ops.out_prod(shaped(wide(a), taps, filters), shaped(dy, width * height, filters, batch))
+    of_images = ops.im2col_back(
+        shaped(of_patches, taps, width, height, batch), a, b.ne, is_2D=True, **_steps(node)
+    )
+    return lambda: kernel_gradient(a, b, dy, **_steps(node)), of_images
+
+
+@gradient_of("CONV_2D_DW")
+def _depthwise_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+    width, height, channels, batch = dy.ne
+    taps, count = a.ne[0] * a.ne[1], width * height
+    one, planes = part(a, 3, 0, 1), shaped(b, *b.ne[:2], 1, channels * batch)
+    patches = shaped(
+        im2col(one, planes, is_2D=True, dst_type="f32", **_steps(node)), taps, count, channels, batch
+    )
+    of_kernels = untiled(ops.out_prod(patches, shaped(dy, 1, count, channels, batch)), [taps, 1, channels])
+    of_patches = ops.out_prod(shaped(wide(a), taps, 1, channels), shaped(dy, count, 1, channels, batch))
+    of_patches = shaped(of_patches, taps, width, height, channels * batch)
+    return shaped(of_kernels, *a.ne), shaped(
+        ops.im2col_back(of_patches, one, planes.ne, is_2D=True, **_steps(node)), *b.ne
+    )
+
+
+@gradient_of("CONV_3D")
+def _volumes_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+    *steps, channels, batch, filters = node.params.values()
+    patches = IM2COL_3D(a, b, type="f32", IC=channels, **steps_by_name(*steps))
+    taps, count = patches.ne[0], math.prod(dy.ne[:3])
+    dy = shaped(dy, count, filters, batch)
+    of_kernels = untiled(
+        ops.out_prod(shaped(patches, taps, count, batch), ops.transpose(dy)), [taps, filters]
+    )
+    return shaped(of_kernels, *a.ne), volumes_gradient(
+        patches, ops.out_prod(shaped(wide(a), taps, filters), dy)
+    )

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of, shaped, wide
 from .common.samples import layouts, permuted, sources, windowed
 from .common.sliding import CHANNELS_LAST, last_axes, summed_back
+from .conv import kernel_gradient
 from .im2col import transposed_length
 from .leaves import new_tensor
 from .matmul import rounded_to_weights
@@ -132,3 +135,17 @@ def conv_transpose_1d(a: Tensor, b: Tensor, s0: int = 1, p0: int = 0, d0: int = 
     that type.
     """
     return CONV_TRANSPOSE_1D(a, b, s0=s0, p0=p0, d0=d0)
+
+
+@gradient_of("CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """It is the adjoint of a convolution, whose images are its results."""
+    a, b = node.src
+    if node.op is CONV_TRANSPOSE_2D:
+        kernel, given = wide(a), wide(b)
+        steps = {"s0": node.params.stride, "s1": node.params.stride, "p0": 0, "p1": 0, "d0": 1, "d1": 1}
+    else:
+        kernel, given, dy = (shaped(wide(each), each.ne[0], 1, *each.ne[1:3]) for each in (a, b, dy))
+        steps = {**node.params, "s1": 1, "p1": 0, "d1": 1}
+    of_kernels = kernel_gradient(kernel, dy, given, **steps)
+    return shaped(of_kernels, *a.ne), shaped(ops.conv_2d_direct(kernel, dy, **steps), *b.ne)

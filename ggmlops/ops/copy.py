@@ -5,13 +5,14 @@ from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, QUANTISED, WRITTEN, Array, require_written
+from .common.gradients import gradient_of, shaped
 from .common.samples import BEYOND_32_BITS, ORDINARY, extremes, layouts, permuted, sources, windowed
 from .leaves import new_tensor, tensor
-from .view import require_same_count, transpose
+from .view import part, require_same_count, transpose
 
 __all__ = ["cast", "concat", "cont", "cont_1d", "cont_2d", "cont_3d", "cont_4d", "cpy", "dup", "dup_inplace"]
 
@@ -239,3 +240,16 @@ CONCAT = registry.add(
 def concat(a: Tensor, b: Tensor, dim: int) -> Tensor:
     """`a`, then `b`, along the axis `dim`, counted as in `ne`."""
     return CONCAT(a, b, dim=dim)
+
+
+@gradient_of("CPY CONT DUP")
+def _copy_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """Rounding counts as the identity."""
+    return shaped(dy, *node.src[0].ne), 0
+
+
+@gradient_of("CONCAT")
+def _concat_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    axis = node.params.dim
+    first, second = (each.ne[axis] for each in node.src)
+    return part(dy, axis, 0, first), part(dy, axis, first, second)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from .. import ops
 from ..core.descriptors import Op, Result, registry
 from ..core.tensor import Tensor
+from .common.gradients import gradient_of
 from .common.samples import permuted, windowed
 from .leaves import new_tensor
 
@@ -35,3 +37,6 @@ CUMSUM = registry.add(
 def cumsum(a: Tensor) -> Tensor:
     """Each element plus all those before it in its row. The sums are f32, and are rounded once."""
     return CUMSUM(a)
+
+
+gradient_of("CUMSUM")(lambda node, dy: [dy - cumsum(dy) + ops.sum_rows(dy)])

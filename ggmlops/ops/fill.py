@@ -8,6 +8,7 @@ from ..core.descriptors import Draft, Op, Result, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of
 from .common.samples import few_sources, layouts, windowed
 from .leaves import new_tensor
 from .unary import infer_unary
@@ -126,3 +127,6 @@ def timestep_embedding(timesteps: Tensor, dim: int, max_period: int = 10000) -> 
     the sines, then a 0 if `dim` is odd.
     """
     return TIMESTEP_EMBEDDING(timesteps, dim=dim, max_period=max_period)
+
+
+gradient_of("FILL")(lambda node, dy: [0])

@@ -6,13 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of, wide
 from .common.samples import ORDINARY, extremes, few_sources, layouts, sources, spread
 from .leaves import new_tensor
 from .unary import Builder, logistic, member, sub_op, through
+from .view import part
 
 # fmt: off
 __all__ = [
@@ -22,6 +25,8 @@ __all__ = [
     "swiglu", "swiglu_clamp", "swiglu_oai", "swiglu_split", "swiglu_swapped",
 ]
 # fmt: on
+
+_ACTIVATIONS: dict[str, str] = {}
 
 
 class SplitBuilder(Protocol):
@@ -99,6 +104,7 @@ def _times_value(of_gate: Callable[..., Array]) -> Callable[[Tensor, Array, Arra
 
 def _unit(name: str, number: int, activation: str) -> tuple[Builder, Builder, SplitBuilder]:
     """Register the op, and give its three builders."""
+    _ACTIVATIONS[name] = activation
     activate = registry[activation].reference
     formula = f"{activation}(gate) * value"
     assert activate is not None
@@ -176,3 +182,38 @@ def swiglu_oai(a: Tensor, b: Tensor | None, alpha: float, limit: float) -> Tenso
 def swiglu_clamp(a: Tensor, b: Tensor | None, limit: float) -> Tensor:
     """`silu(min(a, limit)) * clamp(b, -limit, limit)`."""
     return SWIGLU_CLAMP(a, b, limit=limit)
+
+
+def _spelt_out(node: Tensor, gate: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The two factors of the result, in other ops."""
+    if "limit" not in node.params:
+        return registry[_ACTIVATIONS[node.op.name]](gate), value
+    limit, alpha = node.params.limit, node.params.get("alpha", 1)
+    gate, value = ops.clamp(gate, -np.inf, limit), ops.clamp(value, -limit, limit)
+    if not alpha:
+        return gate * 0.5, value + 1
+    return ops.silu(gate * alpha) * (1 / alpha), value + (node.op is SWIGLU_OAI)
+
+
+def _back_to(source: Tensor, result: Tensor, dy: Tensor) -> Tensor:
+    """Through a chain of ops of one source."""
+    while result is not source:
+        assert result.op.gradient
+        (through,) = result.op.gradient(result, dy)
+        assert isinstance(through, Tensor)
+        result, dy = result.src[0], through
+    return dy
+
+
+@gradient_of("REGLU GEGLU SWIGLU GEGLU_ERF GEGLU_QUICK SWIGLU_OAI SWIGLU_CLAMP")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    given = [wide(each) for each in node.parents]
+    is_swapped = len(given) == 1 and node.params.swapped
+    if len(given) == 1:
+        given = [part(given[0], 0, half * node.ne[0], node.ne[0]) for half in (is_swapped, not is_swapped)]
+    gate, value = _spelt_out(node, *given)
+    both = [_back_to(given[0], gate, dy * value), _back_to(given[1], value, dy * gate)]
+    if len(node.parents) == 2:
+        return both
+    joined = ops.concat(both[is_swapped], both[not is_swapped], 0)
+    return [ops.pad(joined, 1) if node.src[0].ne[0] % 2 else joined]

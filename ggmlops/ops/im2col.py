@@ -10,10 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type, unless_packed
+from .. import ops
+from ..core.descriptors import (
+    Draft,
+    Op,
+    Result,
+    SourceGradients,
+    registry,
+    require,
+    require_type,
+    unless_packed,
+)
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of, shaped, zeros
 from .common.samples import layouts, permuted, sources, windowed
 from .common.sliding import CHANNELS_LAST, last_axes, output_size, summed_back, under_each_tap
 from .leaves import new_tensor
@@ -306,3 +317,31 @@ def im2col_3d(
     `s` is the stride, `p` the zero padding and `d` the dilation. As in ggml, N is rounded down.
     """
     return IM2COL_3D(a, b, type=dst_type, IC=IC, **steps_by_name(s0, s1, s2, p0, p1, p2, d0, d1, d2))
+
+
+@gradient_of("IM2COL")
+def _im2col_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    kernel, images = node.src
+    return 0, IM2COL_BACK(dy, kernel, ne=images.ne, **node.params)
+
+
+@gradient_of("COL2IM_1D")
+def _col2im_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    stride, channels, pad = node.params.values()
+    return [
+        im2col(zeros([node.src[0].ne[0] // channels, channels]), dy, stride, 0, pad, 0, 1, 0, False, "f32")
+    ]
+
+
+def volumes_gradient(node: Tensor, dy: Tensor) -> Tensor:
+    """The elements' numbers go through IM2COL_3D, and say where each gradient belongs."""
+    kernel, given = node.src
+    count = given.layout.count
+    require(count < 2**24, "its volumes have 2**24 elements or more")
+    numbers = IM2COL_3D(kernel, shaped(ops.arange(1, count + 1), *given.ne), **node.params)  # 0 is padding
+    places = shaped(ops.cast(numbers, "i32"), numbers.layout.count)
+    sums = ops.get_rows_back(shaped(dy, 1, places.ne[0]), places, [1, count + 1])
+    return shaped(ops.view_1d(sums, count, 4), *given.ne)
+
+
+gradient_of("IM2COL_3D")(lambda node, dy: [0, volumes_gradient(node, dy)])

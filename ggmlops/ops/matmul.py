@@ -5,10 +5,12 @@ from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, require_type
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, Array
+from .common.gradients import gradient_of, shaped, ungrouped
 from .common.samples import layouts, windowed
 from .leaves import new_tensor
 
@@ -181,3 +183,22 @@ def out_prod(a: Tensor, b: Tensor) -> Tensor:
     The outer axes are shared as in `mul_mat`, whose gradients this computes.
     """
     return OUT_PROD(a, b)
+
+
+@gradient_of("MUL_MAT")
+def _mul_mat_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+
+    def of_a() -> Tensor:
+        if a.ne[2:] != (1, 1):
+            return ungrouped(out_prod(b, dy), a.ne)
+        columns = dy.layout.count // dy.ne[0]
+        return out_prod(shaped(b, b.ne[0], columns), shaped(dy, dy.ne[0], columns))
+
+    return of_a, out_prod(a, ops.transpose(dy))
+
+
+@gradient_of("OUT_PROD")
+def _out_prod_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+    return ungrouped(out_prod(dy, ops.transpose(b)), a.ne), ops.transpose(mul_mat(a, dy, prec_src="f32"))

@@ -5,9 +5,11 @@ from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, require_type
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, Array
+from .common.gradients import gradient_of, shaped, untiled, wide
 from .common.samples import permuted, unlisted, windowed
 from .leaves import new_tensor, tensor
 from .matmul import MUL_MAT, divides, rounded_to_weights, unless_transposed
@@ -101,3 +103,20 @@ def mul_mat_id(
     expert reads nothing outside `as_`: the plan raises a GraphError when it is waited for or is read.
     """
     return MUL_MAT_ID(as_, b, ids, prec_acc=prec_acc, prec_src=prec_src)
+
+
+@gradient_of("MUL_MAT_ID")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    experts, b, ids = node.src
+    k, m, count, _ = experts.ne
+    uses = ids.layout.count
+
+    def of_experts() -> Tensor:
+        chosen = ops.repeat(ops.cast(shaped(ids, 1, uses), "f32"), [1, uses, count])
+        is_chosen = 1 - ops.step(ops.abs(chosen - shaped(ops.arange(0, count), 1, 1, count)))
+        rows = shaped(ops.repeat(b, [k, *ids.ne[:2]]), k, uses)
+        return ops.out_prod(rows, ops.repeat(shaped(dy, m, uses), [m, uses, count]) * is_chosen)
+
+    # Blocks cannot be turned, so this one node's experts are decoded, for as long as the product takes.
+    turned = ops.transpose(wide(experts) if experts.type in QUANTISED else experts)
+    return of_experts, untiled(mul_mat_id(turned, dy, ids, prec_src="f32"), b.ne), None

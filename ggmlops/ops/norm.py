@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import ROUNDED_ONCE, Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import ROUNDED_ONCE, Draft, Op, Result, SourceGradients, registry, require
 from ..core.integers import ceil_div
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
 from .common.backward import backward_op
+from .common.gradients import gradient_of, shaped, wide
 from .common.samples import ORDINARY, few_sources, huge, sources, windowed
 from .leaves import new_tensor, tensor
+from .view import part
 
 __all__ = [
     "group_norm",
@@ -196,3 +199,40 @@ RMS_NORM_BACK = backward_op(
 def rms_norm_back(a: Tensor, b: Tensor, eps: float) -> Tensor:
     """The gradient of `b`, from the gradient `a` of `rms_norm(b, eps)`."""
     return RMS_NORM_BACK(a, b, eps=eps)
+
+
+gradient_of("RMS_NORM")(lambda node, dy: [rms_norm_back(dy, wide(node.src[0]), node.params.eps)])
+
+
+def _norm_back(dy: Tensor, x: Tensor, eps: float) -> Tensor:
+    """NORM is RMS_NORM of the centred row."""
+    of_centred = rms_norm_back(dy, x - ops.mean(x), eps)
+    return of_centred - ops.mean(of_centred)
+
+
+gradient_of("NORM")(lambda node, dy: [_norm_back(dy, wide(node.src[0]), node.params.eps)])
+
+
+@gradient_of("GROUP_NORM")
+def _group_norm_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    width, height, channels, batch = node.ne
+    size = ceil_div(channels, node.params.n_groups)
+    whole = channels // size * size
+    pieces = []
+    for start, count, each in ((0, whole, size), (whole, channels - whole, channels - whole)):
+        if count:
+            rows = (
+                shaped(part(x, 2, start, count), width * height * each, count // each, batch)
+                for x in (dy, wide(node.src[0]))
+            )
+            pieces.append(
+                shaped(_norm_back(next(rows), next(rows), node.params.eps), width, height, count, batch)
+            )
+    return [ops.concat(pieces[0], pieces[1], 2) if len(pieces) > 1 else pieces[0]]
+
+
+@gradient_of("L2_NORM")
+def _l2_norm_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    length, y, eps = ops.sqrt(ops.sum_rows(ops.sqr(wide(node.src[0])))), wide(node), node.params.eps
+    along = ops.sum_rows(y * dy) * ops.step(length - eps)
+    return [(dy - y * along) / ops.clamp(length, eps, np.inf)]

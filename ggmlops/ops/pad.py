@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, unless_packed
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, unless_packed
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import PLAIN, Array
+from .common.gradients import gradient_of, untiled
 from .common.samples import ORDINARY, few_sources, sources
 from .copy import concat
-from .leaves import new_tensor
+from .leaves import new_tensor, tensor
 from .repeat import repeat
 from .unary import infer_unary
 from .view import part
@@ -229,3 +231,27 @@ ROLL = registry.add(
 def roll(a: Tensor, shift0: int = 0, shift1: int = 0, shift2: int = 0, shift3: int = 0) -> Tensor:
     """`y[i] = a[(i - shift) mod n]` on each axis."""
     return ROLL(a, shift0=shift0, shift1=shift1, shift2=shift2, shift3=shift3)
+
+
+@gradient_of("PAD")
+def _pad_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    if not node.params.circular:
+        return [pad_ext(dy, *(-node.params[side] for side in _SIDES))]
+    sizes = node.src[0].ne
+    to_whole_periods = [-pad % n for n, both in zip(sizes, _pads(node.params), strict=True) for pad in both]
+    return [untiled(pad_ext(dy, *to_whole_periods), sizes)]
+
+
+@gradient_of("PAD_REFLECT_1D")
+def _reflect_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    left, right = node.params.values()
+    n = node.src[0].ne[0]
+    total = part(dy, 0, left, n)
+    for start, size, place in ((0, left, 1), (left + n, right, n - 1 - right)):
+        if size:
+            mirrored = ops.mul_mat(tensor(np.eye(size)[::-1]), part(dy, 0, start, size))
+            total += pad_ext(mirrored, place, n - place - size)
+    return [total]
+
+
+gradient_of("ROLL")(lambda node, dy: [roll(dy, *(-shift for shift in node.params.values()))])

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.params import Param, Params
 from ..core.tensor import Tensor
 from ..core.types import Array
+from .common.gradients import gradient_of
 from .common.samples import few_sources, permuted, windowed
 from .common.sliding import CHANNELS_LAST, summed_back, under_all_taps
 from .leaves import new_tensor, tensor
@@ -205,3 +207,15 @@ def pool_2d_back(
 ) -> Tensor:
     """The gradient of `af`, given the gradient `a` of `pool_2d(af, ...)`. A tie goes to the first."""
     return POOL_2D_BACK(a, af, **_recorded("pool_2d_back", op, k0, k1, s0, s1, p0, p1))
+
+
+gradient_of("POOL_2D")(lambda node, dy: [POOL_2D_BACK(dy, node.src[0], **node.params)])
+
+
+@gradient_of("POOL_1D")
+def _gradient_1d(node: Tensor, dy: Tensor) -> SourceGradients:
+    (a,) = node.src
+    settings = {**node.params, "k1": 1, "s1": 1, "p1": 0}
+    if node.params.op == "avg":  # POOL_2D counts the padding
+        dy /= ops.clamp(POOL_2D(ops.repeat(tensor(1.0), [a.ne[0]]), **settings), 1 / node.params.k0, 1)
+    return [POOL_2D_BACK(dy, a, **settings)]

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from .. import ops
 from ..core.descriptors import Draft, Op, Result, registry, require
 from ..core.tensor import Tensor
 from ..core.types import INTEGERS, Array
+from .common.gradients import gradient_of
 from .common.samples import ORDINARY, SHAPES, few_sources, layouts, windowed
 from .leaves import new_tensor
 
@@ -103,3 +105,7 @@ COUNT_EQUAL = registry.add(
 def count_equal(a: Tensor, b: Tensor) -> Tensor:
     """In how many places two tensors of integers agree: an i64 with no axes."""
     return COUNT_EQUAL(a, b)
+
+
+gradient_of("SUM SUM_ROWS")(lambda node, dy: [ops.repeat(dy, node.src[0].ne)])
+gradient_of("MEAN")(lambda node, dy: [ops.repeat(dy * (1 / node.src[0].ne[0]), node.src[0].ne)])

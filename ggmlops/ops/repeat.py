@@ -8,6 +8,7 @@ from ..core.descriptors import Draft, Op, Result, registry, require
 from ..core.layout import four
 from ..core.tensor import Tensor
 from ..core.types import PLAIN, Array
+from .common.gradients import gradient_of, untiled
 from .common.samples import layouts, sources
 from .leaves import new_tensor, tensor
 from .view import ne_of
@@ -109,3 +110,7 @@ REPEAT_BACK = registry.add(
 def repeat_back(a: Tensor, b: Tensor | Sequence[int]) -> Tensor:
     """Sum the tiles of `a` that have the shape of `b`, a tensor or an `ne` list. Integers wrap round."""
     return REPEAT_BACK(a, ne=ne_of(b))
+
+
+gradient_of("REPEAT")(lambda node, dy: [untiled(dy, node.src[0].ne)])
+gradient_of("REPEAT_BACK")(lambda node, dy: [repeat(dy, node.src[0].ne)])

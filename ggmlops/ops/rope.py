@@ -11,6 +11,7 @@ from ..core.layout import four, sizes
 from ..core.params import Param, flag
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of
 from .common.samples import permuted, windowed
 from .leaves import new_tensor
 
@@ -348,3 +349,7 @@ def rope_multi_back(
 ) -> Tensor:
     """The gradient of `rope_multi`'s source, from that of its result in `a`."""
     return _build(ROPE_BACK, **locals())
+
+
+gradient_of("ROPE")(lambda node, dy: [ROPE_BACK(dy, *node.src[1:], **node.params)])
+gradient_of("ROPE_BACK")(lambda node, dy: [ROPE(dy, *node.src[1:], **node.params)])

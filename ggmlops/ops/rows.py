@@ -4,13 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, require_type
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, QUANTISED, WRITTEN, Array
 from ..quants import encode
+from .common.gradients import gradient_of, shaped, zeros
 from .common.samples import ORDINARY, layouts, sources, unlisted, windowed
 from .leaves import new_tensor
 from .repeat import tiles
+from .view import part
 
 __all__ = ["get_rows", "get_rows_back", "set_rows"]
 
@@ -229,3 +232,37 @@ def get_rows_back(a: Tensor, b: Tensor, c: Tensor | Sequence[int]) -> Tensor:
     order. An index outside `c` is an error, as in `get_rows`.
     """
     return GET_ROWS_BACK(a, b, ne=c.ne if isinstance(c, Tensor) else c)
+
+
+_COUNTED_IN_F32 = 2**24
+
+
+@gradient_of("GET_ROWS")
+def _get_rows_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    a, b = node.src
+    width, rows, *outer = a.ne
+    tables = outer[0] * outer[1]
+    if tables > 1:  # they become one
+        require(rows * tables <= _COUNTED_IN_F32, "its tables have more than 2**24 rows together")
+        b = ops.cast(ops.cast(b, "f32") + shaped(ops.arange(0, rows * tables, rows), 1, *outer), "i32")
+    count = b.layout.count
+    return shaped(
+        get_rows_back(shaped(dy, width, count), shaped(b, count), [width, rows * tables]), *a.ne
+    ), None
+
+
+@gradient_of("SET_ROWS")
+def _set_rows_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """The rows' numbers are scattered as the rows were. That also serves i64, which nothing converts."""
+    b, c, a = node.src
+    count, rows = (each.layout.count // a.ne[0] for each in (b, a))
+    require(count < _COUNTED_IN_F32, "it sets 2**24 rows or more")
+    numbers = set_rows(zeros([1, *a.ne[1:]]), shaped(ops.arange(1, count + 1), 1, *b.ne[1:]), c)
+    if c.type == "i32" and c.ne[1:3] == a.ne[2:]:
+        of_b = get_rows(dy, c)
+    else:
+        sums = get_rows_back(
+            shaped(dy, a.ne[0], rows), shaped(ops.cast(numbers, "i32"), rows), [a.ne[0], count + 1]
+        )
+        of_b = shaped(part(sums, 1, 1, count), *b.ne)
+    return of_b, None, dy * (1 - ops.step(numbers))

@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.layout import Layout
 from ..core.params import Param, Params
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, TYPES, Array
+from .common.gradients import gradient_of, packed, zeros
 from .common.samples import ORDINARY, few_sources, layouts
 from .leaves import new_tensor
 
@@ -148,3 +150,12 @@ def set_2d(a: Tensor, b: Tensor, nb1: int, offset: int) -> Tensor:
 def set_2d_inplace(a: Tensor, b: Tensor, nb1: int, offset: int) -> Tensor:
     """`set_2d`, written into `a`."""
     return set_inplace(a, b, nb1, *_own_strides(a)[1:], offset)
+
+
+@gradient_of("ACC SET")
+def _patch_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    b = node.src[1]
+    size = TYPES[node.type].size
+    nb1, nb2, nb3, offset = (4 * node.params[name] // size for name in ("nb1", "nb2", "nb3", "offset"))
+    of_a = dy if node.op is ACC else set(dy, zeros(b.ne), nb1, nb2, nb3, offset)
+    return of_a, ops.view_4d(packed(dy), *b.ne, nb1, nb2, nb3, offset)

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
 from .common.backward import backward_op
+from .common.gradients import gradient_of, shaped, untiled, wide
 from .common.samples import ORDINARY, layouts, sources, spread, windowed
 from .leaves import new_tensor, tensor
 from .matmul import divides
@@ -176,3 +178,29 @@ def soft_max_ext_back(a: Tensor, b: Tensor, scale: float = 1, max_bias: float = 
 def soft_max_ext_back_inplace(a: Tensor, b: Tensor, scale: float = 1, max_bias: float = 0) -> Tensor:
     """`soft_max_ext_back`, written into `a`."""
     return SOFT_MAX_BACK(a, b, scale=scale, max_bias=max_bias, in_place=True)
+
+
+def mask_gradient(of_scores: Tensor, mask: Tensor, max_bias: float) -> Tensor:
+    """For as many rows as the scores have."""
+    if max_bias > 0:
+        of_scores *= tensor(_alibi_slopes(of_scores.ne[2], max_bias)[:, None, None])
+    return untiled(of_scores, [*of_scores.ne[:2], *mask.ne[2:]])
+
+
+def sinks_gradient(weights: Tensor, dy: Tensor) -> Tensor:
+    """A sink has the weight that its row lacks."""
+    heads = weights.ne[2]
+    return shaped(untiled((ops.sum_rows(weights) - 1) * ops.sum_rows(weights * dy), [1, 1, heads]), heads)
+
+
+@gradient_of("SOFT_MAX")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    y = wide(node)
+
+    def of_mask() -> Tensor:
+        mask = node.src[1]
+        return ops.pad(
+            mask_gradient(soft_max_ext_back(dy, y), mask, node.params.max_bias), 0, mask.ne[1] - y.ne[1]
+        )
+
+    return soft_max_ext_back(dy, y, node.params.scale), of_mask, lambda: sinks_gradient(y, dy)

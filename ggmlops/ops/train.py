@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, require_type
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, require_type
 from ..core.tensor import Tensor
 from ..core.types import Array
 from .common.backward import infer_gradient, pairs, require_same_shape
+from .common.gradients import gradient_of, wide
 from .common.samples import ORDINARY, few_sources, permuted, windowed
 from .leaves import new_tensor, tensor
 from .view import view_1d
@@ -185,3 +187,12 @@ CROSS_ENTROPY_LOSS_BACK = registry.add(
 def cross_entropy_loss_back(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """The gradient of the logits `b`, from the loss's gradient `a`. Each row of labels `c` must sum to 1."""
     return CROSS_ENTROPY_LOSS_BACK(a, b, c)
+
+
+@gradient_of("CROSS_ENTROPY_LOSS")
+def _loss_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """The backward op takes rows of labels that sum to 1. One of zeros, as for padding, has no gradient."""
+    logits, labels = map(wide, node.src)
+    sums = ops.sum_rows(labels)
+    shares = labels / (sums + (1 - ops.step(ops.abs(sums))))
+    return cross_entropy_loss_back(dy, logits, shares) * sums, None

@@ -5,13 +5,15 @@ from itertools import product
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, unless_packed_f32
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, unless_packed_f32
 from ..core.params import Param, flag
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, PLAIN, Array
+from .common.gradients import gradient_of, packed
 from .common.samples import few_sources, layouts, permuted, windowed
 from .leaves import new_tensor
 from .unary import infer_unary
+from .view import by_strides
 
 __all__ = ["diag", "solve_tri", "tri"]
 
@@ -165,3 +167,12 @@ def solve_tri(a: Tensor, b: Tensor, left: bool = True, lower: bool = True, uni: 
     """
     left, lower = flag(left, "SOLVE_TRI: left"), flag(lower, "SOLVE_TRI: lower")
     return SOLVE_TRI(a, b, right=not left, upper=not lower, uni=uni)
+
+
+gradient_of("TRI")(lambda node, dy: [TRI(dy, **node.params)])
+
+
+@gradient_of("DIAG")
+def _diag_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    n = node.ne[0]
+    return [by_strides(packed(dy), node.src[0].ne, [n + 1, n * n, n * n, n * n * node.ne[2]])]

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..core.descriptors import ROUNDED_ONCE, Draft, Op, Result, registry, require, unless_packed
 from ..core.errors import unknown
-from ..core.params import Param
+from ..core.params import Param, Params
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
 from .common.backward import backward_op
+from .common.gradients import gradient_of, wide
 from .common.samples import ORDINARY, extremes, few_sources, layouts, sources, spread
 from .leaves import new_tensor
 
@@ -358,3 +359,60 @@ def silu_back(a: Tensor, b: Tensor) -> Tensor:
 def sigmoid_back(a: Tensor, b: Tensor) -> Tensor:
     """The gradient `a`, times the slope of `sigmoid` at `b`."""
     return SIGMOID_BACK(a, b)
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    x = clamp(x, -30, 30)  # beyond which it is 0 or 1, and a square could overflow
+    gain = 2 * math.sqrt(2 / math.pi)
+    inner = x * scale_bias(sqr(x), 0.044715 * gain, gain)
+    return sigmoid(inner) + sigmoid_back(x * scale_bias(sqr(x), 3 * 0.044715 * gain, gain), inner)
+
+
+def _gelu_erf_slope(x: Tensor) -> Tensor:
+    """ggml has erf only inside this op. At a size of 1e-9 the quotient is still a half."""
+    size = clamp(abs(x), 1e-9, 30)
+    above_half = gelu_erf(size) / size + size * exp(sqr(size) * -0.5) * (2 * math.pi) ** -0.5 - 0.5
+    return sgn(x) * above_half + 0.5
+
+
+def _is_within(x: Tensor, low: float, high: float) -> Tensor:
+    """1 from `low` to `high`, both included."""
+    return 1 - step(abs(x - clamp(x, low, high)))
+
+
+def _xielu_slope(x: Tensor, p: Params) -> Tensor:
+    below = (step(p.eps - x) * exp(clamp(x, -math.inf, p.eps)) - 1) * p.alpha_n
+    return relu(x) * (2 * p.alpha_p) + (1 - step(x)) * below + p.beta
+
+
+# From the source x, the result y and the parameters. Those that need only y work in place too.
+_GRADIENTS: dict[str, Callable[[Tensor, Tensor, Tensor, Params], Tensor]] = {
+    "ABS": lambda dy, x, y, p: dy * sgn(x),
+    "NEG": lambda dy, x, y, p: neg(dy),
+    "SCALE": lambda dy, x, y, p: dy * p.s,
+    "SQR": lambda dy, x, y, p: dy * x * 2,
+    "SQRT": lambda dy, x, y, p: dy / y * 0.5,
+    "EXP": lambda dy, x, y, p: dy * y,
+    "EXPM1": lambda dy, x, y, p: dy * exp(x),
+    "LOG": lambda dy, x, y, p: dy / x,
+    "SIN": lambda dy, x, y, p: dy * cos(x),
+    "COS": lambda dy, x, y, p: neg(dy * sin(x)),
+    "TANH": lambda dy, x, y, p: dy * (1 - sqr(y)),
+    "SIGMOID": lambda dy, x, y, p: sigmoid_back(dy, x),
+    "SOFTPLUS": lambda dy, x, y, p: dy * sigmoid(x),
+    "RELU": lambda dy, x, y, p: dy * step(y),
+    "LEAKY_RELU": lambda dy, x, y, p: dy * scale_bias(step(x), 1 - p.negative_slope, p.negative_slope),
+    "ELU": lambda dy, x, y, p: dy * exp(clamp(x, -math.inf, 0)),
+    "XIELU": lambda dy, x, y, p: dy * _xielu_slope(x, p),
+    "SILU": lambda dy, x, y, p: silu_back(dy, x),
+    "GELU": lambda dy, x, y, p: dy * _gelu_slope(x),
+    "GELU_ERF": lambda dy, x, y, p: dy * _gelu_erf_slope(x),
+    "GELU_QUICK": lambda dy, x, y, p: silu_back(dy, x * 1.702),
+    "HARDSIGMOID": lambda dy, x, y, p: dy * step(3 - abs(x)) * (1 / 6),
+    "HARDSWISH": lambda dy, x, y, p: dy * (hardsigmoid(x) + x * step(3 - abs(x)) * (1 / 6)),
+    "CLAMP": lambda dy, x, y, p: dy * _is_within(x, p.min, p.max) * float(p.min <= p.max),
+}
+gradient_of(" ".join(_GRADIENTS))(
+    lambda node, dy: [_GRADIENTS[node.op.name](dy, wide(node.src[0]), wide(node), node.params)]
+)
+gradient_of("SGN STEP FLOOR CEIL ROUND TRUNC")(lambda node, dy: [0])

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.layout import four, integer, sizes
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of, packed, shaped
 from .common.samples import sources
-from .leaves import new_tensor
+from .leaves import new_tensor, tensor
 
 __all__ = ["interpolate", "upscale"]
 
@@ -126,3 +128,26 @@ def upscale(a: Tensor, scale_factor: int, mode: str = "nearest") -> Tensor:
     require(factor >= 1, f"UPSCALE: scale_factor must be at least 1, got {factor}")
     width, height, *outer = a.ne if isinstance(a, Tensor) else four([])  # the op names what `a` is
     return interpolate(a, width * factor, height * factor, outer[0], outer[1], mode)
+
+
+_MOST_WEIGHTS = 2**26
+
+
+@gradient_of("UPSCALE")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """On each axis it is a matrix, whose rows are what it makes of one element each."""
+    for axis, (n, size) in enumerate(zip(node.src[0].ne, node.ne, strict=True)):
+        options: Any = node.params if axis < 2 else {"mode": "nearest"}
+        order = [axis if each == 0 else 0 if each == axis else each for each in range(4)]
+        if n == size:
+            continue
+        rows = packed(ops.permute(dy, *order))
+        if options["mode"] == "nearest" and not options.get("align_corners") and size % n == 0:
+            summed = shaped(
+                ops.sum_rows(shaped(rows, size // n, rows.layout.count * n // size)), n, *rows.ne[1:]
+            )
+        else:
+            require(n * size <= _MOST_WEIGHTS, f"resizing {n} to {size} takes more than 2**26 weights")
+            summed = ops.mul_mat(tensor(_resized(np.eye(n), size, **options)), rows)
+        dy = ops.permute(summed, *order)
+    return [dy]

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
-from ..core.descriptors import Draft, Op, Result, registry, require
-from ..core.layout import Layout, integer
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
+from ..core.layout import Layout, four, integer
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import TYPES
+from .common.gradients import gradient_of, shaped, zeros
 from .leaves import new_tensor
 
 __all__ = [
@@ -140,6 +143,35 @@ def part(a: Tensor, axis: int, start: int, size: int) -> Tensor:
     return VIEW(a, ne=[*a.ne[:axis], size, *a.ne[axis + 1 :]], nb=a.nb, offset=start * a.nb[axis])
 
 
+def by_strides(a: Tensor, ne: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor | None:
+    """Elements of `a`'s memory, by the views that ggml has builders for. Strides and offset count elements.
+
+    A view's first stride is always 1, so there is none for four axes that all have gaps.
+    """
+    ne, strides = four(ne), four(strides)
+    long = sorted((axis for axis in range(4) if ne[axis] > 1), key=strides.__getitem__)
+    short = [axis for axis in range(4) if ne[axis] <= 1]
+    if long == sorted(long) and (0 in short or strides[0] == 1):
+        order = [0, 1, 2, 3]
+    elif strides[long[0]] == 1:
+        order = long + short
+    elif short:
+        order = short[:1] + long + short[1:]
+    else:
+        return None
+    size = TYPES[a.type].size
+    lengths, nb = [ne[axis] for axis in order], [size]
+    for before, axis in pairwise(order):
+        nb.append(strides[axis] * size if ne[axis] > 1 else nb[-1] * ne[before])
+    layout = Layout.of(a.type, lengths, nb)
+    rank = max([1, *(axis + 1 for axis, n in enumerate(lengths) if n != 1)])
+    if offset or layout.count != a.layout.count or not (layout.is_contiguous and a.layout.is_contiguous):
+        a = VIEW(a, ne=lengths[:rank], nb=nb[:rank], offset=offset * size)
+    elif layout.ne != a.ne:
+        a = RESHAPE(a, ne=lengths[:rank])
+    return a if order == [0, 1, 2, 3] else transpose(a) if order == [1, 0, 2, 3] else permute(a, *order)
+
+
 def strided(layout: Layout, offset: int = 0) -> Tensor:
     """A stand-in for any tensor of this layout: an input, or a view of one that is just large enough."""
     if offset == 0 and layout == Layout.of(layout.type, layout.ne):
@@ -193,3 +225,39 @@ TRANSPOSE = registry.add(
 def transpose(a: Tensor) -> Tensor:
     """Swap axes 0 and 1."""
     return TRANSPOSE(a)
+
+
+gradient_of("RESHAPE")(lambda node, dy: [shaped(dy, *node.src[0].ne)])
+gradient_of("TRANSPOSE")(lambda node, dy: [transpose(dy)])
+gradient_of("PERMUTE")(lambda node, dy: [permute(dy, *map(list(node.params.values()).index, range(4)))])
+
+
+def _corner(node: Tensor) -> list[int] | None:
+    """Where the view starts on each axis of its source, if it is a box in that."""
+    (a,) = node.src
+    corner, rest = [0] * 4, node.params.offset
+    for axis in sorted(range(4), key=lambda axis: -a.nb[axis]):
+        corner[axis], rest = divmod(rest, a.nb[axis]) if a.ne[axis] > 1 and a.nb[axis] else (0, rest)
+    axes = zip(corner, node.ne, a.ne, node.nb, a.nb, strict=True)
+    fits = all(start + n <= whole and (n == 1 or step == theirs) for start, n, whole, step, theirs in axes)
+    return corner if fits and not rest else None
+
+
+@gradient_of("VIEW")
+def _view_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    (a,) = node.src
+    if corner := _corner(node):
+        pads = [
+            each
+            for start, n, whole in zip(corner, node.ne, a.ne, strict=True)
+            for each in (start, whole - n - start)
+        ]
+        return [ops.pad_ext(dy, *pads) if any(pads) else dy]
+    size = TYPES[a.type].size
+    is_inside = a.layout.packed_bytes == a.layout.nbytes >= node.params.offset + node.layout.nbytes
+    require(
+        is_inside and TYPES[a.type].block == 1, "it must be a box in its source, or lie in one without gaps"
+    )
+    require(node.ne[0] == 1 or node.nb[0] == size, "its rows must be packed")
+    _, nb1, nb2, nb3, offset = (4 * each // size for each in (*node.nb, node.params.offset))
+    return [by_strides(ops.acc(zeros([a.layout.count]), dy, nb1, nb2, nb3, offset), a.ne, a.layout.strides)]

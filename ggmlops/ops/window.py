@@ -4,14 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.descriptors import Draft, Op, Result, registry, require, unless_packed
+from .. import ops
+from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require, unless_packed
 from ..core.integers import ceil_div
 from ..core.layout import four
 from ..core.params import Param
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, Array
+from .common.gradients import gradient_of, packed, shaped, untiled
 from .common.samples import layouts, sources
-from .copy import cast, cont, cont_4d
+from .copy import cast, cont_4d
 from .leaves import new_tensor, tensor
 from .pad import pad
 from .rows import get_rows
@@ -44,15 +46,11 @@ def _reference_win_part(node: Tensor, a: Array) -> Array:
     return padded.reshape(batch, ny, w, nx, w, channels).swapaxes(2, 3).reshape(-1, w, w, channels)
 
 
-def _packed(a: Tensor) -> Tensor:
-    return a if a.layout.is_contiguous else cont(a)
-
-
 def _rewrite_win_part(node: Tensor) -> Tensor:
     (a,) = node.src
     nx, ny, w = node.params.values()
     channels, width, height, batch = a.ne
-    padded = pad(a, 0, nx * w - width, ny * w - height) if width % w or height % w else _packed(a)
+    padded = pad(a, 0, nx * w - width, ny * w - height) if width % w or height % w else packed(a)
     return cont_4d(permute(reshape(padded, [channels * w, nx, w, ny * batch]), 0, 2, 1, 3), *node.ne)
 
 
@@ -109,7 +107,7 @@ def _rewrite_win_unpart(node: Tensor) -> Tensor:
     channels, width, height, batch = node.ne
     w = node.params.w
     nx, ny = ceil_div(width, w), ceil_div(height, w)
-    by_window = reshape(_packed(node.src[0]), [channels * w, w, nx, ny * batch])
+    by_window = reshape(packed(node.src[0]), [channels * w, w, nx, ny * batch])
     whole = cont_4d(permute(by_window, 0, 2, 1, 3), channels, nx * w, ny * w, batch)
     return part(part(whole, 1, 0, width), 2, 0, height)
 
@@ -271,3 +269,26 @@ def add_rel_pos(a: Tensor, pw: Tensor, ph: Tensor) -> Tensor:
 def add_rel_pos_inplace(a: Tensor, pw: Tensor, ph: Tensor) -> Tensor:
     """`add_rel_pos`, written into `a`."""
     return ADD_REL_POS(a, pw, ph, inplace=True)
+
+
+gradient_of("WIN_PART")(lambda node, dy: [WIN_UNPART(dy, ne=node.src[0].ne, w=node.params.w)])
+gradient_of("WIN_UNPART")(lambda node, dy: [win_part(dy, node.params.w)])
+
+
+@gradient_of("GET_REL_POS")
+def _get_rel_pos_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    channels, kh, qh, _ = node.ne
+    return [
+        ops.get_rows_back(shaped(dy, channels, kh * qh), tensor(rel_pos_rows(qh, kh).ravel()), node.src[0])
+    ]
+
+
+@gradient_of("ADD_REL_POS")
+def _add_rel_pos_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    _, pw, ph = node.src
+    by_key = shaped(dy, pw.ne[0], ph.ne[0], dy.ne[1] * dy.ne[2])
+    return (
+        dy,
+        shaped(untiled(by_key, [pw.ne[0], 1, by_key.ne[2]]), *pw.ne),
+        shaped(ops.sum_rows(by_key), *ph.ne),
+    )

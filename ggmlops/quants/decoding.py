@@ -12,7 +12,7 @@ _DOUBLED_F4: Array = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -
 
 
 @cache
-def _f8_values() -> Array:
+def f8_values() -> Array:
     import ml_dtypes  # slow to load
 
     return np.asarray(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn), np.float32)
@@ -169,12 +169,12 @@ def _mxfp4(x: Array) -> Array:
 
 def _nvfp4(x: Array) -> Array:
     """A scale is f8 with its sign ignored. Of the two codes for NaN, ggml reads one as 0 and one as 480."""
-    scales = np.where(x["scales"] == 255, np.float32(480), np.nan_to_num(_f8_values()[x["scales"] & 127]))
+    scales = np.where(x["scales"] == 255, np.float32(480), np.nan_to_num(f8_values()[x["scales"] & 127]))
     return _scaled(scales / 2, _DOUBLED_F4[_unpacked(x["codes"], 4, 8)])
 
 
 DECODERS: dict[str, Callable[[Array], Array]] = {
-    "f8_e4m3": lambda x: _f8_values()[x["codes"]],
+    "f8_e4m3": lambda x: f8_values()[x["codes"]],
     "q1_0": lambda x: _scaled(_real(x["d"]), _real(2 * _unpacked(x["codes"], 1), -1)),
     "q2_0": _uniform(2, 1, -1),
     "q4_0": _uniform(4, 16, -8),

@@ -16,7 +16,7 @@ def _first(x: Array, position: Array) -> Array:
     return np.take_along_axis(x, position[:, None], 1)
 
 
-def _extreme(x: Array) -> Array:
+def extreme(x: Array) -> Array:
     """The first value of the largest magnitude. A zero loses its sign."""
     return _first(x, np.abs(x).argmax(1)) + np.float32(0)
 
@@ -33,7 +33,7 @@ def _packed(codes: Array, bits: int = 4) -> Fields:
 
 def _centred(bits: int, x: Array) -> Fields:
     half = 2 ** (bits - 1)
-    d = _extreme(x) / -half
+    d = extreme(x) / -half
     return {"d": d, **_packed(x * _inverse(d) + (half + 0.5), bits)}
 
 
@@ -44,16 +44,16 @@ def _from_minimum(bits: int, x: Array) -> Fields:
 
 
 def _q8_0(x: Array) -> Fields:
-    d = np.abs(_extreme(x)) / 127
+    d = np.abs(extreme(x)) / 127
     levels = (x * _inverse(d)).astype(np.float64)
     return {"d": d, "codes": np.trunc(levels + np.copysign(0.5, levels))}
 
 
 def _iq4_nl(x: Array) -> Fields:
     """The extreme takes the lowest level. The scale is then a least-squares fit, weighted by x squared."""
-    extreme = _extreme(x)
-    is_empty = np.abs(extreme) < np.float32(1e-15)
-    codes = np.searchsorted(_IQ4_BORDERS, x * (1 / (extreme / IQ4_LEVELS[0])), "right")
+    largest = extreme(x)
+    is_empty = np.abs(largest) < np.float32(1e-15)
+    codes = np.searchsorted(_IQ4_BORDERS, x * (1 / (largest / IQ4_LEVELS[0])), "right")
     levels = IQ4_LEVELS[codes]
     weighted = x * x * levels
     fit, norm = (np.cumsum(weighted * each, 1)[:, -1:] for each in (x, levels))  # in order, as `sum` is not

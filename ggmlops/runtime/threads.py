@@ -1,7 +1,6 @@
-"""Threads: how they start, and how they take turns."""
+"""Threads: how they take turns."""
 
 import _thread
-import queue
 import threading
 import weakref
 from collections.abc import Callable, Set
@@ -10,7 +9,6 @@ from typing import NamedTuple, TypeVar
 from ..core.host import at_fork
 
 _Result = TypeVar("_Result")
-_STACK_BYTES = 2**24
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -32,7 +30,6 @@ class _Turn(NamedTuple):
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 _turns: list[_Turn] = []
 _queueing = Lock()
-_starting = Lock()
 _this_thread = threading.local()
 
 
@@ -54,34 +51,6 @@ def in_turn(work: Callable[[], _Result], used: Set[int], written: Set[int]) -> _
                 with turn.going:
                     pass
         return work()
-
-
-def start_thread(work: Callable[[], object], name: str) -> None:
-    """With a large stack, whatever the system or the user gives to other threads."""
-    with _starting:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            threading.Thread(target=work, name=name, daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-
-
-def on_a_large_stack(work: Callable[[], _Result]) -> _Result:
-    """For a compiler, which recurses deeply. Only the main thread is known to have the room."""
-    if threading.current_thread() is threading.main_thread():
-        return work()
-    ends: queue.SimpleQueue[tuple[_Result] | BaseException] = queue.SimpleQueue()
-
-    def attempt() -> None:
-        try:
-            ends.put((work(),))
-        except BaseException as error:
-            ends.put(error)
-
-    start_thread(attempt, "ggmlops-compiler")
-    if isinstance(end := ends.get(), BaseException):
-        raise end
-    return end[0]
 
 
 def _open_locks() -> None:

@@ -231,7 +231,9 @@ def test_a_healthy_model_has_no_wrong_node_and_a_planted_fault_is_found(tmp_path
         for layer in range(model.setting("block_count"))
     ]
     mask = gg.tensor(np.where(np.tri(count), 0, -np.inf), "f16")
-    logits = model.logits(gg.tensor(tokens), gg.tensor(np.arange(count), "i32"), mask, None, caches)
+    logits = model.head(
+        model.states(gg.tensor(tokens), gg.tensor(np.arange(count), "i32"), mask, None, caches)
+    )
     for device, against in (("cpu", "reference"), ("cpu", "ggml:CPU"), ("ggml:CPU", "cpu")):
         found = gg.diff(logits, device=device, against=against)
         assert found.ok and found.compared == len(found.nodes), str(found)

@@ -10,7 +10,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
-from ggmlops.core.types import QUANTISED, TYPES, WRITTEN, dtype_of
+from ggmlops.core.types import FOR_WEIGHTS, QUANTISED, TYPES, WRITTEN, dtype_of
 from ggmlops.quants import decode, encode
 from ggmlops.quants.noise import random_blocks
 from ggmlops.runtime.discovery import open_device
@@ -45,6 +45,23 @@ def test_encoding_gives_the_bits_of_ggml(libggml, type):
     if type == "iq4_nl":  # under a scale of 0 ggml leaves the codes of the block before
         theirs[~values.any(1), 2:] = 0
     np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("type", FOR_WEIGHTS)
+def test_weights_get_the_bits_of_ggml(libggml, type):
+    random = np.random.default_rng(0)
+    # Groups of very different sizes, so that some get a scale of 0; and enough blocks for several threads.
+    uneven = random.standard_t(3, (1200, 16, 16)) * 10 ** random.uniform(-4, 0, (1200, 16, 1))
+    uneven[::7, 3] = 0
+    uneven[::5] += random.normal(size=(240, 16, 1))
+    parts = hard_values(type, 1024)[1:], uneven, np.float32(2).repeat(256) - np.arange(256) * 2**-23
+    values = np.concatenate([part.reshape(-1, TYPES[type].block) for part in parts], dtype=np.float32)
+    ours = encode(values, type).view(np.uint8)
+    theirs = call(libggml, f"quantize_row_{type}_ref", values, np.empty_like(ours), values.size)
+    is_defined = (
+        np.abs(values).max(1) > 2**-125 if type == "mxfp4" else slice(None)
+    )  # its exponent wraps round
+    np.testing.assert_array_equal(ours[is_defined], theirs[is_defined])
 
 
 @pytest.mark.parametrize("type", IN_GGUF)
@@ -102,8 +119,12 @@ def test_quantised_inputs_and_outputs(device):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: gg.tensor(np.ones(256), "q4_K"), "cannot quantise to q4_K"),
-        (lambda: gg.tensor_from_bytes(bytes(144), "q4_K", [256]).assign(np.ones(256)), "cannot quantise"),
+        (lambda: gg.tensor(np.ones(256), "iq2_xs"), "cannot quantise to iq2_xs"),
+        (lambda: gg.tensor_from_bytes(bytes(74), "iq2_xs", [256]).assign(np.ones(256)), "cannot quantise"),
+        (lambda: gg.tensor([1] * 255 + [np.nan], "q4_K"), "q4_K cannot hold the value nan"),
+        (lambda: gg.tensor([1] * 31 + [-np.inf], "mxfp4"), "mxfp4 cannot hold the value -inf"),
+        (lambda: gg.tensor([1] * 63 + [3000], "nvfp4"), "nvfp4 cannot hold the value 3000"),
+        (lambda: gg.tensor([1] * 255 + [1e9], "q6_K"), "q6_K cannot hold the value 1000000000"),
         (lambda: gg.tensor(np.ones(33), "q4_0"), "multiple of 32 elements, got 33"),
         (lambda: gg.tensor(1.0, "q4_0"), "multiple of 32 elements, got 1"),
         (lambda: gg.tensor([1] * 63 + [np.nan], "q8_0"), "q8_0 cannot hold the value nan"),

@@ -16,6 +16,7 @@ import pytest
 import ggmlops as gg
 from ggmlops.core.graph import in_order
 from ggmlops.core.types import TYPES
+from ggmlops.interop.builder_calls import SETTERS
 from ggmlops.interop.upstream import RELEASED
 from ggmlops.ops.common.samples import layouts
 from ggmlops_libggml import library
@@ -24,16 +25,6 @@ from support import builders_worker
 
 BUILDERS = {name: each for name, each in vars(gg.ops).items() if inspect.isfunction(each)}
 
-# A keyword-only argument: ggml's setter, with {op} for the op's name, and its arguments after the value.
-SETTERS = {
-    "sinks": ("ggml_{op}_add_sinks",),
-    "prec_acc": ("ggml_prec_set_acc",),
-    "prec_src": ("ggml_prec_set_src", 1),
-    "offset": ("ggml_rope_set_offset",),
-    "truncate": ("ggml_rope_set_truncate",),
-    "hint": ("ggml_mul_mat_set_hint",),
-    "n_kv_max": ("ggml_flash_attn_ext_set_n_kv_max",),
-}
 # (builder, argument): our node -> what C takes. A keyword-only argument that another carries has None.
 CONVERSIONS = {
     ("interpolate", "mode"): lambda node: node.op_params[0],
