@@ -6,7 +6,7 @@ INSTALL = @echo "Installing into $(VENV), which takes a few minutes the first ti
 	$(BIN)/pip install --quiet --disable-pip-version-check -e
 
 # `make run` installs the backends that can work on this machine: torch only beside an NVIDIA GPU.
-RUN_EXTRAS = examples,opencl,sycl$(if $(HAS_CUDA),$(COMMA)cuda)
+RUN_EXTRAS = examples,opencl,sycl,webgpu$(if $(HAS_CUDA),$(COMMA)cuda)
 HAS_CUDA = $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 COMMA = ,
 

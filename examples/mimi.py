@@ -31,11 +31,14 @@ def load(folder: Path) -> Any:
 
     model = MimiModel.from_pretrained(folder).eval()
     for layer in model.modules():
-        if hasattr(layer, "padding_total"):
-            for name in ("padding_total", "padding_left", "padding_right"):
-                size = int(getattr(layer, name))
-                delattr(layer, name)
-                setattr(layer, name, size)
+        if hasattr(layer, "_get_extra_padding_for_conv1d"):
+            total = int(layer.padding_total)
+            del layer.padding_total
+            layer.padding_total, layer.padding_left, layer.padding_right = (
+                total,
+                total - total // 2,
+                total // 2,
+            )
             layer._get_extra_padding_for_conv1d = partial(_to_whole_steps, int(layer.stride))
         elif hasattr(layer, "embed_sum"):
             assert layer.embed is not None  # worked out on first use, which must not be while it is traced

@@ -11,7 +11,7 @@ from ..core.descriptors import Op, registry
 from ..core.errors import size_text
 from ..interop.records import to_record
 from ..runtime import discovery
-from ..runtime.backend import Coverage, Target
+from ..runtime.backend import Capabilities, Coverage, Target
 from .nodes import node_from_options
 from .options import Devices, FormatOption
 from .output import Format, Table, show
@@ -31,7 +31,7 @@ def devices(format: FormatOption = Format.table) -> None:
         for info in found
     ]
     rows = [
-        (info.name, str(info.kind), size_text(info.capabilities.memory), info.description) for info in found
+        (info.name, str(info.kind), _memory(info.capabilities.memory), info.description) for info in found
     ]
     rows += [(name, "unavailable", "", reason) for name, reason in found.unavailable.items()]
     missing = [{"backend": name, "reason": reason} for name, reason in found.unavailable.items()]
@@ -40,6 +40,10 @@ def devices(format: FormatOption = Format.table) -> None:
         {"devices": usable, "unavailable": missing},
         Table(("device", "kind", "memory", "about"), rows),
     )
+
+
+def _memory(nbytes: int) -> str:
+    return size_text(nbytes) if nbytes < Capabilities.memory else "unknown"
 
 
 def describe(op: Op, devices: Sequence[Target] = ()) -> dict[str, Any]:

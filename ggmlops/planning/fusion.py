@@ -94,6 +94,8 @@ def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
     join = pair if are_products else fuse
     if (both := join(producer.task, slot, consumer.task, _slots_in(consumer, between))) is None:
         return None
+    if len(both.task.operands) > fusion.most_operands:
+        return None
     if producer.index_reader and consumer.index_reader:  # a launch has one record of a bad index
         return None
     shifts = (0, both.shift) if both.producer_is_host else (both.shift, 0)

@@ -22,7 +22,7 @@ class Memory:
         self._starts: list[int] = []
         self._buffers: dict[int, tuple[Any, int]] = {}
         self._next = _FIRST_ADDRESS  # none is used twice, so a stale address is an error
-        self.total = _DRY_BYTES if is_dry else device.info.capabilities.memory
+        self.total = _DRY_BYTES if is_dry else min(device.info.capabilities.memory, _DRY_BYTES)
         self.largest = _DRY_BYTES if is_dry else device.info.capabilities.largest_buffer
 
     @property

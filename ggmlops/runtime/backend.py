@@ -47,6 +47,8 @@ class Capabilities:
     largest_buffer: int = 2**63
     shared_memory: int = 2**63  # bytes for one work group
     has_tensor_cores: bool = True  # that its compiler uses
+    most_buffers: int = 2**63  # in one launch
+    most_loop_turns: int = 2**63  # of one work item, if its driver then ends the loops
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,13 @@ class KernelTable:
     """A backend's kernels and refusals. The gate is derived from it, so the two cannot disagree.
 
     It has all that `base` has, except for the kernels that it replaces. Ops are named with spaces between.
+    `excess` says how a node of any op is beyond a device's limits, or gives None.
     """
 
-    def __init__(self, base: KernelTable | None = None) -> None:
+    def __init__(
+        self, base: KernelTable | None = None, excess: Callable[[Tensor], str | None] = lambda node: None
+    ) -> None:
+        self._excess = excess
         self._base = base
         self._kernels: dict[str, Kernel] = {}
         self._refusals: dict[str, list[Refusal]] = {}
@@ -145,7 +149,7 @@ class KernelTable:
         for refusal in self.refusals(node.op):
             if lack := refusal.of(node):
                 return f"{lack} ({refusal.why})" if refusal.why else lack
-        return None
+        return self._excess(node)
 
     def coverage(self, op: Op) -> Coverage:
         if op.is_view:
@@ -179,6 +183,7 @@ class Fusion(NamedTuple):
     producers: tuple[type[Task], ...] = ()  # the kinds of task that may take over their readers' work
     can_pair: Callable[[Any], bool] = lambda product: False  # whether this MatMul could take a `second_a`
     side_by_side: int = 1  # independent launches that a device runs at once
+    most_operands: int = 2**63  # that a launch can bind
 
 
 UNFUSED = Fusion()

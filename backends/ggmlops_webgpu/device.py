@@ -1,0 +1,184 @@
+"""A WebGPU adapter as a device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from ggmlops.codegen.elementwise import copy
+from ggmlops.codegen.strided import Strided
+from ggmlops.core.errors import DeviceError
+from ggmlops.core.integers import ceil_div, round_up
+from ggmlops.core.parallel import on_a_large_stack
+from ggmlops.core.types import TYPES, Array
+from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
+from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.task import DST, Operand
+from ggmlops.runtime.threads import Lock
+
+from .kernels.dispatch import program_for
+from .kernels.printer import GROUPS_ACROSS, Program
+
+_KINDS = ("DiscreteGPU", "IntegratedGPU")  # the best first; any other may be software
+_LARGEST_BUFFER = 2**31 - 2**20  # a kernel counts its bytes in an i32
+_LLVMPIPE_TURNS = 65535  # its guard against endless loops
+_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the groups
+
+
+@cache
+def _adapters() -> list[Any]:
+    found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] != "OpenGL"]
+    return sorted(
+        found, key=lambda each: [*_KINDS, each.info["adapter_type"]].index(each.info["adapter_type"])
+    )
+
+
+def discover() -> Iterator[DeviceInfo]:
+    if not _adapters():
+        raise DeviceError("wgpu finds no adapter; install a Vulkan driver, or Mesa's llvmpipe to test with")
+    for index, adapter in enumerate(_adapters()):
+        info, limits = adapter.info, adapter.limits
+        capabilities = Capabilities(  # WebGPU does not tell how much memory there is
+            largest_buffer=min(
+                limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_BUFFER
+            ),
+            shared_memory=limits["max-compute-workgroup-storage-size"],
+            most_buffers=limits["max-storage-buffers-per-shader-stage"],
+            most_loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in info["device"] else 2**63,
+        )
+        yield DeviceInfo(
+            f"webgpu:{index}" if index else "webgpu",
+            "webgpu",
+            str(index),
+            f"{info['device']} ({info['backend_type']})",
+            "gpu" if info["adapter_type"] in _KINDS else "cpu",
+            capabilities,
+        )
+
+
+class WebGpuDevice(Device):
+    def __init__(self, backend: KernelBackend, info: DeviceInfo) -> None:
+        super().__init__(backend, info)
+        self._require_own_process = backend.require_own_process
+        self._tasks = backend.launches
+        self._lock = Lock()  # wgpu's errors belong to the device, and not to a thread
+        self._pipelines: dict[str, Any] = {}
+        adapter = _adapters()[int(info.which)]
+        self.has_subgroups = "subgroup" in adapter.features
+        with self._failures():
+            self._device = adapter.request_device_sync(required_features=["subgroup"] * self.has_subgroups)
+        self._fence = self.allocate(4)
+
+    def allocate(self, nbytes: int) -> Any:
+        if nbytes > (limit := self.info.capabilities.largest_buffer):
+            raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
+        with self._failures():
+            return self._device.create_buffer(size=round_up(max(nbytes, 1), 4), usage=_USAGE)
+
+    def write(self, buffer: Any, offset: int, data: Array) -> None:
+        if offset % 4 or data.size % 4:  # the queue takes whole words only
+            staged = self.allocate(data.size)
+            self.write(staged, 0, np.pad(data, (0, -data.size % 4)))
+            self.bind([Copy(Region(buffer, offset), Region(staged), data.size)])()
+        elif data.size:
+            with self._failures():
+                self._device.queue.write_buffer(buffer, offset, np.ascontiguousarray(data))
+
+    def read(self, buffer: Any, offset: int, nbytes: int) -> Array:
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        early = offset % 4
+        with self._failures():
+            words = self._device.queue.read_buffer(buffer, offset - early, round_up(early + nbytes, 4))
+        return np.frombuffer(words, np.uint8, nbytes, early).copy()
+
+    def bind(self, steps: Sequence[Call | Copy]) -> Replay:
+        launches: list[_Launch] = []
+        with self._failures():
+            for step in steps:
+                if isinstance(step, Copy):
+                    launches += [self._copy(step)] if step.nbytes else []
+                    continue
+                for program in map(program_for, self._tasks(step)):
+                    launches.append(self._launch(program, [each.region(step) for each in program.operands]))
+
+        def replay(_pointed_to: object = steps) -> None:
+            with self._failures():  # a command buffer can be submitted only once
+                encoder = self._device.create_command_encoder()
+                commands = encoder.begin_compute_pass()
+                for pipeline, bindings, groups in launches:
+                    commands.set_pipeline(pipeline)
+                    commands.set_bind_group(0, bindings)
+                    commands.dispatch_workgroups(*groups)
+                commands.end()
+                self._device.queue.submit([encoder.finish()])
+
+        return replay
+
+    def wait(self) -> None:
+        self.read(self._fence, 0, 4)
+
+    def _copy(self, step: Copy) -> _Launch:
+        """As a kernel, since WebGPU copies neither within a buffer nor parts of words."""
+        type = "i8" if any(n % 4 for n in (step.dst.offset, step.src.offset, step.nbytes)) else "i32"
+        count = step.nbytes // TYPES[type].size
+        program = program_for(
+            copy(*(Strided(Operand(slot, type, count), (count,), (1,)) for slot in (DST, 0)))
+        )
+        return self._launch(
+            program, [step.dst if each.slot == DST else step.src for each in program.operands]
+        )
+
+    def _launch(self, program: Program, regions: Sequence[Region]) -> _Launch:
+        buffers = list(dict.fromkeys(region.buffer for region in regions))
+        bindings = [buffers.index(region.buffer) for region in regions]
+        source = program.source(bindings, self.has_subgroups)
+        if source not in self._pipelines:
+            written = {
+                binding
+                for binding, each in zip(bindings, program.operands, strict=True)
+                if each in program.written
+            }
+            kinds = ["storage" if k in written else "read-only-storage" for k in range(len(buffers))]
+            self._pipelines[source] = on_a_large_stack(lambda: self._pipeline(source, ["uniform", *kinds]))
+        pipeline, layout = self._pipelines[source]
+        offsets = [
+            at.offset // TYPES[each.type].size for at, each in zip(regions, program.operands, strict=True)
+        ]
+        numbers = np.array([*program.numbers, *offsets], np.int64).astype(np.int32)
+        arguments = self._device.create_buffer_with_data(
+            data=np.pad(numbers, (0, -numbers.size % 4)), usage=wgpu.BufferUsage.UNIFORM
+        )
+        entries = [{"binding": k, "resource": each} for k, each in enumerate([arguments, *buffers])]
+        groups = min(program.groups, GROUPS_ACROSS), ceil_div(program.groups, GROUPS_ACROSS)
+        return pipeline, self._device.create_bind_group(layout=layout, entries=entries), groups
+
+    def _pipeline(self, source: str, kinds: Sequence[str]) -> tuple[Any, Any]:
+        device = self._device
+        stage = wgpu.ShaderStage.COMPUTE
+        entries = [
+            {"binding": k, "visibility": stage, "buffer": {"type": kind}} for k, kind in enumerate(kinds)
+        ]
+        layout = device.create_bind_group_layout(entries=entries)
+        compute = {"module": device.create_shader_module(code=source), "entry_point": "run"}
+        return device.create_compute_pipeline(
+            layout=device.create_pipeline_layout(bind_group_layouts=[layout]), compute=compute
+        ), layout
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        self._require_own_process()
+        try:
+            with self._lock:
+                yield
+        except DeviceError:
+            raise
+        except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
+            raise DeviceError(f"{self.name}: {error}") from error
+
+
+connect = WebGpuDevice

@@ -1,0 +1,1 @@
+"""WGSL. Nothing here needs a driver."""

@@ -1,0 +1,222 @@
+"""Formulas as WGSL, and a whole shader around them.
+
+A buffer is bound once, as words, since two bindings must not write the same memory. Each operand is a
+binding's number and an offset, which is an argument.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+import numpy as np
+
+from ggmlops.codegen.expr import Expr
+from ggmlops.codegen.functions import PRIMITIVES
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.core.integers import ceil_div
+from ggmlops.core.types import TYPES
+from ggmlops.runtime.task import Operand
+
+GROUPS_ACROSS = 32768  # an axis of a launch holds 65,535
+TYPE_NAMES = {"float": "f32", "int": "i32", "bool": "bool"}
+_FLOAT_TESTS = {"lt": "is_less", "le": "is_at_most", "eq": "is_equal"}
+# What turns a type's bits into a value, and back.
+_DECODED = {"f32": "float_of({})", "f16": "from_f16({})", "bf16": "float_of({} << 16u)"}
+_ENCODED = {"f32": "bits_of({})", "f16": "to_f16({})", "bf16": "to_bf16({})"}
+
+
+class Program(NamedTuple):
+    """Its arguments are the numbers, and then each operand's offset in its own elements."""
+
+    code: str
+    operands: Sequence[Operand]
+    written: Sequence[Operand]
+    numbers: Sequence[int]
+    groups: int
+    loop_turns: int  # at most, in all the loops of one invocation
+
+    def source(self, bindings: Sequence[int], has_subgroups: bool) -> str:
+        """`bindings` has each operand's."""
+        count = len(self.numbers) + len(self.operands)
+        lines = [f"@group(0) @binding(0) var<uniform> numbers: array<vec4<i32>, {ceil_div(count, 4)}>;"]
+        for binding in sorted(set(bindings)):
+            sharing = [each for each, own in zip(self.operands, bindings, strict=True) if own == binding]
+            sizes = [TYPES[each.type].size for each in sharing if each in self.written]
+            lines += _buffer(binding, bool(sizes), min(sizes, default=4) < 4)
+        for k, (operand, binding) in enumerate(zip(self.operands, bindings, strict=True)):
+            lines += _accessors(
+                k, operand.type, binding, _number(len(self.numbers) + k), operand in self.written
+            )
+        sums = text_of("subgroup_sums.wgsl" if has_subgroups else "sums.wgsl") * ("group_sum(" in self.code)
+        return "\n".join([text_of("prelude.wgsl"), *lines, sums, self.code])
+
+
+def _number(position: int) -> str:
+    return f"numbers[{position // 4}][{position % 4}]"
+
+
+def _buffer(number: int, is_written: bool, has_narrow_stores: bool) -> list[str]:
+    """A small type shares its word with a neighbour, which another invocation may be writing."""
+    name = f"buffer{number}"
+    word = "atomic<i32>" if has_narrow_stores else "i32"
+    kind = f"<storage{', read_write' * is_written}> {name}: array<{word}>"
+    read, write = (
+        (f"atomicLoad(&{name}[at])", f"atomicStore(&{name}[at], bits)")
+        if has_narrow_stores
+        else (f"{name}[at]", f"{name}[at] = bits")
+    )
+    lines = [
+        f"@group(0) @binding({number + 1}) var{kind};",
+        f"fn word{number}(at: i32) -> i32 {{ return {read}; }}",
+    ]
+    if is_written:
+        lines.append(f"fn set_word{number}(at: i32, bits: i32) {{ {write}; }}")
+    if has_narrow_stores:
+        change = f"atomicAnd(&{name}[at], ~mask); atomicOr(&{name}[at], bits & mask);"
+        lines.append(f"fn set_part{number}(at: i32, bits: i32, mask: i32) {{ {change} }}")
+    return lines
+
+
+def _accessors(k: int, type: str, binding: int, offset: str, is_written: bool) -> list[str]:
+    width = 8 * TYPES[type].size
+    bits = _ENCODED.get(type, "{}").format("x")
+    if width == 64:
+        read = f"narrowed(word{binding}(2 * at), word{binding}(2 * at + 1))"
+        write = f"set_word{binding}(2 * at, x); set_word{binding}(2 * at + 1, x >> 31u)"
+    elif width == 32:
+        read, write = f"word{binding}(at)", f"set_word{binding}(at, {bits})"
+    else:
+        word, shift = f"at >> {(32 // width).bit_length() - 1}u", f"(u32(at & {32 // width - 1}) * {width}u)"
+        read = f"((word{binding}({word}) << ({32 - width}u - {shift})) >> {32 - width}u)"
+        write = f"set_part{binding}({word}, {bits} << {shift}, {2**width - 1}i << {shift})"
+    value, start = "f32" if type in _DECODED else "i32", f"let at = i + {offset};"
+    lines = [
+        f"fn load{k}(i: i32) -> {value} {{ {start} return {_DECODED.get(type, '{}').format(read)}; }}",
+        f"fn load{k}_if(i: i32, when: bool) -> {value} {{ if when {{ return load{k}(i); }} return 0; }}",
+    ]
+    return lines + [f"fn store{k}(i: i32, x: {value}) {{ {start} {write}; }}"] * is_written
+
+
+@cache
+def text_of(file: str) -> str:
+    return files(__package__).joinpath(file).read_text("utf-8")
+
+
+class WgslPrinter(Printer):
+    FORMS = OPERATORS | {
+        "floordiv": "{0} / {1}",
+        "shl": "{0} << u32({1})",
+        "shr": "{0} >> u32({1})",
+        "shr32": "{0} >> u32({1})",
+        "where": "select({2}, {1}, {0})",
+        "largest": "larger({0}, {1})",
+        "fma": "fma({0}, {1}, {2})",
+        "to_float": "f32({0})",
+        "to_int": "i32({0})",
+        "quotient": "quotient({0}, {1})",
+        "to_bits": "bits_of({0})",
+        "from_bits": "float_of({0})",
+        **{name: name + "_of({0})" for name in PRIMITIVES},
+    }
+
+    def __init__(self, task: Map) -> None:
+        super().__init__(task)
+        self.loop_turns = 0
+        self._repeats = 1  # of the line that is being printed
+        self._longest = max(each.size * 32 for each in task.operands)
+
+    def program(self, code: str, groups: int) -> Program:
+        written = [store.detail.operand for store in self.task.stores if store.op == "store"]
+        return Program(code, self.task.operands, written, self.numbers, groups, self.loop_turns)
+
+    def function(self, head: str, variables: dict[str, Expr], result: Expr) -> str:
+        """For a hand-written kernel: a function that gives the formula's value, or makes its store."""
+        self.lines = []
+        with self.scope():
+            for name, variable in variables.items():
+                self.bind(variable, name)
+            if result.op == "store":
+                self.stores([result])
+            else:
+                self.line(f"return {self.emit(result)};")
+        parameters = ", ".join(f"{name}: {TYPE_NAMES[each.kind]}" for name, each in variables.items())
+        gives = "" if result.op == "store" else f" -> {TYPE_NAMES[result.kind]}"
+        return "\n".join([f"fn {head}({parameters}){gives} {{", *self.lines, "}"])
+
+    def number(self, value: int) -> str:
+        self.numbers.append(value)
+        return _number(len(self.numbers) - 1)
+
+    def constant(self, expr: Expr) -> str:
+        """Named, since WGSL refuses arithmetic on constants that would overflow."""
+        if expr.kind == "bool":
+            return "true" if expr.detail else "false"
+        if expr.kind == "int":
+            text = f"i32({(expr.detail + 2**31) % 2**32 - 2**31})"
+        elif math.isfinite(expr.detail) and abs(expr.detail) > 1e-37:
+            text = f"{float(expr.detail).hex()}f"
+        else:
+            text = f"float_of({np.float32(expr.detail).view(np.int32)})"
+        self.line(f"let {(name := self.fresh())} = {text};")
+        return name
+
+    def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        last = expr.args[-1]
+        if last.kind == "float" and expr.op in _FLOAT_TESTS:
+            return f"{_FLOAT_TESTS[expr.op]}({', '.join(names)})"
+        if (expr.op, last.op, last.kind, last.detail) == ("mul", "const", "float", -1):
+            return f"negated({names[0]})"
+        return super().operation(expr, names)
+
+    def declare(self, name: str, text: str, expr: Expr) -> None:
+        self.line(f"var {name}: {TYPE_NAMES[expr.kind]} = {text};")
+
+    def assign(self, name: str, text: str) -> None:
+        self.line(f"{name} = {text};")
+
+    def spread(self, value: str, expr: Expr) -> str:
+        return value
+
+    def only_if(self, condition: str) -> AbstractContextManager[None]:
+        return self.block(f"if ({condition}) {{", "}")
+
+    @contextmanager
+    def loop(self, head: str, turns: int) -> Iterator[None]:
+        outer = self._repeats
+        self._repeats *= turns + 1
+        self.loop_turns += self._repeats
+        with self.block(f"for ({head}) {{", "}"):
+            yield
+        self._repeats = outer
+
+    def trips(self, count: Expr) -> str:
+        self._trips = _at_most(count, self._longest)
+        return self.emit(count)
+
+    def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
+        return self.loop(f"var {counter} = 0; {counter} < {count}; {counter}++", self._trips)
+
+    def load(self, expr: Expr, address: str, when: str | None = None) -> str:
+        k = self.task.operands.index(expr.detail.operand)
+        return f"load{k}_if({address}, {when})" if when else f"load{k}({address})"
+
+    def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
+        text = f"store{self.task.operands.index(expr.detail.operand)}({address}, {value});"
+        self.line(f"if ({when}) {{ {text} }}" if when else text)
+
+    def columns(self, body: Callable[[], None]) -> None:
+        raise NotImplementedError("only a Map's template has columns")
+
+    def over_row(self, expr: Expr) -> str:
+        raise NotImplementedError("only a Map's template has rows")
+
+
+def _at_most(count: Expr, unknown: int) -> int:
+    """A count that is worked out is taken to stay within the largest number that goes into it."""
+    if count.op in ("arg", "stride", "const"):
+        return int(count.detail)
+    return max((_at_most(each, unknown) for each in count.args), default=0) if count.op != "load" else unknown

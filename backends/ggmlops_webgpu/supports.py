@@ -1,0 +1,59 @@
+"""What webgpu refuses, and why. It runs every other valid node that is within the adapter's limits."""
+
+from ggmlops.core.descriptors import registry
+from ggmlops.core.errors import size_text
+from ggmlops.core.tensor import Tensor
+from ggmlops.lowering.ssm import SCAN_OPS, wide_state
+from ggmlops.lowering.table import shared_table
+from ggmlops.runtime.backend import Capabilities
+from ggmlops.runtime.kernel_table import KernelTable, Limit
+from ggmlops.runtime.task import CONSTANT, scratch_used
+
+from . import lowering
+from .kernels.dispatch import loop_turns
+
+# What the standard promises of every adapter.
+MINIMUMS = Capabilities(largest_buffer=2**27, shared_memory=2**14, most_buffers=8)
+
+
+def _i64_values(node: Tensor) -> str | None:
+    values = node.parents[:1] if node.op.name == "SET_ROWS" else node.parents
+    return "got i64" if any(each.type == "i64" for each in values) else None
+
+
+i64_values = Limit("no i64 but as indices", _i64_values)
+
+table = KernelTable(shared_table)
+
+_WITH_I64 = " ".join(name for name, op in registry.items() if "i64" in op.types and shared_table.kernel(op))
+table.refuse(_WITH_I64, when=i64_values, why="WGSL's integers have 32 bits")
+table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work group")
+
+_ACCUMULATORS = ("default", "f32", "bf16", "f16")
+_PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
+table.relower("MUL_MAT", lowering.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
+table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
+
+
+def within(base: KernelTable, limits: Capabilities) -> KernelTable:
+    """For an adapter. These limits hold for any op."""
+
+    def excess(node: Tensor) -> str | None:
+        kernel = base.kernel(node.op)
+        tasks = kernel.lower(node) if kernel and node.layout.count else ()
+        nbytes = max(scratch_used(tasks), *(each.root.layout.nbytes for each in (node, *node.parents)))
+        if nbytes > limits.largest_buffer:
+            return (
+                f"needs a buffer of {size_text(nbytes)}, and binds up to {size_text(limits.largest_buffer)}"
+            )
+        if max(each.layout.count for each in (node, *node.parents)) > 2**31 - 2**20:
+            return "counts elements in 32 bits"
+        for task in tasks:
+            buffers = len({each if each.slot == CONSTANT else each.slot for each in task.operands})
+            if buffers > limits.most_buffers:
+                return f"may need {buffers} buffers in a launch, and binds up to {limits.most_buffers}"
+            if limits.most_loop_turns < 2**63 and loop_turns(task) > limits.most_loop_turns:
+                return f"could loop more than {limits.most_loop_turns:,} times, after which this driver stops"
+        return _i64_values(node) and "has no 64-bit integers"
+
+    return KernelTable(base, excess)
