@@ -19,7 +19,7 @@ from ggmlops_libggml import library
 from ggmlops_libggml.process import Worker
 
 ROOT = Path(__file__).parent.parent
-BACKENDS = ("cpu-numba", "cuda-torch", "opencl", "sycl-dpctl")
+BACKENDS = ("cpu-numba", "cuda-torch", "opencl", "sycl-dpctl", "webgpu")
 INTERPRETER = "cuda-torch:interpreter"
 PAD_CASE = {
     "op": "PAD",

@@ -1,5 +1,6 @@
 """A WebGPU adapter as a device."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -31,6 +32,8 @@ _Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the
 
 @cache
 def _adapters() -> list[Any]:
+    if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa's layer would print an error for want of a desktop
+        os.environ.setdefault("NODEVICE_SELECT", "1")
     found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] != "OpenGL"]
     return sorted(
         found, key=lambda each: [*_KINDS, each.info["adapter_type"]].index(each.info["adapter_type"])

@@ -1,5 +1,6 @@
 """What webgpu refuses, and why. It runs every other valid node that is within the adapter's limits."""
 
+from ggmlops.codegen.map import Map
 from ggmlops.core.descriptors import registry
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
@@ -49,6 +50,8 @@ def within(base: KernelTable, limits: Capabilities) -> KernelTable:
         if max(each.layout.count for each in (node, *node.parents)) > 2**31 - 2**20:
             return "counts elements in 32 bits"
         for task in tasks:
+            if isinstance(task, Map) and task.needs_64_bits and all(x.type != "i64" for x in task.operands):
+                return "works out positions in 32 bits, and these need more"
             buffers = len({each if each.slot == CONSTANT else each.slot for each in task.operands})
             if buffers > limits.most_buffers:
                 return f"may need {buffers} buffers in a launch, and binds up to {limits.most_buffers}"

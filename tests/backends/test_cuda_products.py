@@ -143,19 +143,15 @@ def test_weights_that_the_same_run_has_just_written(gpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("architecture", "kibibytes", "types"),
-    [
-        (90, 227, QUANTISED),
-        *((sm, kib, ["q8_0", "f8_e4m3"]) for sm, kib in ((75, 64), (80, 163), (89, 99), (120, 99))),
-    ],
+    ("architecture", "types"), [(90, QUANTISED), *((sm, ["q8_0", "f8_e4m3"]) for sm in (75, 80, 89, 120))]
 )
 @pytest.mark.slow
-def test_the_kernels_compile_and_fit(architecture, kibibytes, types):
+def test_the_kernels_compile_and_fit(architecture, types):
     need_module("cuda.bindings.nvrtc")
-    from ggmlops_cuda_torch import backend, hardware
+    from ggmlops_cuda_torch import backend
     from ggmlops_cuda_torch.kernels import mmq, mmvq, nvrtc, pack
 
-    target = hardware.Gpu(architecture, 100, 1024 * kibibytes)
+    target = need_module("other_gpus").gpu(architecture)
 
     def tasks(type, columns):
         return backend.tasks(

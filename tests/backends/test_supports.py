@@ -18,29 +18,34 @@ from ggmlops.runtime.kernel_table import KernelBackend, KernelTable
 from support import BACKENDS, backend_of, iota
 
 FLOATS = ("f32", "f16", "bf16")
-CPU, CUDA, OPENCL, SYCL = BACKENDS
+CPU, CUDA, OPENCL, SYCL, WEBGPU = BACKENDS
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 
 # The node, the backends that accept it, and a word of the others' reason.
 ROWS = {
     "pad": (gg.pad(iota(4, 3), 1, 2), BACKENDS, ""),
-    "pad_circular": (gg.pad_circular(iota(4, 3), 1, 2), (CPU, CUDA), "circular=True"),
+    "pad_circular": (gg.pad_circular(iota(4, 3), 1, 2), (CPU, CUDA, WEBGPU), "circular=True"),
     "clamp": (gg.clamp(iota(4, 3), 2, 7), BACKENDS, ""),
-    "repeat_back-f32": (gg.repeat_back(iota(4, 2), [2]), (CPU, CUDA, SYCL), "REPEAT_BACK"),
+    "repeat_back-f32": (gg.repeat_back(iota(4, 2), [2]), (CPU, CUDA, SYCL, WEBGPU), "REPEAT_BACK"),
 }
 for type in ("f16", "bf16", "i8", "i16", "i32", "i64"):
-    ROWS[f"repeat_back-{type}"] = (gg.repeat_back(iota(4, 2, type=type), [2]), (CPU,), "REPEAT_BACK")
+    accepting = (CPU,) if type == "i64" else (CPU, WEBGPU)
+    ROWS[f"repeat_back-{type}"] = (gg.repeat_back(iota(4, 2, type=type), [2]), accepting, "REPEAT_BACK")
 for type in FLOATS:
     ROWS |= {
-        f"{type}-to-i32": (gg.cast(iota(5, type=type), "i32"), (CPU, CUDA), f"{type} to i32"),
-        f"i32-to-{type}": (gg.cast(iota(5, type="i32"), type), (CPU, CUDA), f"i32 to {type}"),
-        f"win_part-{type}": (gg.win_part(iota(2, 3, 3, type=type), 2), (CPU, CUDA), "WIN_PART"),
+        f"{type}-to-i32": (gg.cast(iota(5, type=type), "i32"), (CPU, CUDA, WEBGPU), f"{type} to i32"),
+        f"i32-to-{type}": (gg.cast(iota(5, type="i32"), type), (CPU, CUDA, WEBGPU), f"i32 to {type}"),
+        f"win_part-{type}": (gg.win_part(iota(2, 3, 3, type=type), 2), (CPU, CUDA, WEBGPU), "WIN_PART"),
         f"win_unpart-{type}": (
             gg.win_unpart(iota(2, 2, 2, 4, type=type), 3, 3, 2),
-            (CPU, CUDA),
+            (CPU, CUDA, WEBGPU),
             "WIN_UNPART",
         ),
-        f"get_rel_pos-{type}": (gg.get_rel_pos(iota(2, 5, type=type), 3, 3), (CPU, CUDA), "GET_REL_POS"),
+        f"get_rel_pos-{type}": (
+            gg.get_rel_pos(iota(2, 5, type=type), 3, 3),
+            (CPU, CUDA, WEBGPU),
+            "GET_REL_POS",
+        ),
     }
 
 
@@ -81,7 +86,7 @@ def test_where_it_really_runs(device, row, monkeypatch):
 
 
 def test_a_refused_node_is_an_error_when_asked(accelerator):
-    node = ROWS["repeat_back-f16"][0]
+    node = ROWS["repeat_back-i64"][0]
     with pytest.raises(gg.UnsupportedOpError, match="REPEAT_BACK"):
         gg.plan(node, device=accelerator, fallback="error")
 

@@ -52,7 +52,13 @@ def test_devices_gives_the_cause_and_the_cure(cli):
 def test_ops_has_every_op_with_its_limits(cli):
     ops = {each["op"]: each["backends"] for each in cli("ops --format json").json["ops"]}
     assert list(ops) == list(gg.registry)
-    assert [ops["REPEAT_BACK"][name]["support"] for name in BACKENDS] == ["yes", "partly", "no", "partly"]
+    assert [ops["REPEAT_BACK"][name]["support"] for name in BACKENDS] == [
+        "yes",
+        "partly",
+        "no",
+        "partly",
+        "partly",
+    ]
     pad = ops["PAD"]["opencl"]
     assert (pad["support"], pad["limits"]) == ("partly", "not circular=True") and "#16985" in pad["why"]
 

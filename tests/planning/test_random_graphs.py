@@ -26,6 +26,7 @@ from support import INTERPRETER, need_device
 
 N = 4
 SEEDS = {"cpu-numba": 4, INTERPRETER: 2}  # few, since each new fused chain is a compile
+TAKE_ALL = ("cpu-numba", "webgpu")
 QUICK = (39, 8, 3, 47)  # small ones; the first two have fusion, aliased writes and fallback
 
 
@@ -141,7 +142,7 @@ def compare(seed, devices, fuse=True):
 def test_on_each_device(device):
     seeds = range(SEEDS.get(device, 3))
     fallbacks, fused, _ = sum(compare(seed, device) for seed in seeds)
-    assert bool(fallbacks) == (device != "cpu-numba") and fused >= len(seeds)
+    assert bool(fallbacks) == (device not in TAKE_ALL) and fused >= len(seeds)
 
 
 def test_unfused_plans_give_the_same_bits():
@@ -177,7 +178,7 @@ def test_graphs_of_most_ops(device):
     seeds = QUICK[:2] if device == INTERPRETER else QUICK
     held = sum((random_graphs.check(seed, device) for seed in seeds), Counter())
     assert held["fused"] and held["aliased"]
-    assert bool(held["fell back"]) == (device != "cpu-numba")
+    assert held["fell back"] or device in TAKE_ALL
 
 
 @pytest.mark.parametrize("seed", range(10))

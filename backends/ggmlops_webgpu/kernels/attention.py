@@ -26,15 +26,15 @@ def program(task: Attention) -> Program:
             [column, row, head // arg(heads // source.sizes[2]), image // arg(images // source.sizes[3])]
         )
 
+    def masked(mask: Strided) -> Expr:
+        return mask.load([column, row, head % arg(mask.sizes[2]), image % arg(mask.sizes[3])])
+
     whole = arg(1 << int(math.log2(heads)))
     rank = to_float(where(head < whole, 2 * head + 2, 2 * (head - whole) + 1))
     slope = (
         exp(rank * real(-task.max_bias * math.log(2) / (2 * whole.detail)))
         if task.max_bias > 0
         else lift(1.0)
-    )
-    mask = task.mask and task.mask.load(
-        [column, row, head % arg(task.mask.sizes[2]), image % arg(task.mask.sizes[3])]
     )
     score = (
         tanh(x * real(task.scale / task.softcap)) * real(task.softcap)
@@ -45,7 +45,7 @@ def program(task: Attention) -> Program:
         "from_q": (at, task.q.load(index)),
         "from_k": (at, shared(task.k)),
         "from_v": (at, shared(task.v)),
-        "from_mask": (at, lift(0.0) if mask is None else mask),
+        "from_mask": (at, lift(0.0) if task.mask is None else masked(task.mask)),
         "slope": ({"head": head}, slope),
         "sink": ({"head": head}, task.sinks.load([head]) if task.sinks else lift(-LARGEST)),
         "scored": ({"x": x}, score),

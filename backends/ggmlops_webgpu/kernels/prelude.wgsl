@@ -13,6 +13,9 @@ fn is_equal(a: f32, b: f32) -> bool { return (rank_of(a) == rank_of(b)) & !is_na
 fn larger(a: f32, b: f32) -> f32 { return select(b, a, is_nan(a) | is_less(b, a)); }
 fn negated(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u); }
 
+// A compiler may also fuse and reorder arithmetic, but not across this: it cannot know that the number is 0.
+fn rounded(x: f32) -> f32 { return float_of(bits_of(x) | numbers[0][0]); }
+
 fn from_f16(half: i32) -> f32 {
     let size = half & 0x7FFF;
     let normal = (size << 13u) + select(112 << 23u, 224 << 23u, size >= 0x7C00);

@@ -125,6 +125,7 @@ class WgslPrinter(Printer):
 
     def __init__(self, task: Map) -> None:
         super().__init__(task)
+        self.numbers.insert(0, 0)  # for `rounded`
         self.loop_turns = 0
         self._repeats = 1  # of the line that is being printed
         self._longest = max(each.size * 32 for each in task.operands)
@@ -170,7 +171,8 @@ class WgslPrinter(Printer):
             return f"{_FLOAT_TESTS[expr.op]}({', '.join(names)})"
         if (expr.op, last.op, last.kind, last.detail) == ("mul", "const", "float", -1):
             return f"negated({names[0]})"
-        return super().operation(expr, names)
+        text = super().operation(expr, names)
+        return f"rounded({text})" if expr.kind == "float" and expr.op in ("add", "sub", "mul") else text
 
     def declare(self, name: str, text: str, expr: Expr) -> None:
         self.line(f"var {name}: {TYPE_NAMES[expr.kind]} = {text};")

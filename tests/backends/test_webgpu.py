@@ -1,0 +1,80 @@
+"""What is particular to WGSL and to WebGPU's limits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ggmlops as gg
+import ggmlops_webgpu
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.runtime.discovery import open_device
+from support import iota, need_device
+
+
+@pytest.fixture
+def webgpu():
+    return open_device(need_device("webgpu"))
+
+
+@pytest.mark.parametrize("wants_subgroups", [False, True])
+def test_sums_with_subgroups_and_without(webgpu, monkeypatch, wants_subgroups):
+    monkeypatch.setattr(webgpu, "has_subgroups", wants_subgroups and webgpu.has_subgroups)
+    x = gg.new_tensor("f32", [1024, 1])
+    for node in (gg.mul_mat(gg.new_tensor("q4_K", [1024, 33]), x), gg.rms_norm(x, 1e-6)):
+        assert check_case(Case.of(node), webgpu).status == "passed"
+
+
+@pytest.mark.parametrize("type", ["i8", "i16", "f16"])
+def test_a_small_type_leaves_the_rest_of_its_word(webgpu, type):
+    whole = iota(9, type=type)
+    size = whole.nb[0]
+    every_other = gg.view_2d(whole, 1, 4, 2 * size, size)
+    gg.compute(gg.cpy(gg.tensor(np.full((4, 1), 50), type), every_other), device=webgpu.name)
+    assert whole.numpy().tolist() == [0, 50, 2, 50, 4, 50, 6, 50, 8]
+
+
+def test_sines_far_from_zero_and_values_that_are_not_finite(webgpu):
+    values = np.float32([1e3, -12345.678, 1e6, np.inf, np.nan])
+    x = gg.tensor(values)
+    sines, clamped = gg.compute([gg.sin(x), gg.clamp(x, 0, 1)], device=webgpu.name)
+    np.testing.assert_allclose(sines, [*np.sin(np.float64(values[:3])), np.nan, np.nan], atol=1e-6)
+    np.testing.assert_array_equal(clamped, [1, 0, 1, 1, np.nan])
+
+
+def test_more_groups_than_an_axis_has(webgpu):
+    values = np.arange(2**24 + 999, dtype=np.int32)
+    np.testing.assert_array_equal(
+        gg.compute(gg.roll(gg.tensor(values), 1), device=webgpu.name), np.roll(values, 1)
+    )
+
+
+def test_with_no_device_the_gate_assumes_the_minimums():
+    assert ggmlops_webgpu.supports_op(gg.sqr(gg.new_tensor("f32", [2**25])))
+    assert (
+        "binds up to 128.0 MiB"
+        in ggmlops_webgpu.supports_op(gg.sqr(gg.new_tensor("f32", [2**25 + 1]))).reason
+    )
+
+
+def test_positions_beyond_32_bits_are_refused():
+    row = gg.new_tensor("f32", [65537, 2])
+    assert ggmlops_webgpu.supports_op(gg.interpolate(row, 2 * 65537, 2, 1, 1, "bilinear"))
+    assert "32 bits" in ggmlops_webgpu.supports_op(gg.interpolate(row, 65539, 2, 1, 1, "bilinear")).reason
+
+
+def test_a_failed_allocation_is_a_device_error(webgpu, monkeypatch):
+    limits = replace(webgpu.info.capabilities, largest_buffer=2**50)
+    monkeypatch.setattr(webgpu, "info", replace(webgpu.info, capabilities=limits))
+    with pytest.raises(gg.DeviceError, match="webgpu"):
+        webgpu.allocate(2**45)
+
+
+def test_a_lost_device_is_a_device_error(webgpu):
+    lost = webgpu.backend.connect(webgpu.info)
+    buffer = lost.allocate(16)
+    lost._device.destroy()
+    buffer.destroy()
+    with pytest.raises(gg.DeviceError, match="webgpu"):
+        lost.write(buffer, 0, np.zeros(16, np.uint8))
