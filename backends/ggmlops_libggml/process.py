@@ -138,10 +138,10 @@ class Worker:
         return ": ".join([f"ggml {how}", *words]).strip()
 
 
-def _start(program: str, channel: socket.socket, log: IO[bytes]) -> "subprocess.Popen[bytes]":
+def _start(program: str, channel: socket.socket, log: IO[bytes]) -> subprocess.Popen[Any]:
     """With the channel as its standard input, and out of the way of Ctrl-C."""
     arguments = "-I", "-S", "-c", program
-    start = partial(subprocess.Popen[bytes], stdout=log, stderr=log, env=_ENVIRONMENT | os.environ)
+    start = partial(subprocess.Popen, stdout=log, stderr=log, env=_ENVIRONMENT | os.environ)
     if sys.platform == "win32":
         # A socket is handed to one process by its number. A virtual environment's Python starts another.
         flags = subprocess.CREATE_NEW_PROCESS_GROUP

@@ -117,7 +117,8 @@ def _is_wrong(node: Tensor) -> str | None:
 
 def _spelt_out_attention(node: Tensor) -> Tensor | None:
     """ggml's mask is f16, which would round this one."""
-    q, k, v, mask, sinks, rows = (*node.src, None, None, None)[:6]
+    q, k, v = node.parents[:3]
+    mask, sinks, rows = (*node.src, None, None, None)[3:6]
     if rows:
         return None
     scale = node.params.scale

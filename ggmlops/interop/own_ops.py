@@ -32,7 +32,7 @@ from ..runtime.task import Lowering
 def register_op(op: Op, kernel: Lowering | None = None) -> Op:
     """Add an op to the registry. Calling the result builds a node.
 
-    `kernel` turns a node into formulas, in each of the op's types and modes, and serves all four backends.
+    `kernel` turns a node into formulas, in each of the op's types and modes, and serves every backend.
     Without one, the op's reference runs on the host, as the device "numpy".
     """
     require(isinstance(op, Op), f"register_op: op must be an Op, got a {type(op).__name__}")

@@ -296,7 +296,8 @@ class _Band(NamedTuple):
 
 
 def _bands(node: Tensor, dy: Tensor) -> Iterator[tuple[int, _Band]]:
-    q, k, v, mask, sinks, rows = (*node.src, None, None, None)[:6]
+    q, k, v = node.parents[:3]
+    mask, sinks, rows = (*node.src, None, None, None)[3:6]
     require(not rows, "it has none with kv_rows")
     _, queries, heads, batch = q.ne
     scale, cap = node.params.scale, node.params.logit_softcap

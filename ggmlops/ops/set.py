@@ -158,4 +158,5 @@ def _patch_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
     size = TYPES[node.type].size
     nb1, nb2, nb3, offset = (4 * node.params[name] // size for name in ("nb1", "nb2", "nb3", "offset"))
     of_a = dy if node.op is ACC else set(dy, zeros(b.ne), nb1, nb2, nb3, offset)
-    return of_a, ops.view_4d(packed(dy), *b.ne, nb1, nb2, nb3, offset)
+    ne0, ne1, ne2, ne3 = b.ne
+    return of_a, ops.view_4d(packed(dy), ne0, ne1, ne2, ne3, nb1, nb2, nb3, offset)

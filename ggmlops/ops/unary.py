@@ -371,7 +371,7 @@ def _gelu_slope(x: Tensor) -> Tensor:
 def _gelu_erf_slope(x: Tensor) -> Tensor:
     """ggml has erf only inside this op. At a size of 1e-9 the quotient is still a half."""
     size = clamp(abs(x), 1e-9, 30)
-    above_half = gelu_erf(size) / size + size * exp(sqr(size) * -0.5) * (2 * math.pi) ** -0.5 - 0.5
+    above_half: Tensor = gelu_erf(size) / size + size * exp(sqr(size) * -0.5) * (2 * math.pi) ** -0.5 - 0.5
     return sgn(x) * above_half + 0.5
 
 
@@ -381,8 +381,8 @@ def _is_within(x: Tensor, low: float, high: float) -> Tensor:
 
 
 def _xielu_slope(x: Tensor, p: Params) -> Tensor:
-    below = (step(p.eps - x) * exp(clamp(x, -math.inf, p.eps)) - 1) * p.alpha_n
-    return relu(x) * (2 * p.alpha_p) + (1 - step(x)) * below + p.beta
+    below: Tensor = (step(p.eps - x) * exp(clamp(x, -math.inf, p.eps)) - 1) * p.alpha_n
+    return relu(x) * float(2 * p.alpha_p) + (1 - step(x)) * below + float(p.beta)
 
 
 # From the source x, the result y and the parameters. Those that need only y work in place too.

@@ -79,9 +79,9 @@ def _is_in_foreground() -> bool:
     return False
 
 
-def _wait_passing_signals(start: Callable[[], subprocess.Popen[bytes]]) -> int:
+def _wait_passing_signals(start: Callable[[], subprocess.Popen[Any]]) -> int:
     """The handlers come first, since the program may be running, and be signalled, before `start` returns."""
-    program: subprocess.Popen[bytes] | None = None
+    program: subprocess.Popen[Any] | None = None
     early: list[int] = []
 
     def forward(number: int, _: Any) -> None:

@@ -104,7 +104,7 @@ def _line(x: Array, weights: Array, sums: Array, fit: Array, top: Any) -> Array:
             codes[k] += weighted
             squares[k] += weighted * code
             products[k] += weighted * x[i, k]
-    determinants = _lanes(1)[0]
+    determinants: Array = _lanes(1)[0]
     for k in range(_LANES):
         determinants[k] = sums[0, k] * squares[k] - codes[k] * codes[k]
         scale = (sums[0, k] * products[k] - sums[1, k] * codes[k]) / determinants[k]

@@ -20,7 +20,7 @@ _TENTH = np.float32(0.1)
 def _packed(codes: Array, bits: int, run: int = 1) -> Array:
     """The lowest bits of each code. Each `run` codes go into as many bytes, and the next ones above them."""
     parts = (codes.astype(np.uint8, copy=False) & (2**bits - 1)).reshape(len(codes), -1, 8 // bits, run)
-    packed = parts[:, :, 0].copy()
+    packed: Array = parts[:, :, 0].copy()
     for part in range(1, 8 // bits):
         packed |= parts[:, :, part] * np.uint8(1 << part * bits)
     return packed.reshape(len(codes), -1)

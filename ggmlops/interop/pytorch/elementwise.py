@@ -111,7 +111,7 @@ rule("rsqrt")(lambda x: div(1.0, each_element(ops.sqrt, x)))
 rule("log2")(lambda x: affine(each_element(ops.log, x), 1 / math.log(2)))
 rule("log10")(lambda x: affine(each_element(ops.log, x), 1 / math.log(10)))
 rule("mish")(lambda x: mul(x, each_element(lambda a: ops.tanh(ops.softplus(a)), x)))
-rule("relu6")(lambda x: clamp(x, 0, 6))
+rule("relu6")(lambda x: each_element(lambda a: ops.clamp(a, 0, 6), x))
 rule("log_sigmoid")(lambda x: each_element(lambda a: ops.neg(ops.softplus(ops.neg(a))), x))
 
 
@@ -250,12 +250,13 @@ def _on_truths(function: Callable[..., Value], *given: Any) -> Value:
     return function(*given)
 
 
-for _name, _function in {
+_LOGIC: dict[str, Callable[..., Value]] = {
     "and": mul,
     "or": either,
     "xor": lambda a, b: each_element(ops.abs, sub(a, b)),
     "not": lambda x: affine(x, -1, 1),
-}.items():
+}
+for _name, _function in _LOGIC.items():
     rule(f"bitwise_{_name} __{_name}__")(partial(_on_truths, _function))
     rule(f"logical_{_name}")(partial(lambda function, *given: function(*map(truth, given)), _function))
 
@@ -266,7 +267,8 @@ def where(condition: Value, yes: Any, no: Any) -> Value:
     yes, no = as_value(yes).floats(), as_value(no).floats()
     shape = broadcast(condition, yes, no)
     if (data := known(condition)) is not None and (data.all() or not data.any()):
-        return (yes if data.all() else no).expand(*shape)
+        chosen: Value = yes if data.all() else no
+        return chosen.expand(*shape)
     if all(isinstance(each, Constant) and each.data.isfinite().all() for each in (yes, no)):
         return add(mul(condition, yes), mul(affine(condition, -1, 1), no)).expand(*shape)
     if {number(yes), number(no)} == {0, -math.inf}:
@@ -275,7 +277,7 @@ def where(condition: Value, yes: Any, no: Any) -> Value:
     outer = max((axis + 1 for axis, n in enumerate(shape) if n > 1 and picks.strides[axis]), default=0)
     row = math.prod(shape[outer:])
     first, second = (each.expand(*shape).reshape(-1, 1, row).tensor() for each in (no, yes))
-    picks = picks.viewed(lambda x: x[(..., *[0] * (len(shape) - outer))]).reshape(-1, 1)
+    picks = picks.viewed(lambda x: x[(slice(None),) * outer + (0,) * (len(shape) - outer)]).reshape(-1, 1)
     return Computed.of(ops.get_rows(ops.concat(first, second, 1), picks.tensor()), shape)
 
 

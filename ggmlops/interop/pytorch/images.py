@@ -48,7 +48,7 @@ def _correlated(
             ),
             strict=True,
         )
-        return cat([_correlated(*part, stride, padding, dilation, 1) for part in parts], 1)
+        return cat([_correlated(a, b, stride, padding, dilation, 1) for a, b in parts], 1)
     if len(taps) == 3:
         a, b = as_weights(kernels).reshape(-1, *taps), x.floats().reshape(-1, *sizes)
         numbers = *stride[::-1], *padding[::-1], *dilation[::-1], channels, batch, filters

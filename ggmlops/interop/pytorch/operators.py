@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -28,8 +27,13 @@ _NEED_ONLY_A_SHAPE |= {f"{x}_like" for x in ("empty", "zeros", "ones", "full")} 
 _NO_VIEWS = ("aten.as_strided.default", "aten.view.dtype")  # they depend on PyTorch's own memory
 
 
+def map_leaves(given: Any, function: Callable[[Any], Any]) -> Any:
+    """In lists, tuples and dictionaries."""
+    return torch.fx.node.map_aggregate(given, function)
+
+
 def _on_values(function: Callable[[Value], Any], given: Any) -> Any:
-    return map_aggregate(given, lambda each: function(each) if isinstance(each, Value) else each)
+    return map_leaves(given, lambda each: function(each) if isinstance(each, Value) else each)
 
 
 def values_in(given: Any) -> list[Value]:
@@ -62,7 +66,7 @@ def call(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], wanted:
     if wanted is None:
         wanted = op(*_on_values(_stand_in, args), **_on_values(_stand_in, kwargs))
     if (shapes := tree_leaves(wanted)) and all(torch.is_tensor(x) and not x.numel() for x in shapes):
-        return map_aggregate(wanted, lambda x: Constant(torch.empty(x.shape, dtype=x.dtype)))
+        return map_leaves(wanted, lambda x: Constant(torch.empty(x.shape, dtype=x.dtype)))
     positional, named = _in_schema_order(pure, args, kwargs)
     made = _built(pure, positional, named, wanted)
     origin = pure._opname, [*positional, *(each for each in named.values() if each not in (None, 1))]
@@ -87,7 +91,7 @@ def _folded(op: OpOverload, args: Any, kwargs: Mapping[str, Any], wanted: Any) -
             value.data if isinstance(value, Constant) else torch.empty(value.shape, dtype=DTYPES[value.kind])
         )
 
-    on_the_cpu = map_aggregate(
+    on_the_cpu = map_leaves(
         (args, dict(kwargs)), lambda x: torch.device("cpu") if isinstance(x, torch.device) else x
     )
     args, kwargs = _on_values(data, on_the_cpu)
@@ -98,7 +102,7 @@ def _folded(op: OpOverload, args: Any, kwargs: Mapping[str, Any], wanted: Any) -
     made = torch.ops.aten.reshape(*args) if op is torch.ops.aten.view.default else op(*args, **kwargs)
     if torch.is_tensor(made) and torch.is_tensor(wanted):
         made = made.to(wanted.dtype)
-    return map_aggregate(made, lambda x: Constant(x, name) if torch.is_tensor(x) else x)
+    return map_leaves(made, lambda x: Constant(x, name) if torch.is_tensor(x) else x)
 
 
 def _in_schema_order(
@@ -149,8 +153,12 @@ def _by_own_rule(function: Callable[..., Any], args: Any, kwargs: Any, wanted: A
     results, shapes = tree_leaves(made), tree_leaves(wanted)
     fits = len(results) == len(shapes) and all(isinstance(each, Tensor) for each in results)
     require(fits, f"its rule must give {len(shapes)} Tensor{'s' * (len(shapes) > 1)}, got {made!r:.60}")
-    values = [Computed.of(result, like.shape) for result, like in zip(results, shapes, strict=True)]
-    values = [each if each.base.type == "i32" else each.floats() for each in values]
+    values: list[Value] = [
+        Computed.of(result, like.shape) for result, like in zip(results, shapes, strict=True)
+    ]
+    values = [
+        each if isinstance(each, Computed) and each.base.type == "i32" else each.floats() for each in values
+    ]
     return values[0] if torch.is_tensor(wanted) else values
 
 
@@ -180,7 +188,7 @@ class _Decomposing(TorchDispatchMode):
     """Runs PyTorch's own decomposition of an operator on tensors with no memory, and imports each step."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
 
     def run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -226,4 +234,4 @@ class _Decomposing(TorchDispatchMode):
             require(id(tensor) in self._values or not tensor.is_meta, "it has no rule")
             return self._values[id(tensor)][1] if id(tensor) in self._values else Constant(tensor)
 
-        return map_aggregate(given, lambda each: value(each) if torch.is_tensor(each) else each)
+        return map_leaves(given, lambda each: value(each) if torch.is_tensor(each) else each)

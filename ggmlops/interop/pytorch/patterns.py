@@ -34,6 +34,11 @@ def _ending_in(*names: str) -> Callable[[Pattern], Pattern]:
     return add
 
 
+def _operands(x: Any, name: str) -> Sequence[Any]:
+    """The two of a binary operator, or None for each."""
+    return (*_from(x, name), None, None)[:2]
+
+
 def _from(x: Any, *names: str) -> Sequence[Any]:
     return (isinstance(x, Value) and x.made_by(*names)) or ()
 
@@ -65,7 +70,7 @@ def _normed(x: Any, variance: Any) -> Value | None:
         if len(reduction := _from(squares, "mean")) == 3 and _squared(reduction[0]) is x and reduction[2]:
             if (small := number(eps)) is None or small < 0 or len(reduction[1] or ()) != 1 or not x.rank:
                 return None
-            whole, means = (*_from(x, "sub"), None, None)[:2]
+            whole, means = _operands(x, "sub")
             centring = _from(means, "mean")
             is_centred = (
                 len(_from(x, "sub")) == 2
@@ -130,8 +135,8 @@ def _is_half_of(part: Any, x: Computed, which: int) -> bool:
 @_ending_in("add")
 def _rotated(a: Any, b: Any) -> Value | None:
     """`x * cos + rotate_half(x) * sin` of heads `[B,H,T,D]`, at the positions 0, 1, 2 and so on."""
-    (x, cosines), (turned, sines) = ((*_from(each, "mul"), None, None)[:2] for each in (a, b))
-    halves, axis = _from(turned, "cat") or ((), 0)
+    (x, cosines), (turned, sines) = (_operands(each, "mul") for each in (a, b))
+    halves, axis = _from(turned, "cat") or [[], 0]
     if not (isinstance(x, Computed) and x.rank == 4 and len(halves) == 2 and axis in (-1, 3)):
         return None
     *_, tokens, size = x.shape
@@ -185,7 +190,7 @@ def _folded_batch_norm(
     eps: float,
     *__: bool,
 ) -> Value | None:
-    given, kernels, shift, *steps = _from(x, "conv1d", "conv2d", "conv3d", "linear") or (None, None, None)
+    given, kernels, shift, *steps = _from(x, "conv1d", "conv2d", "conv3d", "linear") or list[Any]([None] * 3)
     if is_training or not (isinstance(kernels, Constant) and isinstance(shift, Constant | None)):
         return None
     if x.rank != kernels.rank or not (folded := folded_statistics(weight, bias, means, variances, eps)):

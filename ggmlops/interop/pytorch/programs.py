@@ -25,7 +25,7 @@ from ...core.tensor import Tensor
 from ...ops.leaves import new_tensor, set_name
 from ..weight_types import converted, wanted_types
 from .intermediates import ImportedGraph
-from .operators import call, functional, values_in
+from .operators import call, functional, map_leaves, values_in
 from .values import Computed, Constant, Value, kind_of
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -139,7 +139,7 @@ def _arguments(program: ExportedProgram, args: Any, kwargs: Any) -> Iterator[Any
     state = {**program.state_dict, **program.constants}
     for spec, traced in zip(program.graph_signature.input_specs, placeholders, strict=True):
         if spec.kind != InputKind.USER_INPUT:
-            data = state.get(spec.target or "")
+            data: Any = state.get(spec.target or "")
             require(torch.is_tensor(data) and not data.is_meta, f"from_torch: {spec.target} has no data")
             yield Constant(data.detach().cpu(), spec.target if spec.kind == InputKind.PARAMETER else None)
             continue
@@ -262,7 +262,7 @@ class _Walk:
             torch.is_tensor(x) and all(isinstance(n, int) for n in x.shape) for x in tree_leaves(traced)
         ):
             self.raise_refusals()
-        return fx.node.map_aggregate(traced, lambda x: _input(x.shape, x.dtype, None))
+        return map_leaves(traced, lambda x: _input(x.shape, x.dtype, None))
 
     def _name(self, value: Value, path: str) -> None:
         waiting = [value.base] if isinstance(value, Computed) else []
