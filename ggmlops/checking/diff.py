@@ -21,7 +21,7 @@ from ..runtime.backend import DeviceInfo
 from ..runtime.discovery import DEFAULT_DEVICE, open_device, targets
 from .check import most_elements
 from .diff_report import Diff, NodeDiff, OutputDiff, Status
-from .expected import Expected, allowance, expected, is_another_program
+from .expected import Expected, expected, is_another_program
 from .isolation import Bytes, alone, drawn_inputs, given_inputs, graph_on, values, whole_root
 from .judge import compare, judge, tolerance
 from .reference import evaluate, nmse
@@ -191,7 +191,7 @@ class _BesideAnother:
             self.tested.place(alone(node, self.theirs)) if node.computes else (self.tested.name, "")
         )
         limit = self.limits[root] = max(
-            [allowance(node), *(self.limits.get(x.root, 0) for x in node.parents)]
+            [self.expected.allowance(node), *(self.limits.get(x.root, 0) for x in node.parents)]
         )
         found = NodeDiff(index, node, device, self.expected.name, self.max_nmse or limit, "passed", reason)
         case = alone(node, self.theirs) if node.computes and not self.has_fault else None
@@ -302,6 +302,8 @@ def diff(
     leaves = given_inputs(nodes, {} if inputs is None else inputs)
     missing = [node for node in nodes if node.is_input and node not in leaves]
     leaves |= drawn_inputs(nodes, missing, seed) | {node: node.store.read() for node in nodes if node.store}
+    for leaf in set(missing).intersection(getattr(outputs, "booleans", ())):  # of an imported graph
+        leaves[leaf] = (leaves[leaf].view(np.float32) > 0).astype(np.float32).view(np.uint8)
     walk: _Walk | _BesideAnother
     if is_another_program(against):
         other = expected(outputs if isinstance(outputs, Graph) else graph, against, leaves)

@@ -25,12 +25,24 @@ class Expected:
     name: str
     nodes: set[Tensor]
     coming: Iterator[tuple[Tensor, Array]]
+    rounded: set[Tensor] = field(default_factory=set)  # which it has in 16 bits
     early: dict[Tensor, Array] = field(default_factory=dict)
 
     def take(self, node: Tensor) -> Array:
         while node not in self.early:
             self.early.update([next(self.coming)])
         return self.early.pop(node).reshape(node.ne[::-1])
+
+    def allowance(self, node: Tensor) -> float:
+        """The NMSE that the node's types explain: the other program may have all of its values in f32."""
+        found = _IN_16_BITS if node in self.rounded else _IN_F32
+        for type in {each.type for each in node.parents[:3]}:  # not attention's mask
+            if type in QUANTISED:
+                bits = 8 * TYPES[type].size / TYPES[type].block
+                found = max(found, _IN_16_BITS + min(16 * 4**-bits, 0.5))
+            elif type in ("f16", "bf16"):
+                found = max(found, _IN_16_BITS)
+        return found
 
 
 def is_another_program(against: object) -> bool:
@@ -47,7 +59,7 @@ def expected(graph: Graph, against: Any, leaves: Bytes) -> Expected:
             hasattr(graph, "in_torch"), "only the very graph that from_torch gave can be compared with torch"
         )
         inputs = {leaf: values(leaf, memory) for leaf, memory in leaves.items() if leaf.is_input}
-        return Expected("torch", imported.compared, imported.in_torch(inputs))
+        return Expected("torch", imported.compared, imported.in_torch(inputs), imported.rounded)
     arrays = against if isinstance(against, Mapping) else _read(against)
     named = graph.tensors
     found = {}
@@ -68,14 +80,3 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Array]:
             return dict(np.lib.npyio.NpzFile(file))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise GraphError(f"cannot read {path} as .npz: {getattr(error, 'strerror', None) or error}") from None
-
-
-def allowance(node: Tensor) -> float:
-    """The NMSE that the node's types explain: the other program may have all of its values in f32."""
-    found = _IN_F32
-    for type in {each.type for each in node.parents[:3]}:  # not attention's mask
-        if type in QUANTISED:
-            found = max(found, _IN_16_BITS + min(16 * 4 ** (-8 * TYPES[type].size / TYPES[type].block), 0.5))
-        elif type in ("f16", "bf16"):
-            found = max(found, _IN_16_BITS)
-    return found

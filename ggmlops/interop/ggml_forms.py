@@ -40,6 +40,8 @@ def for_ggml(graph: Graph) -> Graph:
     for node in graph.nodes:
         try:
             copies[node] = _fitted(with_sources(node, copies))
+            if node.op.name == "ARGMAX" and node.layout.count:
+                copies[node] = _first_of_ties(copies[node])
             require(copies[node].layout.same_places(node.layout), "its result would be laid out differently")
         except GraphError as error:
             raise GraphError(f"ggml 1.0.0 cannot run {node!r}: {error.args[0]}") from None
@@ -143,6 +145,15 @@ def _image_by_image(node: Tensor) -> Tensor | None:
     for other in others:
         result = ops.concat(result, other, axis)
     return result
+
+
+def _first_of_ties(node: Tensor) -> Tensor:
+    """ggml's CPU takes the last of equal values, and its GPUs any. A second ARGMAX meets no tie."""
+    (rows,) = node.src
+    width, count = rows.ne[:2]
+    largest = ops.get_rows(ops.reshape_3d(rows, 1, width, count), ops.reshape_2d(node, 1, count))
+    is_less = ops.step(ops.neg(ops.sub(rows, ops.reshape_2d(largest, 1, count))))
+    return set_name(ops.argmax(ops.sub(ops.scale(is_less, -width), ops.arange(0, width, 1))), node.name)
 
 
 def _shorter_roll(node: Tensor) -> Tensor | None:

@@ -69,8 +69,9 @@ static bool read_weights(struct model *m, const struct gguf_context *gguf, const
     for (int64_t k = 0; is_whole && k < gguf_get_n_tensors(gguf); k++) {
         tensor each = ggml_get_tensor(m->weights, gguf_get_tensor_name(gguf, k));
         size_t size = ggml_nbytes(each);
-        void *data = malloc(size + 1);
-        is_whole = data && !fseek(file, gguf_get_data_offset(gguf) + gguf_get_tensor_offset(gguf, k), SEEK_SET) &&
+        if (!size) continue;
+        void *data = malloc(size);
+        is_whole = data && each->buffer && !fseek(file, gguf_get_data_offset(gguf) + gguf_get_tensor_offset(gguf, k), SEEK_SET) &&
                    fread(data, 1, size, file) == size;
         if (is_whole) ggml_backend_tensor_set(each, data, 0, size);
         free(data);
@@ -103,7 +104,7 @@ struct model *model_load(const char *path, int threads) {
     }
     if (gguf && (m->buffer = ggml_backend_alloc_ctx_tensors(m->weights, m->backends[0])))
         ggml_backend_buffer_set_usage(m->buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-    m->has_failed = !gguf || (gguf_get_n_tensors(gguf) && !(m->buffer && read_weights(m, gguf, path)));
+    m->has_failed = !gguf || !read_weights(m, gguf, path);
     gguf_free(gguf);
     if (!m->has_failed) {
         size_t room = MODEL_NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(MODEL_NODES, false);

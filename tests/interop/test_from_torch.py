@@ -126,6 +126,56 @@ def test_a_write_into_a_view_is_seen_through_its_base():
     imported(write, 3, 4)
 
 
+def test_a_saved_program_keeps_such_a_write(tmp_path):
+    def write(x):
+        y = torch.zeros(2, 4)
+        y[:, :2] = x
+        return y + 1
+
+    x = torch.full((2, 2), 5.0)
+    torch.export.save(torch.export.export(Of(write), (x,)), tmp_path / "m.pt2")
+    assert by_references(pytorch.load_program(tmp_path / "m.pt2"), {"x": x})[0].tolist() == [[6, 6, 1, 1]] * 2
+
+
+class Three(nn.Module):
+    def forward(self, a, B, c):
+        return c * 100 + B * 10 + a
+
+
+def test_inputs_keep_their_names_and_order_though_one_example_serves_all():
+    graph = gg.from_torch(Three(), (torch.zeros(1),) * 3)
+    assert list(for_ggml(graph).inputs) == ["a", "B", "c"]
+    assert by_references(graph, {"a": [1], "B": [2], "c": [3]})[0] == 321
+
+
+def test_state_is_refused():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    with pytest.raises(gg.GraphError, match="the module changes total"):
+        gg.from_torch(Counting().eval(), (torch.ones(2),))
+
+
+def test_a_dynamic_program_takes_the_sizes_that_it_was_traced_for():
+    module = Of(lambda x: x * 2 if x.shape[0] > 4 else x * 3)
+    program = torch.export.export(module, (torch.ones(8),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    assert gg.from_torch(program, (torch.ones(5),)).outputs[0].shape == (5,)
+    with pytest.raises(gg.GraphError, match=r"from 5 to .* got \(3,\)"):
+        gg.from_torch(program, (torch.ones(3),))
+
+
+def test_a_cast_that_would_wrap_is_refused():
+    with pytest.raises(gg.GraphError, match="uint8"):
+        gg.from_torch(Of(lambda x: x.to(torch.uint8).float()), (torch.tensor([300]),))
+    imported(lambda x: (x > 0).to(torch.uint8).float() + x.sort(stable=True, descending=True)[0], 5)
+
+
 def test_all_that_cannot_be_imported_is_reported_at_once():
     module = Of(lambda x, inner: inner(x.erfinv()).lgamma(), inner=nn.Dropout())
     with pytest.raises(gg.GraphError) as refused:
@@ -141,6 +191,8 @@ def test_a_rule_of_ones_own(monkeypatch):
     monkeypatch.setitem(pytorch.own_rules, "aten.tan", None)
     extend.register_torch_rule(torch.ops.aten.tan, lambda x: gg.sin(x) / gg.cos(x))
     assert imported(lambda x: x.T.tan(), 2, 3)["DIV"] == 1
+    monkeypatch.setitem(pytorch.own_rules, "aten.silu", lambda x: x * gg.sigmoid(x))
+    assert imported(lambda x: nn.functional.silu(x) * x, 3) == {"SIGMOID": 1, "MUL": 2}
 
 
 @pytest.mark.parametrize(
@@ -200,6 +252,13 @@ def test_diff_finds_the_first_layer_that_is_not_pytorchs():
     ].accumulated > 1e-4
 
 
+def test_diff_passes_a_model_in_bf16_and_draws_booleans():
+    model, x = two_layers()
+    assert gg.diff(gg.from_torch(model.bfloat16(), (x.bfloat16(),)), against="torch").ok
+    masking = Of(lambda hidden: torch.arange(8.0).masked_fill(hidden, 9))
+    assert gg.diff(gg.from_torch(masking, (torch.ones(8, dtype=torch.bool),)), against="torch").ok
+
+
 def test_diff_takes_arrays_by_name(tmp_path):
     x = gg.new_tensor("f32", [3], "x")
     last = gg.set_name(gg.set_name(gg.set_name(x * 2, "a") + 1, "b") * 3, "c")
@@ -228,6 +287,13 @@ def test_convert_takes_a_saved_program_to_a_running_c_program(cli, libggml, tmp_
     assert nmse(np.fromfile(tmp_path / "y", np.float32), model(x).detach().numpy()) < 1e-3
     short = subprocess.run([program, file, tmp_path / "y", tmp_path / "z"], capture_output=True, text=True)
     assert short.returncode == 1 and "size" in short.stderr
+
+
+def test_pooled_tied_and_empty_outputs_in_real_ggml(libggml, tmp_path):
+    module = Of(lambda x: (x.mean(1), x.sum(), x[:, ::2] + x[:, 1::2], x.argmax(-1), x.min(1)[1], x[:0]))
+    inputs = {"x": torch.tensor([[[5.0, 9, 9], [5, 5, 5], [-1, 9, 0], [-1, -9, -1]]])}
+    results = in_real_ggml(gg.from_torch(module, (), inputs), inputs, tmp_path, libggml)
+    assert [x.tolist() for x in results] == [x.ravel().tolist() for x in module(**inputs)]
 
 
 def test_names_stay_text_in_c(libggml, tmp_path):

@@ -30,6 +30,9 @@ class ImportedGraph(Graph):
         firsts = {node: (call, memory_order(value)) for call, (node, value) in reversed(outermost)}
         self._calls = {call: (node, order) for node, (call, order) in firsts.items() if node.computes}
         self.compared = {node for node, _ in self._calls.values()}
+        narrow = (torch.float16, torch.bfloat16)
+        self.rounded = {node for call, (node, _) in self._calls.items() if call.meta["val"].dtype in narrow}
+        self.booleans = {x.base for x in arguments if isinstance(x, Computed) and x.kind == "bool"}
 
     def in_torch(self, inputs: Mapping[Tensor, Array]) -> Iterator[tuple[Tensor, Array]]:
         """Each of `compared` with its elements. They come one by one, since together they may not fit."""

@@ -68,12 +68,16 @@ def call(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], wanted:
     if (shapes := tree_leaves(wanted)) and all(torch.is_tensor(x) and not x.numel() for x in shapes):
         return map_leaves(wanted, lambda x: Constant(torch.empty(x.shape, dtype=x.dtype)))
     positional, named = _in_schema_order(pure, args, kwargs)
-    made = _built(pure, positional, named, wanted)
-    origin = pure._opname, [*positional, *(each for each in named.values() if each not in (None, 1))]
+    own = next(filter(None, map(own_rules.get, (str(pure), str(pure.overloadpacket)))), None)
+    made = _by_own_rule(own, positional, named, wanted) if own else _built(pure, positional, named)
+    operands = [*positional, *(each for each in named.values() if each not in (None, 1))]
+    origin = "" if own else pure._opname, operands  # no pattern may go round a user's rule
+    is_cast = any(isinstance(each, torch.dtype) for each in operands)
+    may_be_bytes = pure.is_view and (not is_cast or positional[0].kind == "bool")  # others would wrap round
     if isinstance(made, Value):
-        return _finished(made, wanted, origin, pure.is_view)
+        return _finished(made, wanted, origin, may_be_bytes)
     if isinstance(made, list | tuple):
-        return [_finished(*pair, ("", ()), pure.is_view) for pair in zip(made, wanted, strict=True)]
+        return [_finished(*pair, ("", ()), may_be_bytes) for pair in zip(made, wanted, strict=True)]
     return made
 
 
@@ -128,10 +132,8 @@ def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     return True
 
 
-def _built(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], wanted: Any) -> Any:
+def _built(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     names = str(op), str(op.overloadpacket)
-    if own := next(filter(None, map(own_rules.get, names)), None):
-        return _by_own_rule(own, args, kwargs, wanted)
     given = values_in((args, kwargs))
     require(op._opname == "cat" or all(each.count for each in given), "one of its tensors is empty")
     for pattern in PATTERNS.get(op._opname, ()) if op.namespace == "aten" else ():
@@ -162,9 +164,11 @@ def _by_own_rule(function: Callable[..., Any], args: Any, kwargs: Any, wanted: A
     return values[0] if torch.is_tensor(wanted) else values
 
 
-def _finished(value: Value, wanted: torch.Tensor, origin: tuple[str, Sequence[Any]], is_view: bool) -> Value:
+def _finished(
+    value: Value, wanted: torch.Tensor, origin: tuple[str, Sequence[Any]], may_be_bytes: bool
+) -> Value:
     require(
-        wanted.dtype in _HELD or (is_view and wanted.dtype == torch.uint8),
+        wanted.dtype in _HELD or (may_be_bytes and wanted.dtype == torch.uint8),
         f"ggml does not compute in {wanted.dtype}",
     )
     require(

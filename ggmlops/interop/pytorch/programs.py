@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ... import ops
 from ...core.descriptors import require
@@ -47,7 +47,7 @@ def imported(
     traced = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
     is_dense = all(each.layout == torch.strided for each in traced if torch.is_tensor(each))
     require(is_dense, "from_torch: ggml has no sparse tensors")
-    if _writes_into_shared_memory(program.graph_module):
+    if _writes_into_shared_memory(program.graph_module, knows_aliases=program is not module):
         with _quietly():
             program = program.run_decompositions({})  # slow, so only where it is needed
     walk = _Walk()
@@ -57,14 +57,14 @@ def imported(
     specs = program.graph_signature.output_specs
     for spec in specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            walk.refusals[f"the module changes {spec.target}; call its eval() first"].append("")
+            walk.refusals[f"the module changes {spec.target}; if it is training, call its eval()"].append("")
     walk.raise_refusals()
     ends = [each for spec, each in zip(specs, results, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
     inputs = [each.base for each in given if isinstance(each, Computed)]
     borrowing = Graph([_output(each) for each in values_in(ends)])
     require(borrowing.outputs, "from_torch: the module returns no tensor")
-    unused = [each for each in inputs if each not in set(borrowing.nodes)]  # a plan still takes them
-    graph, copies = with_leaves(Graph(borrowing.outputs, unused), _own_leaves(module, borrowing, type))
+    # As effects, the inputs keep their order, and a plan takes the unused ones too.
+    graph, copies = with_leaves(Graph(borrowing.outputs, inputs), _own_leaves(module, borrowing, type))
     results_by_call = {node: (copies[x.base], x) for node, x in walk.results.items() if x.base in copies}
     return ImportedGraph(graph, program, given, results_by_call)
 
@@ -101,26 +101,34 @@ def _exported(module: Any, args: Any, kwargs: Any) -> ExportedProgram:
     )
     try:
         with torch.no_grad(), _quietly():
-            return torch.export.export(module, tuple(args or ()), dict(kwargs or {}))
+            # One example that is given twice would become one input.
+            examples = tree_map_only(torch.Tensor, torch.clone, (tuple(args or ()), dict(kwargs or {})))
+            return torch.export.export(module, *examples)
     except Exception as error:  # the user's own code runs
         raise GraphError(f"from_torch: torch.export cannot trace {got}: {_first_line(error)}") from error
 
 
-def _writes_into_shared_memory(program: fx.GraphModule) -> bool:
-    """Whether a write could be seen other than through the operator's own result."""
+def _storages(node: Any) -> list[int]:
+    traced = tree_leaves(node.meta.get("val")) if isinstance(node, fx.Node) else ()
+    return [x.untyped_storage()._cdata for x in traced if torch.is_tensor(x)]
+
+
+def _writes_into_shared_memory(program: fx.GraphModule, knows_aliases: bool) -> bool:
+    """Whether a write could be seen other than through the operator's own result.
+
+    A program that was saved no longer shows which of its tensors share memory.
+    """
     for part in filter(lambda each: isinstance(each, fx.GraphModule), program.modules()):
         assert isinstance(part, fx.GraphModule)
         places = {node: k for k, node in enumerate(part.graph.nodes)}
         last_reads: dict[int, float] = {}
         for node, place in places.items():
-            storages = [
-                x.untyped_storage()._cdata for x in tree_leaves(node.meta.get("val")) if torch.is_tensor(x)
-            ]
+            storages = _storages(node)
             if isinstance(op := node.target, torch._ops.OpOverload) and op is not functional(op):
                 is_only_a_mark = op is torch.ops.aten.detach_.default
-                if not is_only_a_mark and (
-                    not functional(op) or any(last_reads.get(x, 0) > place for x in storages)
-                ):
+                storages += _storages(next(iter(node.args), None))
+                is_read_later = any(last_reads.get(x, 0) > place for x in storages)
+                if not is_only_a_mark and (is_read_later or not functional(op) or not knows_aliases):
                     return True
             last = (
                 float("inf")
@@ -137,6 +145,16 @@ def _arguments(program: ExportedProgram, args: Any, kwargs: Any) -> Iterator[Any
     names = program.call_spec.in_spec.child(1).context
     examples = iter(tree_leaves((tuple(args or ()), {name: by_name.get(name) for name in names})))
     state = {**program.state_dict, **program.constants}
+    spellings = _spellings(program)
+    symbols: dict[Any, int] = {}
+
+    def allows(exported: Any, size: int) -> bool:
+        if isinstance(exported, int):
+            return size == exported
+        limits = program.range_constraints.get(symbol := exported.node.expr)
+        is_within = not limits or (size <= limits.upper and limits.lower <= max(size, 2))  # as PyTorch has it
+        return is_within and symbols.setdefault(symbol, size) == size
+
     for spec, traced in zip(program.graph_signature.input_specs, placeholders, strict=True):
         if spec.kind != InputKind.USER_INPUT:
             data: Any = state.get(spec.target or "")
@@ -148,21 +166,30 @@ def _arguments(program: ExportedProgram, args: Any, kwargs: Any) -> Iterator[Any
             yield traced if example is None else example
             continue
         shape = tuple(example.shape if torch.is_tensor(example) else traced.shape)
-        fits = len(shape) == traced.ndim and all(
-            isinstance(n, int) and (n == m if isinstance(m, int) else True)
-            for n, m in zip(shape, traced.shape, strict=False)
+        name = spellings.get(spec.arg.name, spec.arg.name)
+        is_sized = len(shape) == traced.ndim and all(isinstance(n, int) for n in shape)
+        ranges = "".join(
+            f", {key} from {x.lower} to {x.upper}" for key, x in program.range_constraints.items()
         )
         require(
-            fits,
-            f"from_torch: {spec.arg.name} was exported with the shape {tuple(traced.shape)}, got {shape}",
+            is_sized and all(map(allows, traced.shape, shape)),
+            f"from_torch: {name} was exported with the shape {tuple(traced.shape)}{ranges}, got {shape}",
         )
         is_held = traced.dtype != torch.float64 and not traced.dtype.is_complex
-        require(is_held, f"from_torch: {spec.arg.name} is {traced.dtype}, which ggml does not compute in")
+        require(is_held, f"from_torch: {name} is {traced.dtype}, which ggml does not compute in")
         yield (
-            _input(shape, traced.dtype, spec.arg.name)
+            _input(shape, traced.dtype, name)
             if all(shape)
             else Constant(torch.empty(shape, dtype=traced.dtype))
         )
+
+
+def _spellings(program: ExportedProgram) -> dict[str, str]:
+    """`forward`'s own names, by the lower-case ones of the export."""
+    signature = program.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or []
+    lowered = [name.lower() for name in names]
+    return {lower: name for lower, name in zip(lowered, names, strict=True) if lowered.count(lower) == 1}
 
 
 def _in_four(shape: Sequence[int]) -> tuple[int, ...]:
@@ -287,7 +314,8 @@ def _path(node: fx.Node) -> str:
 
 
 def _line(node: fx.Node) -> str:
-    """The innermost one that is not PyTorch's own."""
+    """The innermost one that is neither PyTorch's nor ours."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if Path(torch.__file__).parent not in Path(frame[0]).parents] or frames
+    libraries = {Path(torch.__file__).parent, Path(__file__).parent}
+    own = [frame for frame in frames if libraries.isdisjoint(Path(frame[0]).parents)] or frames
     return f", at {own[-1][0]}:{own[-1][1]}" if own else ""

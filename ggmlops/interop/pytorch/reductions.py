@@ -105,9 +105,11 @@ for _name, _sign in (("max", 1), ("min", -1)):
 
 
 @rule("sort")
-def sort(x: Value, axis: int, descends: bool, stable: bool | None = None) -> tuple[Value, Value]:
-    places = each_row(partial(ops.argsort, order="desc" if descends else "asc"), x, _axes(x, axis))
-    return gather(x, axis, places), places
+def sort(
+    x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Value, Value]:
+    places = each_row(partial(ops.argsort, order="desc" if descending else "asc"), x, _axes(x, dim))
+    return gather(x, dim, places), places
 
 
 @rule("topk")
@@ -206,7 +208,8 @@ def batch_norm(
     eps: float,
     *_: bool,
 ) -> Value:
-    require(not is_training, "it takes its statistics from the batch; call the module's eval() first")
+    cure = "call the module's eval() first" if means else "it needs track_running_stats"
+    require(not is_training, f"it takes its statistics from the batch; {cure}")
     if folded := folded_statistics(weight, bias, means, variances, eps):
         return _scaled_and_shifted(x, *folded, x.rank - 2)
     factors = div(weight or 1.0, each_element(ops.sqrt, add(variances, eps)))
