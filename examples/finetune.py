@@ -1,7 +1,9 @@
 """Train a LoRA adapter for a Llama model, which stays quantised. llama.cpp loads it with --lora."""
 
+import hashlib
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -15,12 +17,13 @@ from rich.progress import track
 import ggmlops as gg
 import llama
 from checkpoints import BadModel
+from llama_model import Llama
 from llama_text import Vocabulary
 from lora import Adapted
 
 HELD_OUT = 0.1  # of the text, at its end
 MOST_HELD_WINDOWS = 8
-MOST_TEXT_BYTES = 2**28
+MOST_TEXT_BYTES = 2**24  # the tokenizer needs some 200 times as much
 WARM_UP = 10  # steps
 
 
@@ -29,7 +32,7 @@ def read_tokens(
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The tokens to train on, and windows of the others."""
     if path.stat().st_size > MOST_TEXT_BYTES:
-        raise BadModel(f"{path} has more than 256 MiB")
+        raise BadModel(f"{path} has more than 16 MiB")
     data = path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
@@ -42,14 +45,25 @@ def read_tokens(
     return tokens[:-held], tokens[-held:].reshape(-1, length + 1)
 
 
-class Training:
-    """Its state is a file beside the adapter, since llama.cpp refuses one with further tensors."""
+def state_file(adapter: Path) -> Path:
+    """A file of its own, since llama.cpp refuses an adapter with further tensors."""
+    return Path(f"{adapter}.state")
 
+
+def fingerprint(model: Llama) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(model.tensors):
+        digest.update(model.tensors[name].tobytes())
+    return digest.hexdigest()
+
+
+class Training:
     def __init__(self, model: Adapted, out: Path, length: int, device: str) -> None:
         loss = model.loss(length)
         self.model = model
         self.out = out
-        self.state_file = out.with_name(f"{out.name}.state")
+        self.state_file = state_file(out)
+        self.base = {"training.base": fingerprint(model)}
         self.optimiser = gg.adamw(loss, list(model.adapter.values()), rate=0)
         self.state = model.adapter | self.optimiser.state
         self.step = gg.plan(loss, device, effects=self.optimiser.effects)
@@ -60,11 +74,13 @@ class Training:
         return int(self.optimiser.state["steps"].numpy())
 
     def resume(self) -> None:
-        saved = gg.load_gguf(self.state_file).tensors
-        if {name: x.ne for name, x in saved.items()} != {name: x.ne for name, x in self.state.items()}:
+        file = gg.load_gguf(self.state_file)
+        saved, wanted = ({name: x.ne for name, x in each.items()} for each in (file.tensors, self.state))
+        if saved != wanted or not self.base.items() <= file.metadata.items():
             raise BadModel(f"{self.state_file} is for another model or another --rank")
         for name, each in self.state.items():
-            each.assign(saved[name].tobytes())
+            each.assign(file.tensors[name].tobytes())
+        self.model.save(self.out)  # the last run may have ended between its two files
 
     def report(self, windows: NDArray[np.int32]) -> None:
         loss = float(np.mean([self.measure.run(tokens=window) for window in windows]))
@@ -73,7 +89,7 @@ class Training:
         print(f"step {self.steps_done}: held-out loss {loss:.4f}, perplexity {np.exp(loss):.2f}", flush=True)
 
     def save(self) -> None:
-        gg.save_gguf(self.state_file, self.state)
+        gg.save_gguf(self.state_file, self.state, self.base)
         self.model.save(self.out)
 
 
@@ -91,8 +107,11 @@ def main(
 ) -> None:
     """Train a LoRA adapter on a text. Ctrl-C keeps the last one that was saved."""
     try:
-        if not out.parent.is_dir() or (out.exists() and not resume):
-            raise BadModel(f"cannot write {out}: name a new file in a folder that exists, or give --resume")
+        if out.is_dir() or not os.access(out.parent, os.W_OK):
+            raise BadModel(f"cannot write {out}: name a file in a folder that can be written")
+        for file in (out, state_file(out)):
+            if file.exists() and not resume:
+                raise BadModel(f"{file} exists: name another adapter, or give --resume")
         base = llama.load(model)
         tokens, held_out = read_tokens(text_file, Vocabulary(base.metadata), length)
         training = Training(Adapted.of(base, rank), out, length, device)
@@ -107,11 +126,7 @@ def main(
                 training.report(held_out)
                 training.save()
     except KeyboardInterrupt:
-        sys.exit(
-            f"Interrupted. {out} is as it was last saved; --resume goes on."
-            if out.exists()
-            else "Interrupted."
-        )
+        sys.exit("Interrupted." + " --resume goes on from the last saving." * state_file(out).exists())
     except (BadModel, OSError, gg.GgufError, gg.GraphError, gg.DeviceError) as error:
         sys.exit(str(error))
 

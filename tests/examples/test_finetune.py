@@ -52,6 +52,15 @@ def test_an_interrupted_run_resumes_to_the_same_adapter(files, tmp_path, monkeyp
         finetune.main(*files, parts, **SETTINGS)
     with pytest.raises(SystemExit, match="another --rank"):
         finetune.main(*files, parts, resume=True, **SETTINGS | {"rank": 8})
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="another model"):
+        patch.setattr(finetune, "fingerprint", lambda _: "other")
+        finetune.main(*files, parts, resume=True, **SETTINGS)
+    finetune.main(*files, parts, resume=True, **SETTINGS)
+    assert parts.read_bytes() == whole.read_bytes()
+
+    parts.unlink()  # as if the run had ended between its two files
+    with pytest.raises(SystemExit, match="state exists"):
+        finetune.main(*files, parts, **SETTINGS)
     finetune.main(*files, parts, resume=True, **SETTINGS)
     assert parts.read_bytes() == whole.read_bytes()
 
