@@ -1,6 +1,7 @@
 """Is an op's rule for its gradient right, on a device? Finite differences of the reference judge it."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -35,9 +36,12 @@ def _views() -> Iterator[Tensor]:
 
 
 def gradient_samples(chosen: Iterable[Op]) -> list[Case]:
-    """The small ones with an f32 result, of the ops that have a rule."""
+    """The small ones with an f32 result, and one of an op with no rule, which is then listed as skipped."""
     cases = {}
-    for op in filter(lambda each: each.gradient, chosen):
+    for op in chosen:
+        if not op.gradient:
+            cases |= {(case.op, case.name): case for case in map(Case.of, islice(op.samples(), 1))}
+            continue
         for node in [view for view in _views() if view.op is op] if op.is_view else op.samples():
             is_plain = node.type == "f32" and not (node.in_place and op.has_inplace)
             is_filled = all(each.layout.count for each in (node, *node.parents))

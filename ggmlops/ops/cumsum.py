@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from .. import ops
-from ..core.descriptors import Op, Result, registry
+from ..core.descriptors import Op, Result, SourceGradients, registry
 from ..core.tensor import Tensor
-from .common.gradients import gradient_of
+from .common.gradients import gradient_of, shaped
 from .common.samples import permuted, windowed
-from .leaves import new_tensor
+from .leaves import new_tensor, tensor
 
 __all__ = ["cumsum"]
 
@@ -39,4 +41,13 @@ def cumsum(a: Tensor) -> Tensor:
     return CUMSUM(a)
 
 
-gradient_of("CUMSUM")(lambda node, dy: [dy - cumsum(dy) + ops.sum_rows(dy)])
+@gradient_of("CUMSUM")
+def _gradient(node: Tensor, dy: Tensor) -> SourceGradients:
+    """The running sum from the end. The total less the sum from the start would lose small entries."""
+    width = dy.ne[0]
+    backwards = tensor(np.arange(width, dtype=np.int32)[::-1])
+
+    def flipped(rows: Tensor) -> Tensor:
+        return ops.transpose(ops.get_rows(ops.transpose(rows), backwards))
+
+    return [shaped(flipped(cumsum(flipped(shaped(dy, width, dy.layout.count // width)))), *dy.ne)]

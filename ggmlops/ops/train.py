@@ -195,4 +195,5 @@ def _loss_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
     logits, labels = map(wide, node.src)
     sums = ops.sum_rows(labels)
     shares = labels / (sums + (1 - ops.step(ops.abs(sums))))
-    return cross_entropy_loss_back(dy, logits, shares) * sums, None
+    finite = ops.clamp(logits, -3e38, np.inf)  # a padding row may be wholly masked
+    return cross_entropy_loss_back(dy, finite, shares) * sums, None

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
+
 from .. import ops
 from ..core.descriptors import Draft, Op, Result, SourceGradients, registry, require
 from ..core.layout import Layout, four, integer
 from ..core.params import Param
 from ..core.tensor import Tensor
-from ..core.types import TYPES
+from ..core.types import TYPES, Array
 from .common.gradients import gradient_of, shaped, zeros
 from .leaves import new_tensor
 
@@ -243,6 +245,21 @@ def _corner(node: Tensor) -> list[int] | None:
     return corner if fits and not rest else None
 
 
+def _is_among(node: Tensor, a: Tensor) -> bool:
+    if node.params.offset + node.layout.nbytes > a.layout.nbytes:
+        return False
+    if a.layout.is_contiguous:
+        return True
+    size = TYPES[a.type].size
+    marks = np.zeros(a.layout.nbytes // size, bool)
+
+    def marks_of(x: Tensor, start: int) -> Array:
+        return np.lib.stride_tricks.as_strided(marks[start:], x.ne, x.layout.strides)
+
+    marks_of(a, 0)[...] = True
+    return bool(marks.sum() == a.layout.count and marks_of(node, node.params.offset // size).all())
+
+
 @gradient_of("VIEW")
 def _view_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
     (a,) = node.src
@@ -254,10 +271,13 @@ def _view_gradient(node: Tensor, dy: Tensor) -> SourceGradients:
         ]
         return [ops.pad_ext(dy, *pads) if any(pads) else dy]
     size = TYPES[a.type].size
-    is_inside = a.layout.packed_bytes == a.layout.nbytes >= node.params.offset + node.layout.nbytes
     require(
-        is_inside and TYPES[a.type].block == 1, "it must be a box in its source, or lie in one without gaps"
+        TYPES[a.type].block == 1 and _is_among(node, a), "each of its elements must be one of its source's"
     )
     require(node.ne[0] == 1 or node.nb[0] == size, "its rows must be packed")
     _, nb1, nb2, nb3, offset = (4 * each // size for each in (*node.nb, node.params.offset))
-    return [by_strides(ops.acc(zeros([a.layout.count]), dy, nb1, nb2, nb3, offset), a.ne, a.layout.strides)]
+    return [
+        by_strides(
+            ops.acc(zeros([a.layout.nbytes // size]), dy, nb1, nb2, nb3, offset), a.ne, a.layout.strides
+        )
+    ]

@@ -16,7 +16,8 @@ from .encoding import ENCODERS, Fields
 from .formats import FORMATS
 
 _CHUNK = 2**17  # elements at a time, so that the steps between stay in the cache
-_LARGEST_NVFP4 = 6.0 * 448
+# The largest scale times the largest code. Beyond it, these types' searches can end in a finite scale.
+_LARGEST = {"nvfp4": 448 * 6, "q3_K": 65504 * 32 * 4, "q6_K": 65504 * 128 * 32}
 
 
 def decode(stored: Array, type: str) -> Array:
@@ -76,7 +77,7 @@ def overflows(values: Array, stored: Array, type: str) -> Array:
     """For each block that `encode` made, whether it could not hold its values."""
     blocks = stored.reshape(-1).view(FORMATS[type])
     held = [np.isfinite(blocks[name]) for name in ("d", "m") if name in (blocks.dtype.names or ())]
-    limit = _LARGEST_NVFP4 if type == "nvfp4" else float(np.finfo(np.float32).max)
+    limit = np.float32(_LARGEST.get(type, np.finfo(np.float32).max))  # a Python float would take their type
     if type in FOR_WEIGHTS and values.size and not -limit <= values.min() <= values.max() <= limit:
         held.append((np.abs(values) <= limit).reshape(blocks.size, -1).all(1))  # their scales may not show it
     return np.asarray(~np.all([np.ones(blocks.size, bool), *held], 0))

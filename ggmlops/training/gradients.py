@@ -11,7 +11,7 @@ from ..core.errors import GraphError
 from ..core.graph import as_tensors, in_order
 from ..core.tensor import Tensor
 from ..core.types import INTEGERS
-from ..ops.common.gradients import packed, wide, zeros
+from ..ops.common.gradients import wide, zeros
 from ..ops.leaves import tensor
 
 
@@ -49,8 +49,13 @@ def grad(output: Tensor, wrt: Tensor | Sequence[Tensor], seed: Tensor | None = N
             for source, part in _parts(node, sums[node], varying):
                 sums[source] = sums[source] + part if source in sums else part
                 owners[part] = node
-    results = [_shaped_like(sums.get(each) or zeros(each.ne), each) for each in wanted]
+    # Copies, so that each may be changed in place.
+    results = [ops.cont(sums[each]) if each in sums else zeros(each.ne) for each in wanted]
     history.require_intact(in_order(results, nodes), owners)
+    if history.has_writes:  # the order matters, so all of the output's graph must run first
+        nothing = ops.fill(ops.sum(wide(output)), 0)
+        results = [ops.repeat(nothing, each.ne) + each for each in results]
+    results = [replace(each, rank=like.rank) for each, like in zip(results, wanted, strict=True)]
     return results[0] if isinstance(wrt, Tensor) else results
 
 
@@ -87,10 +92,6 @@ def _parts(node: Tensor, dy: Tensor, varying: set[Tensor]) -> list[tuple[Tensor,
     return found
 
 
-def _shaped_like(gradient: Tensor, like: Tensor) -> Tensor:
-    return replace(ops.reshape(packed(gradient), like.ne), rank=like.rank)
-
-
 class _History:
     """When the graph writes in place. A gradient is of values, so each must be what its node says."""
 
@@ -100,13 +101,17 @@ class _History:
         for node in nodes:
             for target in (*[node] * node.in_place, *node.updated):
                 self._writes[target.root].append((node, target))
+        self.has_writes = bool(self._writes)
 
     def _overwriter(self, read: Tensor, before: int) -> Tensor | None:
         made = read
         while made.op.is_view:
             made = made.src[0]
-        since = self.places.get(made, before)
-        writes = self._writes.get(read.root, ())
+        start = read.view_offs - made.view_offs  # a view may reach beyond what its source wrote
+        since = self.places.get(
+            made if 0 <= start <= made.layout.nbytes - read.layout.nbytes else made.root, before
+        )
+        writes = [(x, target) for x, target in self._writes.get(read.root, ()) if x is not made]
         return next(
             (x for x, target in writes if since < self.places[x] < before and target.overlaps(read)), None
         )

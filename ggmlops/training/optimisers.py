@@ -12,7 +12,6 @@ from .. import ops
 from ..core.descriptors import require
 from ..core.graph import as_tensors, in_order
 from ..core.tensor import Tensor
-from ..core.types import FLOATS
 from ..ops.leaves import tensor
 from .gradients import grad
 
@@ -21,9 +20,15 @@ from .gradients import grad
 class Optimiser:
     """`gg.plan(loss, effects=optimiser.effects)` gives the loss, and then changes the weights."""
 
-    effects: list[Tensor]
-    rate: Tensor  # assign to it between steps
+    gradients: list[Tensor]  # the loss, and then those of the weights
+    steps: list[Tensor]
+    rate: Tensor  # `rate.assign(...)` changes it between steps
     state: dict[str, Tensor]  # all that must be saved beside the weights, to go on later
+
+    @property
+    def effects(self) -> list[Tensor]:
+        """No weight changes before every gradient is there."""
+        return [*self.gradients, *self.steps]
 
 
 def sgd(loss: Tensor, weights: Tensor | Sequence[Tensor], rate: float, decay: float = 0) -> Optimiser:
@@ -31,8 +36,8 @@ def sgd(loss: Tensor, weights: Tensor | Sequence[Tensor], rate: float, decay: fl
     _require_within(math.inf, rate=rate, decay=decay)
     changing = tensor(float(rate))
     settings = ops.concat(changing, tensor(float(decay)), 0)
-    effects = _steps(loss, weights, lambda _, each, gradient: ops.opt_step_sgd(each, gradient, settings))
-    return Optimiser(effects, changing, {})
+    nodes = _steps(loss, weights, lambda _, each, gradient: ops.opt_step_sgd(each, gradient, settings))
+    return Optimiser(*nodes, changing, {})
 
 
 def adamw(
@@ -59,7 +64,7 @@ def adamw(
         state.update(moments)
         return ops.opt_step_adamw(each, gradient, moments[f"m.{number}"], moments[f"v.{number}"], settings)
 
-    return Optimiser(_steps(loss, weights, step), changing, state)
+    return Optimiser(*_steps(loss, weights, step), changing, state)
 
 
 def _require_within(limit: float, **settings: float) -> None:
@@ -70,20 +75,22 @@ def _require_within(limit: float, **settings: float) -> None:
 
 def _steps(
     loss: Tensor, weights: Tensor | Sequence[Tensor], step: Callable[[int, Tensor, Tensor], Tensor]
-) -> list[Tensor]:
-    """No weight changes before every gradient is there. The last layer's come first, to free its values."""
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The gradients, with the last layer's first to free its values, and the steps."""
+    require(
+        isinstance(loss, Tensor) and loss.layout.count == 1,
+        f"loss must be a Tensor of one element, got {loss!r:.60}",
+    )
     trained = as_tensors(weights, "weights")
     require(len(set(trained)) == len(trained), "weights has a tensor twice")
     for each in trained:
+        # In 16 bits, small steps would be rounded away.
         require(
-            each.store and each.type in FLOATS,
-            f"{each!r} cannot be trained: make it with gg.tensor, of floats",
+            each.store and each.type == "f32", f"{each!r} cannot be trained: make it with gg.tensor, in f32"
         )
     gradients = dict(zip(trained, grad(loss, trained), strict=True))
     first_reads = {
         source: None for node in in_order([loss]) for source in node.parents if source in gradients
     }
-    # A gradient may be a view of a weight.
-    ready = {x: ops.cont(each) if each.root.store else each for x, each in gradients.items()}
-    steps = [step(number, each, ready[each]) for number, each in enumerate(trained)]
-    return [loss, *(ready[each] for each in reversed(first_reads)), *steps]
+    steps = [step(number, each, gradients[each]) for number, each in enumerate(trained)]
+    return [loss, *(gradients[each] for each in reversed(first_reads))], steps

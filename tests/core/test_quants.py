@@ -124,6 +124,8 @@ def test_quantised_inputs_and_outputs(device):
         (lambda: gg.tensor([1] * 255 + [np.nan], "q4_K"), "q4_K cannot hold the value nan"),
         (lambda: gg.tensor([1] * 31 + [-np.inf], "mxfp4"), "mxfp4 cannot hold the value -inf"),
         (lambda: gg.tensor([1] * 63 + [3000], "nvfp4"), "nvfp4 cannot hold the value 3000"),
+        (lambda: gg.tensor([1] * 255 + [1e13], "q3_K"), "q3_K cannot hold"),
+        (lambda: gg.tensor(np.float16([1] * 31 + [np.inf]), "mxfp4"), "mxfp4 cannot hold"),
         (lambda: gg.tensor([1] * 255 + [1e9], "q6_K"), "q6_K cannot hold the value 1000000000"),
         (lambda: gg.tensor(np.ones(33), "q4_0"), "multiple of 32 elements, got 33"),
         (lambda: gg.tensor(1.0, "q4_0"), "multiple of 32 elements, got 1"),

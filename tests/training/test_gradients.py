@@ -39,6 +39,7 @@ def test_check_finds_a_wrong_rule(cli, monkeypatch):
     monkeypatch.setitem(vars(gg.registry["SQR"]), "gradient", lambda node, dy: [dy * node.src[0]])
     done = cli("check --grad --op SQR --shard 1/4")
     assert done.status == 1 and "the gradient of a has an NMSE of 0.25" in done.out
+    assert "has no rule" in cli("check --grad --op SOLVE_TRI --format json").out
 
 
 def test_a_broadcast_falls_back_where_ggml_does():
@@ -80,6 +81,54 @@ def test_a_value_that_is_overwritten_is_named():
         gg.grad(gg.sum(gg.relu_inplace(doubled) + doubled), x)
     (got,) = evaluate([gg.grad(gg.sum(gg.relu_inplace(doubled)), x)])  # which needs only its result
     np.testing.assert_array_equal(got, 2 * (x.numpy() > 0))
+
+
+def test_a_write_that_a_wider_view_sees_is_named():
+    x, memory = noise(2), noise(4)
+    late, early = gg.cpy(x, gg.view_1d(memory, 2, 8)), gg.cpy(noise(2), gg.view_1d(memory, 2))
+    with pytest.raises(gg.GraphError, match="overwrote it"):
+        gg.grad(gg.sum(late) + gg.sum(gg.view_1d(early, 4)), x)
+
+
+def test_a_gradient_alone_keeps_the_order_of_writes():
+    x = gg.tensor([1.0, -2.0])
+    copy = x * 1.0
+    gradient = gg.grad(gg.sum(gg.sqr(copy * 3) + gg.sqr(gg.relu_inplace(copy))), x)
+    assert gg.compute(gradient).tolist() == [20, -36]
+
+
+def test_each_gradient_has_its_own_memory():
+    a, b, seed = noise(2), noise(2), gg.tensor([2.0, 4.0])
+    halves = [gg.scale_inplace(each, 0.5) for each in gg.grad(a + b, [a, b], seed)]
+    assert np.array(gg.compute([*halves, seed])).tolist() == [[1, 2], [1, 2], [2, 4]]
+
+
+def test_heads_of_a_part_of_a_fused_product():
+    x = noise(12, 2)
+    keys = gg.view_2d(x, 4, 2, 48, 16)
+    (got,) = evaluate([gg.grad(gg.sum(gg.view_3d(keys, 2, 2, 2, 8, 48)), x)])
+    assert got.tolist() == [[0] * 4 + [1] * 4 + [0] * 4] * 2
+    with pytest.raises(gg.GraphError, match="one of its source's"):
+        gg.grad(gg.sum(gg.view_1d(keys, 6)), x)
+
+
+def test_a_masked_row_and_a_fading_seed():
+    logits = gg.tensor([[0, 0], [-np.inf, -np.inf]])
+    loss = gg.cross_entropy_loss(logits, gg.tensor([[1.0, 0], [0, 0]]))
+    assert gg.compute(gg.grad(loss, logits)).tolist() == [[-0.25, 0.25], [0, 0]]
+    x, seed = noise(40), 0.5 ** np.arange(40)
+    got = gg.compute(gg.grad(gg.cumsum(x), x, gg.tensor(seed)))
+    np.testing.assert_allclose(got, seed[::-1].cumsum()[::-1], 1e-6)
+
+
+def test_two_optimisers_on_one_loss():
+    a, b = gg.tensor([1.0]), gg.tensor([2.0])
+    first, second = (gg.sgd(a * b, each, rate) for each, rate in ((a, 0.25), (b, 0.5)))
+    gg.compute([], effects=[*first.gradients, *second.gradients, *first.steps, *second.steps])
+    assert (a.numpy(), b.numpy()) == (0.5, 1.5)
+    narrow = gg.tensor([1.0], "bf16")
+    with pytest.raises(gg.GraphError, match="in f32"):
+        gg.adamw(gg.cast(narrow, "f32"), narrow, 1e-3)
 
 
 def test_an_op_of_ones_own_has_a_rule(monkeypatch):
