@@ -26,6 +26,12 @@ def accelerator(request):
     return need_device(request.param)
 
 
+@pytest.fixture(params=BACKENDS[1:4])
+def gated(request):
+    """`accelerator`, of those that have the gates of ggml's pull requests."""
+    return need_device(request.param)
+
+
 @pytest.fixture
 def libggml(monkeypatch):
     """The folder of ggml 1.0.0's libraries, named in the environment."""

@@ -78,7 +78,8 @@ def iota(*ne, type="f32"):
 def run_on(device, node, inputs=None):
     """The node's result, after making sure that it runs on the device exactly if the gate accepts it."""
     plan = gg.plan(node, device=device, fallback="allow")
-    assert plan.device_of(node) == (backend_of(device) if gg.supports_op(device, node) else "cpu-numba")
+    is_accepted = open_device(device).target.supports_op(node)
+    assert plan.device_of(node) == (backend_of(device) if is_accepted else "cpu-numba")
     return plan.run(inputs)
 
 

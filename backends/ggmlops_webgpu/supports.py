@@ -1,11 +1,11 @@
 """What webgpu refuses, and why. It runs every other valid node that is within the adapter's limits."""
 
-from ggmlops.codegen.map import Map
 from ggmlops.core.descriptors import registry
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
+from ggmlops.lowering.upscale import upscale
 from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 from ggmlops.runtime.task import CONSTANT, scratch_used
@@ -23,11 +23,20 @@ def _i64_values(node: Tensor) -> str | None:
 
 
 i64_values = Limit("no i64 but as indices", _i64_values)
+wide_positions = Limit(
+    "only positions that fit 32 bits",
+    lambda node: (
+        f"got {node.src[0].layout} to {node.layout}"
+        if node.layout.count and any(task.needs_64_bits for task in upscale(node))
+        else None
+    ),
+)
 
 table = KernelTable(shared_table)
 
 _WITH_I64 = " ".join(name for name, op in registry.items() if "i64" in op.types and shared_table.kernel(op))
 table.refuse(_WITH_I64, when=i64_values, why="WGSL's integers have 32 bits")
+table.refuse("UPSCALE", when=wide_positions, why="WGSL's integers have 32 bits")
 table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work group")
 
 _ACCUMULATORS = ("default", "f32", "bf16", "f16")
@@ -50,8 +59,6 @@ def within(base: KernelTable, limits: Capabilities) -> KernelTable:
         if max(each.layout.count for each in (node, *node.parents)) > 2**31 - 2**20:
             return "counts elements in 32 bits"
         for task in tasks:
-            if isinstance(task, Map) and task.needs_64_bits and all(x.type != "i64" for x in task.operands):
-                return "works out positions in 32 bits, and these need more"
             buffers = len({each if each.slot == CONSTANT else each.slot for each in task.operands})
             if buffers > limits.most_buffers:
                 return f"may need {buffers} buffers in a launch, and binds up to {limits.most_buffers}"

@@ -181,6 +181,11 @@ def fma(a: Value, b: Value, c: Value) -> Expr:
     return apply("fma", a, b, c)
 
 
+def cancelling_fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Where `c` nearly cancels the product, so a device that does not fuse must still keep all its bits."""
+    return Expr("fma", "float", a, b, c, detail="cancels")
+
+
 def to_float(value: Expr) -> Expr:
     return Expr("to_float", "float", value)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from .expr import Expr, Value, apply, fma, lift, maximum, minimum, where
+from .expr import Expr, Value, apply, cancelling_fma, fma, lift, maximum, minimum, where
 
 PRIMITIVES = ("fabs", "floor", "sqrt", "exp", "log", "sin", "cos")
 fabs, floor, sqrt, exp, log, sin, cos = (partial(apply, name) for name in PRIMITIVES)
@@ -81,7 +81,7 @@ def normal_cdf(x: Expr) -> Expr:
     half = a * -0.5
     exponent = a * half
     rough = exp(exponent) * (t * polynomial(t, _TAIL))
-    tail = fma(rough, fma(a, half, -exponent), rough)  # exp would magnify the square's rounding
+    tail = fma(rough, cancelling_fma(a, half, -exponent), rough)  # exp would magnify the square's rounding
     return where(x < 0, tail, 1 - tail)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..codegen.blocks import LANES, table
 from ..codegen.elementwise import copy
-from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fma, real, stride, to_float, where
+from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, cancelling_fma, fma, real, stride, to_float, where
 from ..codegen.functions import cos_sin_of_turns, nearest
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
@@ -93,10 +93,10 @@ def _turn(node: Tensor, columns: int, by_element: bool, token: Expr) -> tuple[Ex
     for each in factors:
         factor = each.load([pair])
         rough = high / factor
-        high, low = rough, (fma(-rough, factor, high) + low) / factor
+        high, low = rough, (cancelling_fma(-rough, factor, high) + low) / factor
     position = to_float(positions.load([token]))
     turns = position * high
-    rest = fma(position, low, fma(position, high, -turns))
+    rest = fma(position, low, cancelling_fma(position, high, -turns))
     cosine, sine = cos_sin_of_turns(turns - nearest(turns) + rest)
     gain = p.attn_factor * (1 - 0.1 * math.log(p.freq_scale) if p.ext_factor else 1)
     return cosine * real(gain), sine * real(gain if node.op.name == "ROPE" else -gain)

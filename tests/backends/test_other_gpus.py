@@ -80,7 +80,7 @@ def test_a_gpu_that_cannot_be_used_is_explained(torch_with_a_gpu, monkeypatch, s
 def test_an_arena_larger_than_any_buffer(accelerator, monkeypatch):
     opened = open_device(accelerator)
     limits = replace(opened.info.capabilities, largest_buffer=2**13)
-    monkeypatch.setattr(opened, "info", replace(opened.info, capabilities=limits))
+    monkeypatch.setattr(opened, "target", replace(opened.target, capabilities=limits))
     sizes, allocate = [], opened.allocate
     monkeypatch.setattr(opened, "allocate", lambda nbytes: (sizes.append(nbytes), allocate(nbytes))[1])
     x = gg.new_tensor("f32", [1024])

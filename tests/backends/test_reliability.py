@@ -202,12 +202,17 @@ def test_a_device_out_of_memory_stays_usable(device):
 def test_a_kernel_that_fails_to_build_is_a_device_error(device, monkeypatch):
     package = need_module(f"ggmlops_{backend_of(device).replace('-', '_')}.device")
     with monkeypatch.context() as patch:
-        if hasattr(package, "program_for"):
+        if device == "webgpu":
+            whole = package.program_for
+            patch.setattr(package, "program_for", lambda task: whole(task)._replace(code="no kernel"))
+        elif hasattr(package, "program_for"):
             whole = package.program_for
             patch.setattr(package, "program_for", lambda *args: replace(whole(*args), source="no kernel"))
         elif device == "cpu-numba":
             whole = package.map.native
-            patch.setattr(package.map, "native", lambda *_: whole(lambda: lambda args, a, b: args.absent))
+            patch.setattr(
+                package.map, "native", lambda *_: whole(lambda: lambda args, a, b, room: args.absent)
+            )
         else:
             whole = package.map.jit_source
             patch.setattr(

@@ -159,11 +159,17 @@ def test_a_misspelt_entry_is_refused_when_the_table_is_built(build, words):
 
 
 def beyond_the_limits(op):
-    """Nodes that are too large to be samples."""
+    """Nodes that are too large to be samples, or of a rare type."""
     wide, f32 = WIDEST_STATE + 1, partial(gg.new_tensor, "f32")
     row, square = f32([wide, 1, 1]), f32([wide * wide, 1])
     one, ids = f32([1, 1, 1]), gg.new_tensor("i32", [1])
+    longs, first = gg.new_tensor("i64", [1, 1]), gg.new_tensor("i64", [1])
     builders = {
+        "DIAG": lambda: gg.diag(longs),
+        "ROLL": lambda: gg.roll(longs, 0),
+        "TRI": lambda: gg.tri(longs, "upper"),
+        "GET_ROWS_BACK": lambda: gg.get_rows_back(longs, ids, longs),
+        "SET_ROWS": lambda: gg.set_rows(longs, longs, first),
         "FLASH_ATTN_EXT": lambda: gg.flash_attn_ext(row, row, row, None, 1),
         "SOLVE_TRI": lambda: gg.solve_tri(f32([wide, wide]), f32([1, wide]), True, True, False),
         "RWKV_WKV6": lambda: gg.rwkv_wkv6(row, row, row, f32([wide, 1]), row, square),
@@ -178,7 +184,12 @@ def beyond_the_limits(op):
 @pytest.mark.parametrize("op", COMPUTING)
 def test_the_table_of_ops_agrees_with_the_gate(op):
     """A "partly" needs a node that is accepted and one that is refused, for the reason that it shows."""
-    nodes = [*gg.registry[op].samples(), *beyond_the_limits(op)]
+    samples = [  # the others meet a device's own limits
+        node
+        for node in gg.registry[op].samples()
+        if all(x.root.layout.nbytes < 2**30 for x in (node, *node.parents))
+    ]
+    nodes = [*samples, *beyond_the_limits(op)]
     for backend in BACKENDS:
         verdicts = [gg.supports_op(backend, node) for node in nodes]
         level, limits, why = backends()[backend].coverage(gg.registry[op])

@@ -122,7 +122,7 @@ def test_explain_sees_the_ops_of_a_graphs_file(cli, tmp_path):
     nodes = cli("explain --format json -d opencl", f"{tmp_path / 'model.py'}:graph").json["nodes"]
     assert [node["device"] for node in nodes[1:]] == ["opencl", "numpy"]
     rows = cli("ops fast slow add --format csv").out.split()
-    assert rows[1:] == ["FAST,yes,yes,yes,yes,", "SLOW,no,no,no,no,yes", "ADD,yes,yes,yes,yes,"]
+    assert rows[1:] == ["FAST,yes,yes,yes,yes,yes,", "SLOW,no,no,no,no,no,yes", "ADD,yes,yes,yes,yes,yes,"]
 
 
 def test_the_command_and_its_workers_load_entry_points(tmp_path):

@@ -46,6 +46,8 @@ def worst_ulps(name, device):
         want = exact.astype(np.float32)
     finite = np.isfinite(want)
     np.testing.assert_array_equal(got[~finite], want[~finite])
+    if device == "webgpu":  # WGSL may flush a subnormal to zero
+        finite &= (np.abs(exact) >= TINY) | (got != 0)
     ulp = 2.0 ** (np.frexp(np.maximum(np.abs(exact[finite]), 16 * TINY))[1] - 24)
     return (np.abs(got[finite] - exact[finite]) / ulp).max()
 

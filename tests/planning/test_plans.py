@@ -17,7 +17,7 @@ def inputs(names, *ne):
 
 
 def refused(x):
-    """`x` again, through a node that only the CPU accepts."""
+    """`x` again, through a node that the pull requests leave to the CPU."""
     return gg.cast(gg.repeat_back(gg.cast(x, "f16"), x), "f32")
 
 
@@ -156,10 +156,10 @@ def test_unknown_devices(name, words):
         gg.plan(X, device=name)
 
 
-def test_one_warning_says_which_ops_why_and_how_many_bytes(accelerator):
+def test_one_warning_says_which_ops_why_and_how_many_bytes(gated):
     (x,) = inputs("x", 256)
     with pytest.warns(gg.FallbackWarning) as caught:
-        plan = gg.plan(refused(refused(x)), device=accelerator)
+        plan = gg.plan(refused(refused(x)), device=gated)
         plan.run(x=np.ones(256))
     (warning,) = [each for each in caught if each.category is gg.FallbackWarning]
     assert warning.filename == __file__
@@ -173,11 +173,12 @@ def test_one_warning_says_which_ops_why_and_how_many_bytes(accelerator):
     assert all(words in str(plan) for words in ("REPEAT_BACK", "splits: 5", "memory on cpu-numba"))
 
 
-def test_no_warning_without_a_fallback_or_when_allowed(device):
+def test_no_warning_without_a_fallback_or_when_allowed(gated):
     with warnings.catch_warnings():
         warnings.simplefilter("error", gg.FallbackWarning)
-        assert not gg.plan(X + Y, device=device).fallbacks
-        assert bool(gg.plan(refused(X), device=device, fallback="allow").fallbacks) == (device != "cpu-numba")
+        assert not gg.plan(X + Y, device=gated).fallbacks
+        assert not gg.plan(refused(X)).fallbacks
+        assert gg.plan(refused(X), device=gated, fallback="allow").fallbacks
 
 
 def test_a_list_of_devices_goes_by_priority():
@@ -245,8 +246,10 @@ def test_too_large_is_refused_before_any_allocation(device, monkeypatch):
     for each in (opened, open_device("cpu")):
         monkeypatch.setattr(each, "allocate", lambda nbytes: pytest.fail("allocated"))
     huge = gg.new_tensor("f32", [2**24, 2**24])
-    half = gg.new_tensor("i8", [opened.info.capabilities.largest_buffer // 2])
-    for outputs in (huge, huge * 2, [gg.dup(half) for _ in range(3)]):
+    limits = opened.info.capabilities
+    half = gg.new_tensor("i8", [limits.largest_buffer // 2])
+    many = [[gg.dup(half) for _ in range(limits.memory // half.ne[0])]] if device != "webgpu" else []
+    for outputs in (huge, huge * 2, *many):  # WebGPU does not tell its memory
         with pytest.raises(gg.DeviceError, match=r"[GT]iB"):
             gg.plan(outputs, device=device)
 

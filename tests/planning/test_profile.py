@@ -20,14 +20,14 @@ def test_a_profile_has_each_launch_with_its_traffic(device):
     assert (last.name, last.result, last.flops) == ("MUL_MAT", "f32[4,8]", 1024)
 
 
-def test_a_profile_as_a_table_and_as_a_trace(accelerator, tmp_path):
-    plan = gg.plan(gg.repeat_back(gg.tensor([1, 2, 3, 4], "f16") * 2, [2]), accelerator, "allow")
+def test_a_profile_as_a_table_and_as_a_trace(gated, tmp_path):
+    plan = gg.plan(gg.repeat_back(gg.tensor([1, 2, 3, 4], "f16") * 2, [2]), gated, "allow")
     profile = plan.profile(runs=1)
     assert [launch.name for launch in profile.launches] == ["SCALE", "copy", "REPEAT_BACK"]
     assert "3 launches" in str(profile)
     profile.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [event["args"]["name"] for event in events if event["ph"] == "M"] == [accelerator, "cpu-numba"]
+    assert [event["args"]["name"] for event in events if event["ph"] == "M"] == [gated, "cpu-numba"]
     assert [event["tid"] for event in events if event["ph"] == "X"] == [0, 1, 1]
 
 

@@ -16,6 +16,15 @@ fn negated(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u); 
 // A compiler may also fuse and reorder arithmetic, but not across this: it cannot know that the number is 0.
 fn rounded(x: f32) -> f32 { return float_of(bits_of(x) | numbers[0][0]); }
 
+// WGSL's fma may round the product. Those of the factors' halves are exact, and so are these sums.
+fn cancelling_fma(a: f32, b: f32, c: f32) -> f32 {
+    let a1 = float_of(bits_of(a) & -0x1000);
+    let b1 = float_of(bits_of(b) & -0x1000);
+    let a0 = rounded(a - a1);
+    let b0 = rounded(b - b1);
+    return rounded(rounded(rounded(a1 * b1 + c) + a1 * b0) + a0 * b1) + a0 * b0;
+}
+
 fn from_f16(half: i32) -> f32 {
     let size = half & 0x7FFF;
     let normal = (size << 13u) + select(112 << 23u, 224 << 23u, size >= 0x7C00);
