@@ -18,7 +18,7 @@ from numba.extending import get_cython_function_address
 from ggmlops.runtime.cache import cached, fingerprint
 from ggmlops_clc.kernels.program import ENTRY
 
-from .spirv import front_end
+from .spirv import TARGET, front_end
 from .worker import Worker
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183  # OpenCL's CL_PROGRAM_*
@@ -61,7 +61,7 @@ class SpirvCompiler:
 
     def kernel(self, source: str) -> Any:
         if source not in self._kernels:
-            key = fingerprint(Path(front_end()).stat().st_size, source)
+            key = fingerprint(Path(front_end()).stat().st_size, TARGET, source)
             code = cached("sycl-dpctl", key, lambda: _compiled(self._worker, source))
             self._kernels[source] = create_program_from_spirv(self._queue, code).get_sycl_kernel(ENTRY)
         return self._kernels[source]

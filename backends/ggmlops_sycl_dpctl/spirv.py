@@ -13,7 +13,8 @@ from .runtime import intel_libraries
 
 _SIZE, _CODE, _LOG, _RELEASE = 0, 1, 4, 5  # among the virtual functions of its IOCLFEBinaryResult
 # Optimising is left to the device's compiler. The format has no form for all that LLVM would make.
-_TARGET = b"-emit-spirv -triple spir64-unknown-unknown -disable-llvm-passes"
+# The front end would use extensions that even its own runtime lacks.
+TARGET = b"-emit-spirv -triple spir64-unknown-unknown -disable-llvm-passes -spirv-ext=-all"
 
 
 def front_end() -> str:
@@ -32,7 +33,7 @@ def _compile() -> Any:
 def to_spirv(source: str, options: str) -> bytes:
     result = c_void_p()
     chosen = f"-cl-std=CL1.2 -w {options}".encode()
-    status = _compile()(source.encode(), None, 0, None, None, 0, chosen, _TARGET, b"120", result)
+    status = _compile()(source.encode(), None, 0, None, None, 0, chosen, TARGET, b"120", result)
     if not result:
         raise SyclProgramCompilationError(f"Intel's front end failed with status {status}")
     functions = ctypes.cast(result, POINTER(POINTER(c_void_p)))[0]
