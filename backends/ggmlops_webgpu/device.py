@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggmlops.codegen.elementwise import copy
 from ggmlops.codegen.strided import Strided
@@ -34,6 +35,9 @@ _Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the
 def _adapters() -> list[Any]:
     if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa's layer would print an error for want of a desktop
         os.environ.setdefault("NODEVICE_SELECT", "1")
+    # Not OpenGL: Mesa loads its LLVM for the whole process, and a later import of Triton then crashes.
+    with suppress(RuntimeError):  # the program has started wgpu itself
+        set_instance_extras(backends=["Primary"])
     found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] != "OpenGL"]
     return sorted(
         found, key=lambda each: [*_KINDS, each.info["adapter_type"]].index(each.info["adapter_type"])

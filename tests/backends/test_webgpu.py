@@ -10,7 +10,7 @@ import ggmlops_webgpu
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.runtime.discovery import open_device
-from support import iota, need_device
+from support import iota, need_device, python
 
 
 @pytest.fixture
@@ -62,6 +62,14 @@ def test_positions_beyond_32_bits_are_refused():
     row = gg.new_tensor("f32", [65537, 2])
     assert ggmlops_webgpu.supports_op(gg.interpolate(row, 2 * 65537, 2, 1, 1, "bilinear"))
     assert "32 bits" in ggmlops_webgpu.supports_op(gg.interpolate(row, 65539, 2, 1, 1, "bilinear")).reason
+
+
+@pytest.mark.slow
+def test_triton_still_loads_after_the_drivers(webgpu):
+    done = python(
+        "-c", "import ggmlops as gg; gg.compute(gg.tensor(1.0) * 2, device='webgpu'); import triton"
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_failed_allocation_is_a_device_error(webgpu, monkeypatch):

@@ -12,6 +12,7 @@ fn is_at_most(a: f32, b: f32) -> bool { return (rank_of(a) <= rank_of(b)) & !is_
 fn is_equal(a: f32, b: f32) -> bool { return (rank_of(a) == rank_of(b)) & !is_nan(a); }
 fn larger(a: f32, b: f32) -> f32 { return select(b, a, is_nan(a) | is_less(b, a)); }
 fn negated(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u); }
+fn plus_zero(x: f32) -> f32 { return float_of(select(bits_of(x), 0, size_of(x) == 0)); }  // which loses its sign
 
 // A compiler may also fuse and reorder arithmetic, but not across this: it cannot know that the number is 0.
 fn rounded(x: f32) -> f32 { return float_of(bits_of(x) | numbers[0][0]); }

@@ -171,6 +171,8 @@ class WgslPrinter(Printer):
             return f"{_FLOAT_TESTS[expr.op]}({', '.join(names)})"
         if (expr.op, last.op, last.kind, last.detail) == ("mul", "const", "float", -1):
             return f"negated({names[0]})"
+        if (expr.op, last.op, last.kind, last.detail) == ("add", "const", "float", 0):
+            return f"plus_zero({names[0]})"
         if (expr.op, expr.detail) == ("fma", "cancels"):
             return f"cancelling_fma({', '.join(names)})"
         text = super().operation(expr, names)
