@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -87,6 +88,16 @@ def python(*args, cwd=None, **environment):
     """Run a new Python process, and return it with its output as text."""
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
+
+
+def perplexity(*command):
+    """By llama-perplexity. It exits without flushing its log, so the last line is sometimes lost."""
+    for _ in range(5):
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stderr
+        if found := re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr):
+            return float(found[1])
+    return pytest.fail(f"no estimate in {done.stderr}")
 
 
 def write_cases(path, *records):

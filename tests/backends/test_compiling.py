@@ -26,8 +26,8 @@ def test_a_second_process_compiles_nothing_even_for_another_shape(device, tmp_pa
     info = open_device(device).info
     if device == INTERPRETER:
         pytest.skip("the interpreter compiles nothing")
-    if device == "opencl" and "Portable Computing Language" not in info.description:
-        pytest.skip("only PoCL's cache is known here")
+    if device == "webgpu" or (device == "opencl" and "Portable Computing Language" not in info.description):
+        pytest.skip("of the drivers' caches, only PoCL's is known here")
     folders = {"GGMLOPS_CACHE": "ggmlops", "POCL_CACHE_DIR": "pocl", "TRITON_CACHE_DIR": "triton"}
     environment = {variable: str(tmp_path / name) for variable, name in folders.items()}
 

@@ -28,7 +28,7 @@ def test_quantising_gives_the_same_bits(device, type):
     values = hard_values(type, 256)
     target = gg.tensor(np.ones_like(values), type)
     run_on(device, gg.cpy(gg.tensor(values), target))
-    assert target.tobytes() == gg.tensor(values, type).tobytes()
+    np.testing.assert_array_equal(*(bytearray(x.tobytes()) for x in (target, gg.tensor(values, type))))
 
 
 def test_the_scale_of_iq4_nl_is_summed_in_order(device):

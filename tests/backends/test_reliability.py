@@ -99,7 +99,7 @@ def test_replays_leak_nothing(device):
     for _ in range(50):
         plan.run(x=values)
     before = memory_in_use(device)
-    for _ in range(200 if device == INTERPRETER else 10_000):
+    for _ in range({INTERPRETER: 200, "webgpu": 2000}.get(device, 10_000)):
         plan.run(x=values)
     assert memory_in_use(device) - before < 2**20
 

@@ -1,7 +1,6 @@
 """examples/finetune.py on a small model with random weights."""
 
 import re
-import subprocess
 
 import pytest
 
@@ -9,6 +8,7 @@ import finetune
 import ggmlops as gg
 from llama_convert import convert
 from small_models import TEXT, save_llama
+from support import perplexity
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"steps": 20, "length": 32, "rank": 4, "rate": 0.02, "every": 10}
@@ -26,14 +26,9 @@ def test_the_loss_falls_here_and_in_llama_cpp(files, programs, tmp_path, capsys)
     finetune.main(*files, adapter := tmp_path / "adapter.gguf", **SETTINGS)
     before, *_, after = map(float, re.findall(r"perplexity (\S+)", capsys.readouterr().out))
     (text := tmp_path / "text.txt").write_text(TEXT * 4, "utf-8")
-
-    def perplexity(*options):
-        command = [programs / "llama-perplexity", "-m", files[0], "-f", text, "-c", "32", "-t", "1", *options]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
-        return float(re.search(r"PPL = (\S+)", done.stdout + done.stderr)[1])
-
+    command = [programs / "llama-perplexity", "-m", files[0], "-f", text, "-c", "32", "-t", "1"]
     assert after < before / 3
-    assert perplexity("--lora", adapter) < perplexity() / 3
+    assert perplexity(*command, "--lora", adapter) < perplexity(*command) / 3
 
 
 def test_an_interrupted_run_resumes_to_the_same_adapter(files, tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ def test_samples_equal_the_reference(backend, op):
     cases, opened = samples([gg.registry[op]]), open_device(device)
     if device == INTERPRETER:
         cases = [case for case in cases if elements(case.node) <= INTERPRETED_ELEMENTS]
-    cases = [case for case in cases if gg.supports_op(device, case.node) and elements(case.node) < 2**24]
+    cases = [case for case in cases if opened.target.supports_op(case.node) and elements(case.node) < 2**24]
     random.Random(f"{device} {op}").shuffle(cases)
     outcomes = [
         check_case(case, opened) for case in cases[: ON_THE_CPU if device == "cpu-numba" else ELSEWHERE]

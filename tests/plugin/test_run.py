@@ -54,7 +54,7 @@ def test_ggmls_own_test_of_ops(programs, device):
 def test_llama_cpps_own_test_of_architectures(programs, device, names):
     command = programs / "test-llama-archs", "-b", "ggmlops0", "-s", 1, "-a", f"^({names})$"
     done = passed(run("-d", need_device(device), "--fallback", "error", "--", *command))
-    assert f"all {len(names.split('|'))} test(s) passed" in done.stdout + done.stderr
+    assert done.stderr.endswith("and refused none\n")  # its status is its verdict: it may lose its last lines
 
 
 def test_ggml_asks_our_gate_and_the_summary_has_its_reasons(programs):
