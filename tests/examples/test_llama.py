@@ -237,7 +237,14 @@ def test_the_real_model_in_f16_equals_transformers(tmp_path):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("type", ["Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0"])
+@pytest.mark.parametrize(
+    "type",
+    [
+        "Q4_K_M",
+        "Q4_0",
+        *(pytest.param(x, marks=pytest.mark.large) for x in ("Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_1")),
+    ],
+)
 def test_a_file_from_llama_cpps_quantiser_errs_no_more_than_on_ggml(tmp_path, monkeypatch, type):
     if not (quantiser := ROOT / "build/ggml/bin/llama-quantize").exists():
         pytest.skip("needs `make llama-bench`")

@@ -150,7 +150,9 @@ def test_the_command_writes_the_mask_at_the_images_size(folder, photo):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize(("name", "xy"), [("astronaut", (225, 120)), ("coffee", (290, 130))])
+@pytest.mark.parametrize(
+    ("name", "xy"), [("astronaut", (225, 120)), pytest.param("coffee", (290, 130), marks=pytest.mark.large)]
+)
 def test_the_real_model_on_photographs(name, xy):
     folder, image = sam_weights.download(), Image.fromarray(getattr(data, name)())
     wanted_embedding, wanted_mask = masks_by_transformers(folder, image, xy)

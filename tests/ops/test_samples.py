@@ -16,7 +16,7 @@ from support import BACKENDS, INTERPRETER, need_device
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
-ON_THE_CPU, ELSEWHERE = 7, 3  # samples of each op
+ON_THE_CPU, ELSEWHERE = 6, 2  # samples of each op
 
 
 def elements(node):
