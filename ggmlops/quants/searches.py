@@ -169,15 +169,19 @@ def iq4_code(value: Any) -> int:
 
 @_compiled
 def _iq4_projections(x: Array, factors: Array) -> tuple[Array, Array]:
-    products, squares = _lanes(1)[0], _lanes(1)[0]
+    products, squares, scaled, levels = _lanes(1)[0], _lanes(1)[0], _lanes(1)[0], _lanes(1)[0]
     for i in range(len(x)):
         for k in range(_LANES):
-            level = _IQ4[15]
-            for code in range(14, -1, -1):
-                level = _IQ4[code] if factors[k] * x[i, k] < _IQ4_BORDERS[code] else level
-            weighted = x[i, k] * x[i, k] * level
+            scaled[k] = factors[k] * x[i, k]
+            levels[k] = _IQ4[15]
+        for code in range(14, -1, -1):  # around the lanes' loop, which then becomes vectors
+            border, level = _IQ4_BORDERS[code], _IQ4[code]
+            for k in range(_LANES):
+                levels[k] = level if scaled[k] < border else levels[k]
+        for k in range(_LANES):
+            weighted = x[i, k] * x[i, k] * levels[k]
             products[k] += weighted * x[i, k]
-            squares[k] += weighted * level
+            squares[k] += weighted * levels[k]
     return products, squares
 
 
