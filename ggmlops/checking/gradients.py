@@ -37,7 +37,7 @@ def _views() -> Iterator[Tensor]:
 
 def gradient_samples(chosen: Iterable[Op]) -> list[Case]:
     """The small ones with an f32 result, and one of an op with no rule, which is then listed as skipped."""
-    cases = {}
+    cases: dict[tuple[str, str], Case] = {}
     for op in chosen:
         if not op.gradient:
             cases |= {(case.op, case.name): case for case in map(Case.of, islice(op.samples(), 1))}

@@ -43,8 +43,8 @@ def _parameters(builder: Callable[..., Tensor]) -> Mapping[str, inspect.Paramete
 @cache
 def _builders(op: str) -> list[Callable[..., Tensor]]:
     """Those named after the op first, and of them the simplest."""
-    every = [each for each in vars(ops).values() if inspect.isfunction(each)]
-    every.remove(ops.view_tensor)  # ggml's makes a leaf, so the graph would lose what computes it
+    # ggml's view_tensor makes a leaf, so the graph would lose what computes it.
+    every = [each for name, each in vars(ops).items() if inspect.isfunction(each) and name != "view_tensor"]
     return sorted(
         every, key=lambda x: (not f"{x.__name__}_".upper().startswith(f"{op}_"), len(_parameters(x)))
     )
