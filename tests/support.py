@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -91,13 +92,18 @@ def python(*args, cwd=None, **environment):
 
 
 def perplexity(*command):
-    """By llama-perplexity. It exits without flushing its log, so the last line is sometimes lost."""
-    for _ in range(5):
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        assert done.returncode == 0, done.stderr
-        if found := re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr):
-            return float(found[1])
-    return pytest.fail(f"no estimate in {done.stderr}")
+    """By llama-perplexity. It exits without flushing its log, so it is held back until that is written."""
+    linger = "#include <unistd.h>\n__attribute__((destructor)) static void linger(void) { sleep(2); }"
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/linger.so"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=linger.encode(), check=True
+        )
+        environment = os.environ | {"LD_PRELOAD": library}
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+    found = re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)
+    assert done.returncode == 0 and found, done.stderr
+    return float(found[1])
 
 
 def write_cases(path, *records):
