@@ -2,6 +2,7 @@
 
 import json
 import platform
+import runpy
 import sys
 import threading
 
@@ -13,6 +14,8 @@ from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.core import host
 from ggmlops.runtime.discovery import open_device
+from ggmlops_libggml import library
+from ggmlops_libggml.worker import bindings
 from support import PAD_CASE, python, write_cases
 
 
@@ -66,6 +69,17 @@ threading.Thread(target=work).start()
 def test_a_thread_with_a_small_stack_plans_and_runs(tmp_path):
     done = python("-c", SMALL_STACK, GGMLOPS_CACHE=str(tmp_path))
     assert done.stdout.split() == ["130048", "130048", "2", "1", "1"], done.stderr
+
+
+@pytest.mark.parametrize(("system", "name"), [("darwin", "libggml.dylib"), ("win32", "ggml.dll")])
+def test_ggml_is_found_by_each_systems_name(tmp_path, monkeypatch, system, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", system)
+        monkeypatch.setattr(library, "FILE", runpy.run_path(bindings.__file__)["FILE"])
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / name).touch()
+    with pytest.raises(gg.DeviceError, match=f"there is no {name} .* did you mean .*bin"):
+        library.Library(tmp_path)
 
 
 def test_helpers_share_a_large_launch():
