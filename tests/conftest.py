@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +49,17 @@ def programs(libggml):
     if not Path(libggml, "test-llama-archs").exists():
         missing("needs llama.cpp's programs: run `make programs`")
     return Path(libggml)
+
+
+@pytest.fixture
+def _whole_logs(tmp_path, monkeypatch):
+    """llama.cpp's programs exit without flushing their logs, so each is held back for a moment."""
+    source, library = tmp_path / "linger.c", tmp_path / "linger.so"
+    source.write_text(
+        "#include <unistd.h>\n__attribute__((destructor)) static void linger(void) { sleep(2); }\n"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
 
 
 @pytest.fixture(autouse=True)

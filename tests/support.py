@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -92,15 +91,8 @@ def python(*args, cwd=None, **environment):
 
 
 def perplexity(*command):
-    """By llama-perplexity. It exits without flushing its log, so it is held back until that is written."""
-    linger = "#include <unistd.h>\n__attribute__((destructor)) static void linger(void) { sleep(2); }"
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/linger.so"
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=linger.encode(), check=True
-        )
-        environment = os.environ | {"LD_PRELOAD": library}
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+    """By llama-perplexity, in a test that has `_whole_logs`."""
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     found = re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)
     assert done.returncode == 0 and found, done.stderr
     return float(found[1])

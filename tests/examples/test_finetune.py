@@ -22,6 +22,7 @@ def files(tmp_path_factory):
     return str(folder / "model.gguf"), folder / "text.txt"
 
 
+@pytest.mark.usefixtures("_whole_logs")
 def test_the_loss_falls_here_and_in_llama_cpp(files, programs, tmp_path, capsys):
     finetune.main(*files, adapter := tmp_path / "adapter.gguf", **SETTINGS)
     before, *_, after = map(float, re.findall(r"perplexity (\S+)", capsys.readouterr().out))

@@ -178,7 +178,7 @@ def test_graphs_of_most_ops(device):
     seeds = QUICK[:2] if device == INTERPRETER else QUICK
     held = sum((random_graphs.check(seed, device) for seed in seeds), Counter())
     assert held["fused"] and held["aliased"]
-    assert held["fell back"] or device in TAKE_ALL
+    assert bool(held["fell back"]) == (device not in TAKE_ALL)
 
 
 @pytest.mark.parametrize("seed", range(10))

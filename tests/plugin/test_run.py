@@ -51,10 +51,12 @@ def test_ggmls_own_test_of_ops(programs, device):
 
 
 @pytest.mark.parametrize(("device", "names"), [("cpu-numba", "llama4|mamba2"), ("opencl", "gemma2")])
+@pytest.mark.usefixtures("_whole_logs")
 def test_llama_cpps_own_test_of_architectures(programs, device, names):
     command = programs / "test-llama-archs", "-b", "ggmlops0", "-s", 1, "-a", f"^({names})$"
     done = passed(run("-d", need_device(device), "--fallback", "error", "--", *command))
-    assert done.stderr.endswith("and refused none\n")  # its status is its verdict: it may lose its last lines
+    assert f"all {len(names.split('|'))} test(s) passed" in done.stdout + done.stderr
+    assert done.stderr.endswith("and refused none\n")
 
 
 def test_ggml_asks_our_gate_and_the_summary_has_its_reasons(programs):
