@@ -155,12 +155,8 @@ def _by_own_rule(function: Callable[..., Any], args: Any, kwargs: Any, wanted: A
     results, shapes = tree_leaves(made), tree_leaves(wanted)
     fits = len(results) == len(shapes) and all(isinstance(each, Tensor) for each in results)
     require(fits, f"its rule must give {len(shapes)} Tensor{'s' * (len(shapes) > 1)}, got {made!r:.60}")
-    values: list[Value] = [
-        Computed.of(result, like.shape) for result, like in zip(results, shapes, strict=True)
-    ]
-    values = [
-        each if isinstance(each, Computed) and each.base.type == "i32" else each.floats() for each in values
-    ]
+    computed = (Computed.of(result, like.shape) for result, like in zip(results, shapes, strict=True))
+    values = [each if each.base.type == "i32" else each.floats() for each in computed]
     return values[0] if torch.is_tensor(wanted) else values
 
 

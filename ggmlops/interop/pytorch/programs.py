@@ -146,6 +146,7 @@ def _arguments(program: ExportedProgram, args: Any, kwargs: Any) -> Iterator[Any
     examples = iter(tree_leaves((tuple(args or ()), {name: by_name.get(name) for name in names})))
     state = {**program.state_dict, **program.constants}
     spellings = _spellings(program)
+    ranges = "".join(f", {key} from {x.lower} to {x.upper}" for key, x in program.range_constraints.items())
     symbols: dict[Any, int] = {}
 
     def allows(exported: Any, size: int) -> bool:
@@ -168,9 +169,6 @@ def _arguments(program: ExportedProgram, args: Any, kwargs: Any) -> Iterator[Any
         shape = tuple(example.shape if torch.is_tensor(example) else traced.shape)
         name = spellings.get(spec.arg.name, spec.arg.name)
         is_sized = len(shape) == traced.ndim and all(isinstance(n, int) for n in shape)
-        ranges = "".join(
-            f", {key} from {x.lower} to {x.upper}" for key, x in program.range_constraints.items()
-        )
         require(
             is_sized and all(map(allows, traced.shape, shape)),
             f"from_torch: {name} was exported with the shape {tuple(traced.shape)}{ranges}, got {shape}",
