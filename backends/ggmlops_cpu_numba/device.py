@@ -63,6 +63,9 @@ class CpuDevice(Device):
     def read(self, buffer: Array, offset: int, nbytes: int) -> Array:
         return buffer[offset : offset + nbytes].copy()
 
+    def start_read_into(self, buffer: Array, offset: int, into: Array) -> None:
+        into[:] = buffer[offset : offset + into.size]
+
     def view(self, region: Region, tensor: Tensor) -> Array:
         array = as_stored(tensor, *region)
         array.flags.writeable = False  # it may be an input or a weight

@@ -1,6 +1,5 @@
 """A CUDA GPU as a device, and Triton's interpreter as a stand-in for one."""
 
-import ctypes
 import json
 import subprocess
 from collections import defaultdict
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
@@ -41,6 +39,7 @@ from .kernels import (
 )
 from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
 from .lowering import BlockProduct, Pack, RunningSums
+from .transfers import Transfers
 from .waves import Work, copy_touches, in_waves, task_touches, with_constants_marked
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
@@ -57,8 +56,7 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     TiledAttention: attention.launch,
     SplitAttention: split_attention.launch,
 }
-_SMALL_BYTES, _PINNED_BYTES = 2**16, 2**20
-_BYTES = ctypes.POINTER(ctypes.c_uint8)
+_PINNED_BYTES = 2**20
 
 
 def discover() -> Iterator[DeviceInfo]:
@@ -91,18 +89,18 @@ class CudaDevice(Device):
         self._tasks = backend.launches
         self._is_gpu = info.kind == "gpu"
         self._device = torch.device(f"cuda:{info.which}" if self._is_gpu else "cpu")
+        self._transfers = Transfers(self._device.index) if self._is_gpu else None
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         with self._failures():
             return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
     def write(self, buffer: torch.Tensor, offset: int, data: Array) -> None:
-        # CUDA has taken pageable memory when the call returns, so a small copy of ours needs no waiting.
-        is_small = data.size <= _SMALL_BYTES
-        # torch warns of an array that is read-only, although this only reads it.
-        source = data.copy() if is_small else np.ctypeslib.as_array(data.ctypes.data_as(_BYTES), data.shape)
         with self._failures():
-            buffer[offset : offset + data.size].copy_(torch.from_numpy(source), non_blocking=is_small)
+            if not self._transfers:
+                buffer.numpy()[offset : offset + data.size] = data
+            elif data.size:
+                self._transfers.write(buffer.data_ptr() + offset, data)
 
     def read(self, buffer: torch.Tensor, offset: int, nbytes: int) -> Array:
         data = self.start_read(buffer, offset, nbytes)
@@ -116,6 +114,16 @@ class CudaDevice(Device):
             # torch recycles pinned memory, so this saves both the driver's staging and the page faults.
             pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
             return pinned.copy_(buffer[offset : offset + nbytes], non_blocking=True).numpy()
+
+    def start_read_into(self, buffer: torch.Tensor, offset: int, into: Array) -> None:
+        with self._failures():
+            if not self._transfers:
+                into[:] = buffer.numpy()[offset : offset + into.size]
+            elif into.size:
+                self._transfers.start_read(buffer.data_ptr() + offset, into)
+
+    def pin(self, pages: Array) -> Callable[[], object]:
+        return self._transfers.pin(pages) if self._transfers else super().pin(pages)
 
     def view(self, region: Region, tensor: Tensor) -> torch.Tensor:
         raw: torch.Tensor = region.buffer[region.offset : region.offset + tensor.layout.nbytes]
@@ -160,9 +168,9 @@ class CudaDevice(Device):
         return [*(mmvq.launch(products, gpu) for products in alike.values() if gpu), *launches]
 
     def wait(self) -> None:
-        if self._is_gpu:
+        if self._transfers:
             with self._failures():
-                torch.cuda.current_stream(self._device).synchronize()
+                self._transfers.wait()
 
     def time(self, replay: Replay) -> float:
         return time_on_gpu(replay, self._device) if self._is_gpu else super().time(replay)

@@ -53,6 +53,9 @@ class Memory:
     def write(self, address: int, data: Array) -> None:
         self._device.write(*self.region(address, data.size), data)
 
+    def start_read(self, address: int, into: Array) -> None:
+        self._device.start_read_into(*self.region(address, into.size), into)
+
     def read(self, address: int, nbytes: int) -> Array:
         return self._device.read(*self.region(address, nbytes), nbytes)
 

@@ -2,6 +2,7 @@
 //
 // It stands in for ggml's list of devices, and hands each call to `ggmlops run`: see wire.py. Requests are
 // written into shared memory, and wait there until one needs an answer. A tensor's `data` is only a number.
+// The device's host buffers lie in that memory too, so their tensors go to and from a GPU with no other copy.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -23,16 +24,16 @@
 typedef struct { void *name, *count, *device, *procedure; } RegistryCalls;
 typedef struct { int api; RegistryCalls calls; void *context; } Registry;
 typedef struct {
-    void *name, *description, *memory, *type, *properties, *new_backend, *buffer_type, *for_host[2];
+    void *name, *description, *memory, *type, *properties, *new_backend, *buffer_type, *host_buffer_type, *from_host;
     void *supports_op, *supports_buffer_type, *others[4];
 } DeviceCalls;
 typedef struct { DeviceCalls calls; Registry *registry; void *context; } Device;
-typedef struct { const char *name, *description; size_t free, total; int type; const char *id; bool can[4], mmap; } Properties;
+typedef struct { const char *name, *description; size_t free, total; int type; const char *id; bool async, host_buffer, can[2], mmap; } Properties;
 typedef struct { void *name, *allocate, *allocate_many, *alignment, *largest, *sizes[2], *is_host; } BufferTypeCalls;
 typedef struct { BufferTypeCalls calls; Device *device; void *context; } BufferType;
 typedef struct { void *free, *base, *init, *fill, *set, *get, *copies[3], *clear, *others[4]; } BufferCalls;
 typedef struct { BufferCalls calls; BufferType *type; void *context; size_t size; int usage; } Buffer;
-typedef struct { void *name, *free, *asynchronous[6], *plans[4], *compute, *others[3]; } BackendCalls;
+typedef struct { void *name, *free, *set, *get, *copies[3], *synchronize, *plans[4], *compute, *others[3]; } BackendCalls;
 typedef struct { const char *guid; BackendCalls calls; Device *device; void *context; } Backend;
 typedef struct Tensor {
     int type;
@@ -60,9 +61,10 @@ static void *library;
 
 // The channel.
 
-enum { HELLO, MEMORY, ALLOCATE, FREE, WRITE, FILL, READ, SUPPORTS, REPLAY, COMPUTE };
+enum { HELLO, MEMORY, ALLOCATE, FREE, WRITE, FILL, READ, SUPPORTS, REPLAY, COMPUTE, WAIT, ALLOCATE_HOST, FREE_HOST };
 enum { FAILED = -1, UNKNOWN_GRAPH = 2, NO_BUFFER = -1, PROBE = -2 };
-enum { WINDOW = 1 << 30, PIECE = 1 << 23, VERDICTS = 1 << 16 };
+enum { REQUESTS = 1 << 30, PIECE = 1 << 23, SMALL = 1 << 16, VERDICTS = 1 << 16, GRAPHS = 1 << 8 };
+static const size_t WINDOW = 4ull << 30;  // the requests, and then the host buffers
 typedef struct { uint64_t kind, nbytes, numbers[3]; } Request;
 typedef struct { const Tensor *address; int32_t uses; int16_t usage, is_node; Tensor tensor; } Record;
 
@@ -71,6 +73,7 @@ static int channel, spins;
 static pid_t owner;
 static char *window, description[256];
 static size_t filled;
+static bool is_running;  // a graph may be
 
 static void stop(const char *why) {
     fprintf(stderr, "ggmlops: %s\n", why);
@@ -79,7 +82,7 @@ static void stop(const char *why) {
 
 static void *room(size_t nbytes) {
     if (getpid() != owner) stop("ggmlops0 cannot be used after a fork");
-    if (nbytes > WINDOW - 8 - filled) stop("a graph takes more than 1 GiB to describe");
+    if (nbytes > REQUESTS - 8 - filled) stop("a graph takes more than 1 GiB to describe");
     filled += nbytes + 7 & ~7;
     return window + filled - (nbytes + 7 & ~7);
 }
@@ -145,29 +148,73 @@ static int uses_of(const Graph *graph, const Tensor *node) {
     return 0;
 }
 
+static uint64_t mixed(uint64_t hash, uint64_t word) {
+    unsigned __int128 product = (unsigned __int128)(hash + word ^ 0x9E3779B97F4A7C15) * (hash + word ^ 0xC2B2AE3D27D4EB4F);
+    return product ^ product >> 64;
+}
+
+// No word waits for the one before it.
+static uint64_t with_words(uint64_t hash, const void *words, int count) {
+    uint64_t sum = 0, word;
+    for (int k = 0; k < count; k++, hash += 0xD6E8FEB86659FD93) sum += mixed(hash, *(uint64_t *)memcpy(&word, words + 8 * k, 8));
+    return sum;
+}
+
+static uint64_t with_layout(uint64_t hash, const Tensor *tensor) {
+    return with_words(hash + 0x100000001 * (2 * tensor->type + (tensor->buffer && !tensor->buffer->size)), tensor->ne, 8);
+}
+
+// Of all that `describe` sends and a plan depends on.
+static uint64_t with_tensor(uint64_t hash, const Tensor *tensor, bool is_node) {
+    hash = mixed(with_layout(hash, tensor), tensor->buffer ? tensor->buffer->usage : NO_BUFFER);
+    hash = with_words(hash + (size_t)tensor, is_node ? (void *)&tensor->op : &tensor->view_src, is_node ? 22 : 3);
+    for (int k = 0; is_node && k < 10; k++)
+        if (tensor->src[k]) hash = with_tensor(hash, tensor->src[k], false);
+    return tensor->view_src ? with_tensor(hash, tensor->view_src, false) : hash;
+}
+
+// A graph that is built again has another uid, but the same digest.
+static uint64_t digest_of(const Graph *graph) {
+    static struct { uint64_t uid, digest; } known[GRAPHS], *kept;
+    kept = known + graph->uid % GRAPHS;
+    if (graph->uid && kept->uid == graph->uid) return kept->digest;
+    kept->uid = graph->uid;
+    kept->digest = 0;
+    for (int k = 0; k < graph->n_nodes; k++)
+        kept->digest += with_tensor(mixed((uint64_t)k << 32, uses_of(graph, graph->nodes[k])), graph->nodes[k], true);
+    return kept->digest;
+}
+
 static int compute(Backend *backend, Graph *graph) {
-    int status = graph->uid ? ask(REPLAY, graph->uid, 0, 0) : UNKNOWN_GRAPH;
-    if (status != UNKNOWN_GRAPH) return status;
     pthread_mutex_lock(&lock);
-    Request *head = request(COMPUTE, graph->uid, 0, 0);
-    for (int k = 0; k < graph->n_nodes; k++) describe(head, graph->nodes[k], uses_of(graph, graph->nodes[k]), true);
-    status = answer();
+    uint64_t digest = digest_of(graph);
+    request(REPLAY, digest, 0, 0);
+    int status = answer();
+    if (status == UNKNOWN_GRAPH) {
+        Request *head = request(COMPUTE, digest, 0, 0);
+        for (int k = 0; k < graph->n_nodes; k++) describe(head, graph->nodes[k], uses_of(graph, graph->nodes[k]), true);
+        status = answer();
+    }
+    is_running = true;
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-static uint64_t mixed(uint64_t hash, uint64_t word) { return hash = (hash ^ word) * 0x9E3779B97F4A7C15, hash ^ hash >> 29; }
+static void await_answer(void) {
+    if (answer() == FAILED) stop("the error came where ggml has no status for one");
+    is_running = false;
+}
 
-static uint64_t with_layout(uint64_t hash, const Tensor *tensor) {
-    for (int k = 0; k < 4; k++) hash = mixed(mixed(hash, tensor->ne[k]), tensor->nb[k]);
-    return mixed(hash, 2 * tensor->type + (tensor->buffer && !tensor->buffer->size));
+static void synchronize(Backend *backend) {
+    pthread_mutex_lock(&lock);
+    if (is_running) request(WAIT, 0, 0, 0), await_answer();
+    pthread_mutex_unlock(&lock);
 }
 
 // ggml's scheduler asks several times about each node of each graph, so the verdicts are kept.
 static bool supports_op(Device *device, const Tensor *node) {
     static uint64_t verdicts[VERDICTS];
-    uint64_t hash = with_layout(2 * node->op + !node->view_src, node);
-    for (int k = 0; k < 16; k++) hash = mixed(hash, node->op_params[k]);
+    uint64_t hash = with_layout(with_words(mixed(0, 2 * node->op + !node->view_src), node->op_params, 8), node);
     for (int k = 0; k < 10; k++)
         if (node->src[k]) hash = with_layout(mixed(hash, 2 * k + (node->src[k] == node)), node->src[k]);
     uint64_t *kept = verdicts + (hash >> 1) % VERDICTS;
@@ -183,6 +230,7 @@ static bool supports_op(Device *device, const Tensor *node) {
 
 // Buffers.
 
+static bool is_in_window(const char *data) { return (size_t)data - (size_t)window < WINDOW; }
 static void *base(Buffer *buffer) { return buffer->context; }
 static void free_buffer(Buffer *buffer) { ask(FREE, (uint64_t)buffer->context, 0, 0); }
 static void clear(Buffer *buffer, uint8_t value) { ask(FILL, (uint64_t)buffer->context, buffer->size, value); }
@@ -190,21 +238,27 @@ static void fill(Buffer *buffer, Tensor *tensor, uint8_t value, size_t offset, s
 
 static void set(Buffer *buffer, Tensor *tensor, const char *data, size_t offset, size_t size) {
     pthread_mutex_lock(&lock);
-    for (size_t at = 0, count; at < size; at += count) {
+    if (size > SMALL && is_in_window(data)) {
+        request(WRITE, (uint64_t)tensor->data + offset, data - window, size);
+        answer();
+    } else for (size_t at = 0, count; at < size; at += count) {
         count = size - at < PIECE ? size - at : PIECE;
-        request(WRITE, (uint64_t)tensor->data + offset + at, 0, 0)->nbytes = count;
+        request(WRITE, (uint64_t)tensor->data + offset + at, filled + sizeof(Request), count)->nbytes = count;
         memcpy(room(count), data + at, count);
         if (filled >= PIECE) answer();
     }
     pthread_mutex_unlock(&lock);
 }
 
-static void get(Buffer *buffer, const Tensor *tensor, char *data, size_t offset, size_t size) {
+static void get(void *any, const Tensor *tensor, char *data, size_t offset, size_t size) {
     pthread_mutex_lock(&lock);
-    for (size_t at = 0, count; at < size; at += count) {
+    if (is_in_window(data)) {
+        request(READ, (uint64_t)tensor->data + offset, data - window, size);
+        await_answer();
+    } else for (size_t at = 0, count; at < size; at += count) {
         count = size - at < PIECE ? size - at : PIECE;
-        request(READ, (uint64_t)tensor->data + offset + at, count, 0);
-        if (answer() == FAILED) stop("a tensor could not be read, and ggml has no status for that");
+        request(READ, (uint64_t)tensor->data + offset + at, 0, count);
+        await_answer();
         memcpy(data + at, window, count);
     }
     pthread_mutex_unlock(&lock);
@@ -216,10 +270,23 @@ static Buffer *allocate(BufferType *type, size_t size) {
     return start == FAILED ? 0 : GGML(Buffer *, backend_buffer_init, BufferType *, BufferCalls, int64_t, size_t)(type, calls, start, size);
 }
 
+static void free_host(Buffer *buffer) { ask(FREE_HOST, (char *)buffer->context - window, 0, 0); }
+
+// What does not fit the window is ordinary memory.
+static Buffer *allocate_host(BufferType *type, size_t size) {
+    int64_t start = ask(ALLOCATE_HOST, size, 0, 0);
+    if (start == FAILED) return GGML(Buffer *, backend_buft_alloc_buffer, void *, size_t)(GGML(void *, backend_cpu_buffer_type, void)(), size);
+    Buffer *buffer = GGML(Buffer *, backend_cpu_buffer_from_ptr, void *, size_t)(window + start, size);
+    buffer->type = type;
+    buffer->calls.free = free_host;
+    return buffer;
+}
+
 // The device.
 
 static Device ours;
 static const char *name(void *any) { return "ggmlops0"; }
+static const char *host_name(void *any) { return "ggmlops0_Host"; }
 static const char *described(void *any) { return description; }
 static const char *registry_name(void *any) { return "ggmlops"; }
 static size_t one(void *any) { return 1; }
@@ -230,20 +297,22 @@ static Device *only_device(void *any, size_t index) { return &ours; }
 static void memory(void *any, size_t *free, size_t *total) { *free = ask(MEMORY, 0, 0, 0), *total = ask(MEMORY, 1, 0, 0); }
 
 static void properties(void *any, Properties *found) {
-    *found = (Properties){name(any), description, .type = GPU, .mmap = true};
+    *found = (Properties){name(any), description, .type = GPU, .host_buffer = true, .mmap = true};
     memory(any, &found->free, &found->total);
 }
 
 static Backend *new_backend(Device *device, const char *options) {
-    Backend made = {"ggmlops backend", {.name = name, .free = free, .compute = compute}, device};
+    Backend made = {"ggmlops backend", {.name = name, .free = free, .get = get, .synchronize = synchronize, .compute = compute}, device};
     return memcpy(malloc(sizeof made), &made, sizeof made);
 }
 
 static BufferType own_type = {{.name = name, .allocate = allocate, .alignment = alignment, .largest = largest}, &ours};
+static BufferType host_type = {{.name = host_name, .allocate = allocate_host, .alignment = alignment, .is_host = one}, &ours};
 static BufferType *buffer_type(void *any) { return &own_type; }
+static BufferType *host_buffer_type(void *any) { return &host_type; }
 static bool supports_buffer_type(void *any, BufferType *type) { return type == &own_type; }
 static Registry registry = {3, {registry_name, one, only_device}};
-static Device ours = {{name, described, memory, type, properties, new_backend, buffer_type, {0}, supports_op, supports_buffer_type}, &registry};
+static Device ours = {{name, described, memory, type, properties, new_backend, buffer_type, host_buffer_type, 0, supports_op, supports_buffer_type}, &registry};
 
 // Slots have moved between builds of one API version. So what ggml's own objects hold at each struct's end is
 // compared with what its functions say of them.

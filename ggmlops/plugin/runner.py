@@ -42,8 +42,6 @@ class Bound(NamedTuple):
         self.bad_indices.expect()
         for replay in self.replays:
             replay()
-        if words := self.bad_indices.wait():
-            raise GraphError(words)
 
 
 class Runner:
@@ -54,21 +52,34 @@ class Runner:
         self._arenas: dict[Target, Buffers] = {}  # all graphs share them, since they take turns
         self._planned: OrderedDict[Hashable, Planned] = OrderedDict()
         self._bound: OrderedDict[Hashable, Bound] = OrderedDict()
-        self._by_uid: OrderedDict[Hashable, Hashable] = OrderedDict()
+        self._by_digest: OrderedDict[Hashable, Hashable] = OrderedDict()
+        self._running: set[BadIndices] = set()
 
-    def seen_before(self, uid: int) -> Bound | None:
-        if (key := self._by_uid.get(uid)) not in self._bound:
+    def start(self, bound: Bound) -> None:
+        self._running.add(bound.bad_indices)
+        bound.run()
+
+    def wait(self) -> None:
+        """For all that is queued. Raises if a graph has met a bad index."""
+        running, self._running = self._running, set()
+        if not running:
+            self._device.wait()
+        if words := [found for each in running if (found := each.wait())]:
+            raise GraphError(words[0])
+
+    def seen_before(self, digest: int) -> Bound | None:
+        if (key := self._by_digest.get(digest)) not in self._bound:
             return None
         self._bound.move_to_end(key)
         return self._bound[key]
 
-    def prepare(self, sent: Sent, uid: int) -> Bound:
+    def prepare(self, sent: Sent, digest: int) -> Bound:
         planned = _kept(self._planned, sent.structure.tobytes(), partial(self._plan, sent))
         starts = sent.tensors["data"][[root.row for root in planned.imported.roots.values()]]
         addresses = dict(zip(planned.imported.roots, starts.tolist(), strict=True))
         key = planned.imported.graph, starts.tobytes()
-        if uid:
-            _kept(self._by_uid, uid, lambda: key)
+        if digest:
+            _kept(self._by_digest, digest, lambda: key)
         return _kept(self._bound, key, partial(self._bind, planned, addresses))
 
     def forget(self, freed: range) -> None:

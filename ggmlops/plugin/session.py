@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..core.integers import round_up
 from ..core.types import Array
 from ..runtime.backend import Device
 from .graphs import Sent, pieces
+from .host_buffers import HostBuffers
 from .memory import Memory
 from .recorder import Recorder
 from .runner import Bound, Runner
@@ -52,7 +53,8 @@ class Session:
         self._channel = channel
         self._memory = Memory(run.device, run.is_dry)
         self._runner = Runner(run.device, self._memory)
-        self._spins = _SPINS if run.device.info.kind == "gpu" else 0
+        self._is_gpu = run.device.info.kind == "gpu"
+        self._spins = _SPINS if self._is_gpu else 0
         self._is_spoilt = False  # by a failure that ggml has no status for: every later graph fails instead
         self._refused: set[tuple[object, ...]] = set()
 
@@ -60,12 +62,14 @@ class Session:
         """Whatever goes wrong, the channel closes, and so the program does not wait for ever."""
         with self._channel, suppress(ConnectionError):
             for descriptor in socket.recv_fds(self._channel, 1, 1)[1]:
-                window = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+                shared = mmap.mmap(descriptor, 0)
                 os.close(descriptor)
-                while word := self._receive():
-                    with self._run.lock:
-                        answer = self._answer_all(window, *WORD.unpack(word))
-                    self._channel.send(WORD.pack(answer))
+                window = np.frombuffer(shared, np.uint8)
+                with closing(HostBuffers(self._run.device, shared)) as self._host_buffers:
+                    while word := self._receive():
+                        with self._run.lock:
+                            answer = self._answer_all(window, *WORD.unpack(word))
+                        self._channel.send(WORD.pack(answer))
 
     def _receive(self) -> bytes:
         for _ in range(self._spins // 10):  # each try takes Python that much longer
@@ -93,12 +97,18 @@ class Session:
         memory, is_dry = self._memory, self._run.is_dry
         match kind:
             case Kind.WRITE if not is_dry:
-                memory.write(first, given)
+                memory.write(first, window[second : second + third])
             case Kind.REPLAY:
                 bound = self._runner.seen_before(first)
-                return self._compute(bound) if bound else UNKNOWN_GRAPH
+                # While a GPU works, the program can prepare its next graph.
+                return self._compute(bound, waits=not self._is_gpu) if bound else UNKNOWN_GRAPH
+            case Kind.READ if is_dry:
+                window[second : second + third] = 0
             case Kind.READ:
-                window[:second] = 0 if is_dry else memory.read(first, second)
+                memory.start_read(first, window[second : second + third])
+                self._runner.wait()
+            case Kind.WAIT:
+                self._runner.wait()
             case Kind.COMPUTE if given.size:
                 whole, *more = pieces(given.view(RECORD))
                 return min(self._compute_new(each, 0 if more else first) for each in (whole, *more))
@@ -110,6 +120,10 @@ class Session:
                 return memory.allocate(first)
             case Kind.FREE:
                 self._runner.forget(memory.release(first))
+            case Kind.ALLOCATE_HOST:
+                return self._host_buffers.allocate(first)
+            case Kind.FREE_HOST:
+                self._host_buffers.free(first)
             case Kind.MEMORY:
                 return min((memory.free, memory.total, memory.largest)[first], 2**62)
             case Kind.HELLO:
@@ -144,25 +158,27 @@ class Session:
         self._run.refusals[reason] += identity not in self._refused
         self._refused.add(identity)
 
-    def _compute_new(self, sent: Sent, uid: int) -> int:
+    def _compute_new(self, sent: Sent, digest: int) -> int:
         if self._run.recorder:
             self._run.recorder.see(sent, self._memory)
         if self._run.is_dry:
             self._run.nodes += 1
             return 0
-        bound = self._runner.prepare(sent, uid)
+        bound = self._runner.prepare(sent, digest)
         for node, verdict in bound.placement.fallbacks:  # the program did not ask, as an RPC server does not
             self._refuse(verdict.reason, node.op, node.op_params, *(each.layout for each in node.parents))
-        return self._compute(bound)
+        return self._compute(bound, waits=True)
 
-    def _compute(self, bound: Bound) -> int:
+    def _compute(self, bound: Bound, waits: bool) -> int:
         if self._run.refuses_fallback and self._run.refusals:
             raise UnsupportedOpError(
                 f"a node falls back, with --fallback error: {next(iter(self._run.refusals))}"
             )
         if self._is_spoilt:
             return FAILED
-        bound.run()
+        self._runner.start(bound)
+        if waits:
+            self._runner.wait()
         self._run.graphs += 1
         self._run.nodes += bound.nodes - len(bound.placement.refusals)
         return 0

@@ -10,6 +10,7 @@ REQUEST = struct.Struct("=5Q")  # the kind, the bytes that follow, and three num
 FAILED = -1
 UNKNOWN_GRAPH = 2
 DESCRIPTION_BYTES = 256
+REQUESTS_BYTES = 2**30  # at the start of the window; the rest is for host buffers
 
 
 class Kind(IntEnum):
@@ -23,6 +24,9 @@ class Kind(IntEnum):
     SUPPORTS = 7
     REPLAY = 8
     COMPUTE = 9
+    WAIT = 10
+    ALLOCATE_HOST = 11
+    FREE_HOST = 12
 
 
 class Usage(IntEnum):

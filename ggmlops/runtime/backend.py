@@ -181,6 +181,14 @@ class Device(ABC):
         """As `read`, but the array need not be filled until `wait` has returned."""
         return self.read(buffer, offset, nbytes)
 
+    def start_read_into(self, buffer: Any, offset: int, into: Array) -> None:
+        """As `start_read`, into the caller's bytes."""
+        into[:] = self.read(buffer, offset, into.size)
+
+    def pin(self, pages: Array) -> Callable[[], object]:
+        """Make copies to and from this memory faster, until what is returned has been called."""
+        return lambda: None
+
     def constant(self, data: bytes) -> Region:
         """Bytes that kernels only read, such as a codebook. They are uploaded once, and stay."""
         if data not in self._constants:

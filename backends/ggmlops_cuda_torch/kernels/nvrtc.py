@@ -44,7 +44,7 @@ def source_of(constants: Mapping[str, int], *parts: str) -> str:
     return "\n".join([_TYPES, *defined, *parts])
 
 
-def _ok(returned: Sequence[Any]) -> Any:
+def ok(returned: Sequence[Any]) -> Any:
     status, *values = returned
     if status:
         raise RuntimeError(status.name)
@@ -58,14 +58,14 @@ def machine_code(source: str, gpu: Gpu) -> bytes:
     target = f"--gpu-architecture=sm_{gpu.architecture}{'a' * gpu.has_wgmma}".encode()
 
     def build() -> bytes:
-        program = _ok(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+        program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
         try:
             if nvrtc.nvrtcCompileProgram(program, len(_OPTIONS) + 1, [*_OPTIONS, target])[0]:
-                log = bytearray(_ok(nvrtc.nvrtcGetProgramLogSize(program)))
-                _ok(nvrtc.nvrtcGetProgramLog(program, log))
+                log = bytearray(ok(nvrtc.nvrtcGetProgramLogSize(program)))
+                ok(nvrtc.nvrtcGetProgramLog(program, log))
                 raise RuntimeError(f"NVRTC failed: {log[:-1].decode()}")
-            code = bytearray(_ok(nvrtc.nvrtcGetCUBINSize(program)))
-            _ok(nvrtc.nvrtcGetCUBIN(program, code))
+            code = bytearray(ok(nvrtc.nvrtcGetCUBINSize(program)))
+            ok(nvrtc.nvrtcGetCUBIN(program, code))
             return bytes(code)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
@@ -83,9 +83,9 @@ def _function(code: Future[bytes], shared_bytes: int, device: torch.device) -> A
     """Each device has a context of its own to load it into."""
     from cuda.bindings import driver
 
-    function = _ok(driver.cuModuleGetFunction(_ok(driver.cuModuleLoadData(code.result())), b"kernel"))
+    function = ok(driver.cuModuleGetFunction(ok(driver.cuModuleLoadData(code.result())), b"kernel"))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _ok(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    ok(driver.cuFuncSetAttribute(function, limit, shared_bytes))
     return function
 
 
@@ -124,4 +124,4 @@ class Launch:
         config.numAttrs = len(attributes)
         function = _function(self._code, program.shared_bytes, self._memory[0].device)
         pointers = (ctypes.c_void_p * len(self._arguments))(*map(ctypes.addressof, self._arguments))
-        _ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+        ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
