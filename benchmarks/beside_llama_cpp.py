@@ -159,12 +159,12 @@ def main(arguments: list[str] | None = None) -> None:
         peer, through = (
             Programs(options.programs, path, each).rates(jobs) for each in (None, options.device)
         )
-        model = load(str(path))
+        model = None if random_models.SHAPES[shape].experts else load(str(path))
         for job in jobs:
-            ours = through[job], by_the_example(model, job, options.device) if job.sequences == 1 else None
+            alone = by_the_example(model, job, options.device) if model and job.sequences == 1 else None
             cells = [
                 f"{rate:,.0f} ({rate / peer[job]:.2f}\N{MULTIPLICATION SIGN})" if rate else ""
-                for rate in ours
+                for rate in (through[job], alone)
             ]
             print(f"| {shape} {type} | {job} | {peer[job]:,.0f} | {' | '.join(cells)} |", flush=True)
 

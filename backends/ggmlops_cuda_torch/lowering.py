@@ -77,7 +77,7 @@ class BlockProduct(MatMul):
 def can_pair(task: MatMul) -> bool:
     """The kernels that are bound by memory can read a second matrix beside the first."""
     is_few = not task.is_mmq if isinstance(task, BlockProduct) else task.dst.sizes[1] == 1
-    return is_few and not task.routes
+    return is_few and not (task.routes and task.routes.has_rows)
 
 
 def mul_mat(node: Tensor) -> list[Task]:
@@ -90,7 +90,7 @@ def mul_mat(node: Tensor) -> list[Task]:
 def mul_mat_id(node: Tensor) -> list[Task]:
     takes_blocks = _is_read_in_place(views(node)[1]) and node.params.prec_src != "f32"
     how = DECODING._replace(few_columns=1) if takes_blocks else DECODING
-    return _for_tensor_cores(moe.mul_mat_id(node, how, takes_blocks, takes_blocks))
+    return _for_tensor_cores(moe.mul_mat_id(node, how, takes_blocks, takes_blocks, has_epilogue=True))
 
 
 def lightning_indexer(node: Tensor) -> list[Task]:
@@ -127,7 +127,7 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
     b = task.b
     if b.operand.type != "f32" or not b.is_aligned or b.strides[0] != 1 or any(n % 4 for n in b.moves[1:]):
         b = tasks.copied(b, "f32")
-    product = BlockProduct(task.dst, task.a, b, "f16", routes=task.routes)
+    product = BlockProduct(task.dst, task.a, b, "f16", task.epilogue, task.routes)
     if b.sizes[1] <= _UNPACKED_COLUMNS:
         return product
     columns = _all_columns(product)

@@ -79,24 +79,32 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
 
 @lru_cache(maxsize=4096)
 def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int, int], ...]) -> Fused | None:
-    """As `fuse`, for two products of the same `b`, where the second's epilogue reads the first's result."""
-    forms = [(x.dst.sizes, x.precision, *map(_without_slot, (x.a, x.b))) for x in (producer, consumer)]
-    if producer.second_a or consumer.second_a or forms[0] != forms[1]:
+    """As `fuse`, for two products of the same `b`, where the second's epilogue reads the first's result.
+
+    Any routes must be the same too, so the second's report of a bad one serves both.
+    """
+    if producer.second_a or consumer.second_a or _form(producer) != _form(consumer):
         return None
     made = producer.epilogue_or_store
     wanted = consumer.epilogue_or_store
     skipped = dict(read)
     loads = [load for load in wanted.loads if load.detail.operand.slot in skipped]
-    link = _Link(made, made.stores, wanted, loads, skipped)
+    stores = [store for store in made.stores if not producer.routes or store.detail.operand.slot != BAD_INDEX]
+    link = _Link(made, stores, wanted, loads, skipped)
     shift = _first_free_slot(consumer) - BAD_INDEX
-    if len(made.stores) != 1 or not link.is_in("f32") or not link.is_in_step:
+    if len(stores) != 1 or not link.is_in("f32") or not link.is_in_step:
         return None
     if any(x.detail.operand.slot == written for x in made.loads) or consumer.a.operand.slot in skipped:
         return None
-    (value,) = restated(made.stores[0].args[1:], {PRODUCT: SECOND_PRODUCT}, _as_guest(shift))
+    (value,) = restated(stores[0].args[1:], {PRODUCT: SECOND_PRODUCT}, _as_guest(shift))
     epilogue = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
     both = replace(consumer, epilogue=epilogue, second_a=_shifted(producer.a.operand, shift))
     return Fused(both, False, shift) if _is_light(epilogue) else None
+
+
+def _form(product: MatMul) -> tuple[object, ...]:
+    routes = product.routes and product.routes._replace(table=_without_slot(product.routes.table))
+    return product.dst.sizes, product.precision, _without_slot(product.a), _without_slot(product.b), routes
 
 
 def _without_slot(tensor: Strided) -> Strided:

@@ -19,12 +19,19 @@ class Routes(NamedTuple):
     `table` is packed i32, with three numbers for each (i, j): the matrix, and the start and the stop of the
     rows. `a` is the matrix numbered `first`, and the others follow it `step` apart. A route to none of those
     `matrices` does nothing. The second size of `b` and `dst` is only the most rows that a route may have.
+
+    A table may instead have one number for each, at any strides: the matrix that the one row meets. If that
+    is none of them, the sums are of any, and the product's epilogue must discard them.
     """
 
     table: Strided
     first: int
     matrices: int
     step: int
+
+    @property
+    def has_rows(self) -> bool:
+        return self.table.sizes[0] > 1
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ..codegen.elementwise import copy, zeros
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, Value, arg, minimum, over_row, where
 from ..codegen.indices import checked
 from ..codegen.map import Map
-from ..codegen.matmul import MatMul, Routes
+from ..codegen.matmul import PRODUCT, MatMul, Routes
 from ..codegen.quantised import panels, row_dot
 from ..codegen.scratch import Steps
 from ..codegen.strided import Strided, views
@@ -31,9 +31,16 @@ _CHUNK = 256  # pairs that are counted together
     prec_src=("default", "f32", "bf16", "f16", "q8", "q4"),
 )
 def mul_mat_id(
-    node: Tensor, how: Decoding = IN_F32, takes_blocks: bool = False, for_many: bool = False
+    node: Tensor,
+    how: Decoding = IN_F32,
+    takes_blocks: bool = False,
+    for_many: bool = False,
+    has_epilogue: bool = False,
 ) -> list[Task]:
-    """With `takes_blocks`, the backend's MatMul takes this quantised `a` for one column, or `for_many`."""
+    """With `takes_blocks`, the backend's MatMul takes this quantised `a` for one column, or `for_many`.
+
+    If it `has_epilogue`, a few pairs are one launch, which fusion can extend.
+    """
     dst, a, b, ids = views(node)
     least = node.params.prec_src
     if a.sizes[0] == 0:
@@ -43,9 +50,9 @@ def mul_mat_id(
     if used * tokens <= how.few_columns * a.sizes[2] and b.sizes[1] in (1, used):
         b = b.with_axes([b.axes[0], (1, 0), (used, b.strides[1] if b.sizes[1] > 1 else 0), b.axes[2]])
         dst = dst.with_axes([dst.axes[0], (1, 0), *dst.axes[1:3]])
-        return (
-            _by_dots(dst, a, b, ids, how) if is_quantised and not takes_blocks else _by_pairs(dst, a, b, ids)
-        )
+        if is_quantised and not takes_blocks:
+            return _by_dots(dst, a, b, ids, how)
+        return _by_ids(dst, a, b, ids) if has_epilogue else _by_pairs(dst, a, b, ids)
     how = how.at_least(least, b.operand.type) if is_quantised else how
     return _by_experts(dst, a, b, ids, how, how.type if is_quantised else rounding(a, b, least), for_many)
 
@@ -67,6 +74,12 @@ def _by_dots(dst: Strided, a: Strided, b: Strided, ids: Strided, how: Decoding) 
             *report,
         )
     ]
+
+
+def _by_ids(dst: Strided, a: Strided, b: Strided, ids: Strided) -> list[Task]:
+    exists, report = checked(ids.load(INDEX[2:4]), a.sizes[2], may_skip=True)
+    epilogue = Map(dst.sizes, dst.store(INDEX, where(exists, PRODUCT, 0.0)), *report)
+    return [replace(_routed(dst, a, b, ids.with_axes([(1, 1), *ids.axes[:2]])), epilogue=epilogue)]
 
 
 def _by_pairs(dst: Strided, a: Strided, b: Strided, ids: Strided) -> list[Task]:

@@ -72,13 +72,23 @@ def _slots(task: Task) -> tuple[set[int], set[int]]:
     return {operand.slot for operand in task.operands}, {store.detail.operand.slot for store in stores}
 
 
-def _input(launch: Run) -> Place | None:
-    return launch.places.get(launch.task.b.operand.slot) if isinstance(launch.task, MatMul) else None
+def _inputs(launch: Run) -> list[Place]:
+    """Of a product: its columns, and any routes."""
+    if not isinstance(task := launch.task, MatMul):
+        return []
+    return [launch.places[each.operand.slot] for each in (task.b, task.routes and task.routes.table) if each]
 
 
 def _slots_in(launch: Run, block: Block) -> tuple[tuple[int, int], ...]:
     """Each with its offset."""
     return tuple([(slot, offset) for slot, (each, offset) in launch.places.items() if each is block])
+
+
+def _has_one_record(producer: Run, consumer: Run, are_products: bool) -> bool:
+    """A launch has one record of a bad index. Two products with the same routes meet the same one."""
+    if not (producer.index_reader and consumer.index_reader):
+        return True
+    return are_products and len(_inputs(consumer)) == 2
 
 
 def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
@@ -88,7 +98,7 @@ def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
     (slot, start), *others = _slots_in(producer, between)
     if start or others or slot == SCRATCH:  # scratch may be written in part
         return None
-    are_products = _input(consumer) is not None and _input(producer) == _input(consumer)
+    are_products = bool(_inputs(consumer)) and _inputs(producer) == _inputs(consumer)
     if are_products and not (fusion.can_pair(producer.task) and fusion.can_pair(consumer.task)):
         return None
     join = pair if are_products else fuse
@@ -96,7 +106,7 @@ def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
         return None
     if len(both.task.operands) > fusion.most_operands:
         return None
-    if producer.index_reader and consumer.index_reader:  # a launch has one record of a bad index
+    if not _has_one_record(producer, consumer, are_products):
         return None
     shifts = (0, both.shift) if both.producer_is_host else (both.shift, 0)
     places = {

@@ -69,6 +69,31 @@ def test_experts(gpu, tokens):
     )
 
 
+def gated_experts(type, ids):
+    x = noise(256, 1, ids.ne[1])
+    made = [
+        weights("q4_K", 256, 21, 12, seed=seed) if type == "q4_K" else noise(256, 21, 12, seed=seed)
+        for seed in (2, 3)
+    ]
+    return gg.swiglu_split(*(gg.mul_mat_id(each, x, ids) for each in made))
+
+
+@pytest.mark.parametrize("type", ["q4_K", "f32"])
+def test_the_gates_and_values_of_few_experts_share_a_launch(cuda, type):
+    ranked = gg.tensor(np.array([[11, -1, 4, 99], [0, 7, 11, 99]], np.int32))
+    node = gated_experts(type, gg.view_2d(ranked, 3, 2, ranked.nb[1], 0))
+    assert_right(cuda, node)
+    assert len(gg.plan(node, cuda)._schedule.steps) == 1
+    with pytest.raises(gg.GraphError, match="99"):
+        run_on(cuda, gated_experts(type, ranked))
+
+
+def test_experts_chosen_by_other_ids_share_no_launch(cuda):
+    a, x = weights("q4_K", 256, 21, 12), noise(256, 1, 1)
+    first, second = (gg.mul_mat_id(a, x, gg.tensor(np.array([ids], np.int32))) for ids in ([1, 2], [3, 4]))
+    assert_right(cuda, gg.swiglu_split(first, second))
+
+
 def gated(type, k, m, n):
     x = noise(k, n)
     return gg.swiglu_split(*(gg.mul_mat(weights(type, k, m, seed=seed), x) for seed in (2, 3))) + noise(m)
@@ -160,6 +185,8 @@ def test_the_kernels_compile_and_fit(architecture, types):
 
     _, few = tasks("q8_0", 16)
     packing, many = tasks("q8_0", 512)
+    ids = gg.new_tensor("i32", [2, 1])
+    experts = gg.mul_mat_id(gg.new_tensor("q4_K", [512, 64, 8]), gg.new_tensor("f32", [512]), ids)
     programs = [
         *(mmvq.program(tasks(type, 1), [16], target)[0] for type in types),
         mmvq.program([replace(few, second_a=few.a.operand), tasks("q6_K", 16)[1]], [2, 16], target)[0],
@@ -167,6 +194,7 @@ def test_the_kernels_compile_and_fit(architecture, types):
         mmq.program(tasks("q4_K", 32)[1], target, 16),
         mmvq.program(tasks("q5_K", 3), [16], target)[0],
         pack.program(packing),
+        mmvq.program(backend.tasks(experts), [16], target)[0],
     ]
     for program in programs:
         assert program.shared_bytes <= target.shared_bytes

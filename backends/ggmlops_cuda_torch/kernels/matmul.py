@@ -79,7 +79,8 @@ def choose_tile(task: MatMul, gpu: Gpu | None) -> Tile:
 def _product(
     b: tl.tensor, a: tl.tensor, second_a: tl.tensor, DECODE: tl.constexpr,
     sizes: tl.tuple, batch: tl.tuple, a_steps: tl.tuple, b_steps: tl.tuple,
-    epilogue_args: tl.tuple, routes: tl.tuple, EPILOGUE: tl.constexpr, IS_ROUTED: tl.constexpr,
+    epilogue_args: tl.tuple, routes: tl.tuple,
+    EPILOGUE: tl.constexpr, IS_ROUTED: tl.constexpr, HAS_ROWS: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, WHOLE_K: tl.constexpr,
     LINES: tl.constexpr, EVICT: tl.constexpr,
     OPERAND: tl.constexpr, METHOD: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -108,13 +109,15 @@ def _product(
     b += head * b_steps[2] + image * b_steps[3] + ks[None, :] * b_steps[0] + ns * b_steps[1]
     wait_for_turn(OVERLAPS)
     if IS_ROUTED:
-        offset, first, n = follow(routes, matrix)
+        offset, first, n = follow(routes, head, image, HAS_ROWS)
         if first + (top + within % bands) * TILE_N >= n:
             return
         b += first.to(INT) * b_steps[1]
         ns += first
         if DECODE is None:
             a += offset
+            if second_a is not None:
+                second_a += offset
         else:
             rows += offset
     total = tl.zeros((TILE_K if TILE_N == 1 else TILE_N, TILE_M), tl.float32)
@@ -173,6 +176,7 @@ def launch(task: MatMul, call: Call) -> KernelLaunch:
     options = {
         "EPILOGUE": epilogue,
         "IS_ROUTED": task.routes is not None,
+        "HAS_ROWS": bool(task.routes and task.routes.has_rows),
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,

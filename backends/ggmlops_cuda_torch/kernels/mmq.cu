@@ -124,7 +124,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(Product p, Opera
 
     Matrix matrix(p, number);
     if (IS_ROUTED || !IS_CONSTANT) wait_for_turn();
-    if (IS_ROUTED) matrix.follow_route(p, number);
+    if (IS_ROUTED) matrix.follow_route(p);
     int left = (matrix.first & ~7) + (blockIdx.x / SPLITS - band * across) * COLUMNS;
     int columns = min(matrix.stop - left, COLUMNS);
     if (IS_ROUTED && (columns <= 0 || matrix.first >= matrix.stop)) return;

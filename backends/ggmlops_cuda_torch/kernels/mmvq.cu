@@ -26,8 +26,8 @@ __device__ inline void run(const Product& p, const Operands& operands, u8* share
 
     Matrix matrix(p, number);
     if (IS_ROUTED || !IS_CONSTANT) wait_for_turn();
-    if (IS_ROUTED) matrix.follow_route(p, number);
-    if (IS_ROUTED && matrix.first >= matrix.stop) return;
+    if (IS_ROUTED) matrix.follow_route(p);
+    if (HAS_ROWS && matrix.first >= matrix.stop) return;
     auto top = [&](int index) { return 16 * (first_band + index / MATRICES * p.blocks); };
     auto tile = [&](int index) { return Tile(p, (index % MATRICES ? p.second_a : p.a) + matrix.a_offset, top(index)); };
 

@@ -8,20 +8,39 @@ from ggmlops.codegen.matmul import MatMul
 from ggmlops.runtime.backend import Call
 
 from ..compiler import jit, typed
+from .access import hidden, revealed
 
 
 def arguments(task: MatMul, call: Call) -> tuple[Any, ...]:
     """For `follow`."""
     if (routes := task.routes) is None:
         return (0,)
-    return typed(routes.table.operand, call), routes.first, routes.matrices, routes.step
+    return (
+        typed(routes.table.operand, call),
+        routes.first,
+        routes.matrices,
+        routes.step,
+        hidden(*table_steps(task)),
+    )
+
+
+def table_steps(task: MatMul) -> tuple[int, ...]:
+    """Through the table, from head to head and from image to image."""
+    assert task.routes
+    return (3, 3 * task.dst.sizes[2]) if task.routes.has_rows else task.routes.table.moves[1:3]
 
 
 @jit
-def follow(routes: tl.tuple, number: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def follow(routes: tl.tuple, head: tl.tensor, image: tl.tensor, HAS_ROWS: tl.constexpr) -> tl.tuple:
     """The offset in `a`, and the start and the stop of the rows."""
-    table, first, matrices, step = routes
-    matrix = tl.load(table + 3 * number) - first
+    table, first, matrices, step, steps = routes
+    head_step, image_step = revealed(steps)
+    table += head * head_step + image * image_step
+    matrix = tl.load(table) - first
     exists = (matrix >= 0) & (matrix < matrices)
-    start, stop = tl.load(table + 3 * number + 1), tl.load(table + 3 * number + 2)
-    return tl.where(exists, matrix, 0).to(tl.int64) * step, start, tl.where(exists, stop, start)
+    start = tl.cast(0, tl.int32)
+    stop = tl.cast(1, tl.int32)
+    if HAS_ROWS:
+        start = tl.load(table + 1)
+        stop = tl.where(exists, tl.load(table + 2), start)
+    return tl.where(exists, matrix, 0).to(tl.int64) * step, start, stop

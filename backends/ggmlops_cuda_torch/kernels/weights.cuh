@@ -3,7 +3,7 @@
 // Rows go in chunks of 256 elements, which are copied to shared memory as ggml stores them. The order of a sum's
 // terms is free, so lane 4g + t decodes whole groups: elements 64t to 64t + 63 of rows g and g + 8,
 // with the middle two of every four exchanged.
-// The launcher defines Type; ALIGN, of the rows' starts; WHOLE_CHUNKS; IS_BATCHED, IS_ROUTED and IS_CONSTANT.
+// The launcher defines Type; ALIGN, of the rows' starts; WHOLE_CHUNKS; IS_BATCHED, IS_ROUTED, HAS_ROWS and IS_CONSTANT.
 
 // As `Product` in weights.py. The steps of `a` are in bytes, and those of `b` in floats.
 struct Product {
@@ -14,7 +14,7 @@ struct Product {
     const int* routes;
     const u8* packed;
     const float* restoring;
-    i64 a_steps[2], b_steps[3], route_step;
+    i64 a_steps[2], b_steps[3], route_step, table_steps[2];
     int k, m, n, row_bytes, heads, heads_per_a, images_per_a, first_matrix, matrices, packed_columns;
     // For mmvq: the blocks of a matrix, and of all; the bands that each has, and how many have one more.
     int blocks, all_blocks, bands, longer_blocks;
@@ -41,11 +41,12 @@ struct Matrix {
         b += head * p.b_steps[1] + image * p.b_steps[2];
     }
 
-    __device__ void follow_route(const Product& p, int number) {
-        const int* route = p.routes + 3 * number;
+    __device__ void follow_route(const Product& p) {
+        const int* route = p.routes + head * p.table_steps[0] + image * p.table_steps[1];
         u32 chosen = route[0] - p.first_matrix;
         bool exists = chosen < p.matrices;
         a_offset = exists ? chosen * p.route_step : 0;
+        if (!HAS_ROWS) return;
         first = route[1];
         stop = exists ? route[2] : first;
     }

@@ -13,6 +13,7 @@ from ggmlops.runtime.task import Operand
 from ..lowering import CHUNK, BlockProduct
 from .epilogue import epilogue
 from .nvrtc import text_of
+from .routes import table_steps
 
 _POINTERS = ("a", "second_a", "b", "codebook", "routes", "packed", "restoring")
 _INTEGERS = (
@@ -40,6 +41,7 @@ class Product(ctypes.Structure):
         ("a_steps", ctypes.c_int64 * 2),
         ("b_steps", ctypes.c_int64 * 3),
         ("route_step", ctypes.c_int64),
+        ("table_steps", ctypes.c_int64 * 2),
         *((name, ctypes.c_int32) for name in _INTEGERS),
     )
 
@@ -69,6 +71,7 @@ def source(task: BlockProduct, align: int, constants: Mapping[str, int]) -> str:
         "WHOLE_CHUNKS": task.a.sizes[0] % CHUNK == 0,
         "IS_BATCHED": math.prod(task.dst.sizes[2:]) > 1,
         "IS_ROUTED": task.routes is not None,
+        "HAS_ROWS": bool(task.routes and task.routes.has_rows),
         "IS_CONSTANT": task.is_constant,
     }
     lines = [f"constexpr int {name} = {int(value)};" for name, value in {**shared, **constants}.items()]
@@ -105,6 +108,7 @@ def arguments(task: BlockProduct, call: Call) -> tuple[Product, Any]:
     if routes:
         product.routes = address(routes.table.operand, call)
         product.route_step = routes.step * size
+        product.table_steps = table_steps(task)
         product.first_matrix = routes.first
         product.matrices = routes.matrices
     if task.pack:
