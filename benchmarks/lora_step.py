@@ -1,6 +1,7 @@
-"""A LoRA step of SmolLM2 on the CPU, beside PyTorch eager: lora_step.py MODEL.gguf
+"""A LoRA step of a Llama model, beside PyTorch eager: lora_step.py MODEL.gguf [-d cuda]
 
-Both sides train the same weights. Each has a process of its own, whose peak of resident memory counts.
+PyTorch gets random weights of the model's shapes: f32 on the CPU, and bf16 on a GPU. Both sides train the
+same weights. Each has a process of its own, whose peak counts: of resident memory, or of the GPU's.
 """
 
 import multiprocessing
@@ -11,31 +12,43 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+from finetune import Training
+from llama import load
+from llama_model import Llama
+from lora import Adapted
+
 LENGTH, RANK, STEPS = 512, 16, 5
 TOKENS = np.random.default_rng(0).integers(49152, size=LENGTH + 1)
-Step = Callable[[], object]
+Step = Callable[[], float]  # which gives the loss
 
 
-def ours(path: str) -> Step:
-    sys.path.append(str(Path(__file__).parent.parent / "examples"))
-    import llama
-    from finetune import Training
-    from lora import Adapted
-
-    training = Training(Adapted.of(llama.load(path), RANK), Path("unused"), LENGTH, "cpu-numba")
-    return lambda: training.step.run(tokens=TOKENS)
+def ours(model: Llama, device: str) -> Step:
+    training = Training(Adapted.of(model, RANK), Path("unused"), LENGTH, device)
+    return lambda: float(training.step.run(tokens=TOKENS))
 
 
-def eager(_: str) -> Step:
+def eager(like: Llama, device: str) -> Step:
     import torch
     import transformers
 
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
+    shapes = transformers.LlamaConfig(
+        vocab_size=like["token_embd.weight"].ne[1],
+        hidden_size=like.setting("embedding_length"),
+        intermediate_size=like.setting("feed_forward_length"),
+        num_hidden_layers=like.setting("block_count"),
+        num_attention_heads=like.setting("attention.head_count"),
+        num_key_value_heads=like.setting("attention.head_count_kv"),
+        tie_word_embeddings="output.weight" not in like.tensors,
+    )
+    torch.set_default_device("cuda" if device == "cuda" else "cpu")
+    torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
+    model: Any = transformers.LlamaForCausalLM(shapes)
     trained: list[torch.Tensor] = []
     for layer in model.requires_grad_(False).model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -46,25 +59,39 @@ def eager(_: str) -> Step:
     optimiser = torch.optim.AdamW(trained, 0)
     tokens = torch.tensor(TOKENS)
 
-    def step() -> None:
+    def step() -> float:
         optimiser.zero_grad()
         logits = model(tokens[None, :-1], use_cache=False).logits[0]
-        torch.nn.functional.cross_entropy(logits, tokens[1:]).backward()
+        loss = torch.nn.functional.cross_entropy(logits, tokens[1:])
+        loss.backward()
         optimiser.step()
+        return loss.item()
 
     return step
 
 
-def measure(side: Callable[[str], Step], path: str) -> tuple[float, float]:
-    step, ends = side(path), []
+def peak_bytes(device: str) -> int:
+    if device != "cuda":
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    import torch
+
+    return torch.cuda.max_memory_allocated()
+
+
+def measure(side: Callable[[Llama, str], Step], path: str, device: str) -> tuple[float, int]:
+    step, ends = side(load(path), device), []
     for _ in range(STEPS + 1):
         step()
         ends.append(time.perf_counter())
-    return statistics.median(np.diff(ends)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return statistics.median(np.diff(ends)), peak_bytes(device)
+
+
+def main(model: str, device: Annotated[str, typer.Option("-d")] = "cpu-numba") -> None:
+    for side in (ours, eager):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            seconds, nbytes = process.submit(measure, side, model, device).result()
+        print(f"{side.__name__}: {1000 * seconds:,.1f} ms a step, {nbytes / 2**20:,.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":
-    for side in (ours, eager):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds, mebibytes = process.submit(measure, side, sys.argv[1]).result()
-        print(f"{side.__name__}: {seconds:.2f} s a step, {mebibytes:,.0f} MiB", flush=True)
+    typer.run(main)

@@ -15,6 +15,7 @@ from ggmlops.checking.reference import evaluate, nmse
 from ggmlops.interop import pytorch
 from ggmlops.interop.builder_calls import builder_call
 from ggmlops.interop.ggml_forms import for_ggml
+from ggmlops.interop.upstream import RELEASED
 from support import iota
 from torch_models import in_real_ggml, in_torch, worst
 
@@ -334,8 +335,10 @@ def test_a_node_that_ggml_cannot_run_is_named_and_nothing_is_written(cli, tmp_pa
     )
 
 
-@pytest.mark.parametrize("op", [name for name, op in gg.registry.items() if not op.is_view])
-def test_each_op_has_a_builder_call(op):
+@pytest.mark.parametrize(
+    "op", [name for name, op in gg.registry.items() if RELEASED.has(op) and not op.is_view]
+)
+def test_each_op_of_ggmls_has_a_builder_call(op):
     called = 0
     for node in gg.registry[op].samples():
         try:
