@@ -130,13 +130,21 @@ def _splat(block: Any, scalar: Any) -> Any:
     )
 
 
+def _reduce(usual: Callable[..., Any], self: Any, given: Any) -> Any:
+    """The interpreter's own takes the XOR of `tl.sort` one element at a time."""
+    if self.combine_fn is not tl.standard._xor_combine:
+        return usual(self, given)
+    found = np.bitwise_xor.reduce(given[0].handle.data, self.axis, keepdims=self.keep_dims)
+    return self.to_tensor(found, given[0].dtype)
+
+
 @contextmanager
 def _interpreting() -> Iterator[None]:
     """Send calls of jitted helpers to the interpreter too.
 
     TRITON_INTERPRET would do that, but only for a whole process and only if set before Triton's import.
     """
-    from triton.runtime.interpreter import _patch_lang, interpreter_builder
+    from triton.runtime.interpreter import ReduceOps, _patch_lang, interpreter_builder
 
     jitted = triton.runtime.JITFunction
     with _interpreter_lock, np.errstate(all="ignore"):
@@ -144,6 +152,9 @@ def _interpreting() -> Iterator[None]:
         jitted.__call__ = lambda self, *args, **named: _interpreted(self.fn).rewrite()(*args, **named)
         patches = _patch_lang(tl.zeros.fn)  # Triton's own helpers reach the language by another name
         patches.set_attr(interpreter_builder, "create_splat", _splat)
+        patches.set_attr(
+            ReduceOps, "generic_reduce", lambda *given, usual=ReduceOps.generic_reduce: _reduce(usual, *given)
+        )
         try:
             yield
         finally:

@@ -35,10 +35,12 @@ from .kernels import (
     pack,
     periodic,
     scan,
+    sort,
     split_attention,
 )
 from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
 from .lowering import BlockProduct, Pack, RunningSums
+from .sort_lowering import Pieces
 from .transfers import Transfers
 from .waves import Work, copy_touches, in_waves, task_touches, with_constants_marked
 
@@ -50,6 +52,7 @@ _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Periodic: periodic.launch,
     Scan: scan.launch,
     RunningSums: cumsum.launch,
+    Pieces: sort.launch,
     MatMul: matmul.launch,
     Pack: pack.launch,
     BlockProduct: matmul.launch,  # where mmvq and mmq cannot run

@@ -11,7 +11,7 @@ from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 
-from . import attention_lowering, lowering
+from . import attention_lowering, lowering, sort_lowering
 from .attention_lowering import WIDEST_HEAD, SplitAttention, TiledAttention, shared_bytes
 from .kernels.im2col import fold_back, overlap_in_pairs, unfold
 
@@ -49,6 +49,7 @@ table.relower("GROUP_NORM", partial(norm.group_norm, few_pieces=64))
 table.relower("SUM SUM_ROWS MEAN COUNT_EQUAL", lowering.sums)
 table.relower("REPEAT_BACK", lowering.repeat_back)
 table.relower("ARGMAX", lowering.argmax)
+table.relower("ARGSORT TOP_K", sort_lowering.sort, order=("asc", "desc"))
 table.relower("TOP_K_MASK", lowering.top_k_mask)
 table.relower("SSM_CONV", partial(ssm.ssm_conv, packs_weights=False))
 table.relower(

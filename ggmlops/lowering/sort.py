@@ -24,7 +24,7 @@ _OUTER = INDEX[1:4]
 
 
 @dataclass(frozen=True)
-class _Entries:
+class Entries:
     """Rows of keys, which ascend in the order wanted, and the index in the source that each came from."""
 
     count: int
@@ -32,7 +32,7 @@ class _Entries:
     index: Callable[..., Expr]
 
     @classmethod
-    def of(cls, src: Strided, descends: bool) -> "_Entries":
+    def of(cls, src: Strided, descends: bool) -> "Entries":
         magnitude, infinity = MAGNITUDES[src.operand.type]
         words = src.bits
 
@@ -51,7 +51,7 @@ def _reader(tensor: Strided) -> Callable[..., Expr]:
     return lambda *at, when=None: tensor.load(at, when)
 
 
-class _Spare:
+class Spare:
     """Scratch memory for the entries that a stage writes: two halves, used in turn."""
 
     def __init__(self, outer: tuple[int, ...]) -> None:
@@ -59,15 +59,15 @@ class _Spare:
         self._size = 0
         self._turn = 1
 
-    def take(self, count: int) -> tuple[_Entries, Strided, Strided]:
+    def take(self, count: int) -> tuple[Entries, Strided, Strided]:
         sizes = (count, *self._outer)
         self._size = self._size or aligned(4 * Strided.scratch("i32", sizes).operand.size)  # none is larger
         self._turn = 1 - self._turn
         keys, indices = (Strided.scratch("i32", sizes, (2 * self._turn + k) * self._size) for k in range(2))
-        return _Entries(count, _reader(keys), _reader(indices)), keys, indices
+        return Entries(count, _reader(keys), _reader(indices)), keys, indices
 
 
-def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Expr]:
+def _place(entries: Entries, key: Expr, run: int, runs: int) -> tuple[Value, Expr]:
     """The group of `runs` runs that this column is in, and its rank there."""
     count, length, end = arg(entries.count), arg(run), arg(entries.count - 1)
     group = 0 if run * runs >= entries.count else COLUMN // arg(run * runs)
@@ -94,10 +94,10 @@ def _place(entries: _Entries, key: Expr, run: int, runs: int) -> tuple[Value, Ex
     return group, fold(arg(runs), 0, add_run)
 
 
-def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
+def _largest(dst: Strided, entries: Entries, part: int) -> list[Map]:
     """The index of each row's first entry. A long row goes in parts, and then their winners do."""
     tasks: list[Map] = []
-    spare = _Spare(dst.sizes[1:])
+    spare = Spare(dst.sizes[1:])
     outer = INDEX[2:5]
     while True:
         width = min(entries.count, part)
@@ -117,6 +117,11 @@ def _largest(dst: Strided, entries: _Entries, part: int) -> list[Map]:
         tasks.append(Map(sizes, keys.store(at, least), indices.store(at, index)))
 
 
+def left_of(count: int, piece: int, kept: int) -> int:
+    """The entries that remain if each piece keeps at most so many."""
+    return count // piece * kept + min(count % piece, kept)
+
+
 def descends(node: Tensor) -> bool:
     return bool(node.params.get("order", "desc") == "desc")
 
@@ -130,15 +135,21 @@ def sort_views(node: Tensor) -> tuple[Strided, Strided]:
 @lowers("ARGMAX ARGSORT TOP_K", (*FLOATS, "i32"), order=("asc", "desc"))
 def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
     dst, src = sort_views(node)
-    entries = _Entries.of(src, descends(node))
-    wanted, *outer = dst.sizes
-    if wanted == 1:
+    entries = Entries.of(src, descends(node))
+    if dst.sizes[0] == 1:
         return _largest(dst, entries, argmax_part)
+    return merged(dst, entries, Spare(dst.sizes[1:]))
+
+
+def merged(dst: Strided, entries: Entries, spare: Spare, run: int = 1) -> list[Map]:
+    """The stages that finish a sort, when each `run` entries are in order."""
+    wanted, *outer = dst.sizes
     tasks: list[Map] = []
-    spare = _Spare(dst.sizes[1:])
-    run = 1
-    runs = entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN
     while True:
+        if run == 1:
+            runs = entries.count if entries.count <= _ONE_STAGE else _FIRST_RUN
+        else:
+            runs = min(_RUNS_MERGED, ceil_div(entries.count, run))
         key = entries.key(*INDEX[:4])
         index = entries.index(*INDEX[:4])
         group, rank = _place(entries, key, run, runs)
@@ -147,12 +158,10 @@ def sort(node: Tensor, argmax_part: int = ARGMAX_PART) -> list[Map]:
         is_kept = rank < arg(kept)
         if isinstance(group, int):
             return [*tasks, Map(sizes, dst.store([rank, *_OUTER], index, is_kept))]
-        groups, rest = divmod(entries.count, run * runs)
-        entries, keys, indices = spare.take(groups * kept + min(rest, kept))
+        entries, keys, indices = spare.take(left_of(entries.count, run * runs, kept))
         at = [group * arg(kept) + rank, *_OUTER]
         tasks.append(Map(sizes, keys.store(at, key, is_kept), indices.store(at, index, is_kept)))
         run = kept
-        runs = min(_RUNS_MERGED, ceil_div(entries.count, kept))
 
 
 @lowers("TOP_K_MASK", (*FLOATS, "i32"))

@@ -24,6 +24,13 @@ def test_a_row_wider_than_a_work_group(device):
     assert run_on(device, gg.argsort(row, "asc")).tolist() == [*range(2048, -1, -1)]
 
 
+@pytest.mark.parametrize(("count", "k"), [(33, 33), (5000, 40), (4100, 1000), (4100, 1100), (40000, 2)])
+def test_long_rows_with_many_ties(device, count, k):
+    rows = np.random.default_rng(0).integers(-20, 20, (2, count)).astype(np.float32)
+    wanted = np.argsort(-rows, kind="stable")[:, :k]
+    np.testing.assert_array_equal(run_on(device, gg.top_k(gg.tensor(rows), k)), wanted)
+
+
 def test_indices_feed_arithmetic_in_one_graph(device):
     scores = gg.tensor([[1.0, 9.0, 3.0, 8.0], [7.0, 2.0, 7.0, 0.0]])
     picks = gg.argmax(scores), gg.top_k(scores, 2), gg.argsort_top_k(scores, 2)
