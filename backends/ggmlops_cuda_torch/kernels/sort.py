@@ -35,7 +35,8 @@ def _places_of_least(keys: tl.tensor, kept: tl.tensor) -> tl.tensor:
 @jit
 def _first_of_pieces(
     kept_indices: tl.tensor, kept_keys: tl.tensor, indices: tl.tensor, sizes: tl.tuple, key_args: tl.tuple,
-    KEY: tl.constexpr, PIECE: tl.constexpr, IS_ORDERED: tl.constexpr, INT: tl.constexpr, OVERLAPS: tl.constexpr,
+    KEY: tl.constexpr, PIECE: tl.constexpr, IS_ORDERED: tl.constexpr,
+    INT: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     count, kept, all_kept, height, depth = revealed(sizes)
     pieces = tl.cdiv(count, PIECE)
