@@ -301,9 +301,8 @@ def diff(
     nodes = graph.nodes
     leaves = given_inputs(nodes, {} if inputs is None else inputs)
     missing = [node for node in nodes if node.is_input and node not in leaves]
-    leaves |= drawn_inputs(nodes, missing, seed) | {node: node.store.read() for node in nodes if node.store}
-    for leaf in set(missing).intersection(getattr(outputs, "booleans", ())):  # of an imported graph
-        leaves[leaf] = (leaves[leaf].view(np.float32) > 0).astype(np.float32).view(np.uint8)
+    leaves |= drawn_inputs(nodes, missing, seed, getattr(outputs, "booleans", ()))  # as an imported graph has
+    leaves |= {node: node.store.read() for node in nodes if node.store}
     walk: _Walk | _BesideAnother
     if is_another_program(against):
         other = expected(outputs if isinstance(outputs, Graph) else graph, against, leaves)

@@ -1,6 +1,6 @@
 """Copies of nodes that stand on given bytes, so that running them changes nothing of the user's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -82,7 +82,9 @@ def given_inputs(nodes: Sequence[Tensor], inputs: Mapping[Any, Any]) -> dict[Ten
     return given
 
 
-def drawn_inputs(nodes: Sequence[Tensor], missing: Sequence[Tensor], seed: int) -> dict[Tensor, Array]:
+def drawn_inputs(
+    nodes: Sequence[Tensor], missing: Sequence[Tensor], seed: int, booleans: Container[Tensor]
+) -> dict[Tensor, Array]:
     """Noise, or zeros for integers; but where an op reads an input directly, values that it finds valid."""
     random = np.random.default_rng(seed)
     memory = {leaf: np.zeros(leaf.layout.nbytes, np.uint8) for leaf in missing}
@@ -94,7 +96,8 @@ def drawn_inputs(nodes: Sequence[Tensor], missing: Sequence[Tensor], seed: int) 
 
     for leaf in missing:
         if leaf.type not in INTEGERS:
-            fill(leaf, noise(leaf, random))
+            drawn = noise(leaf, random)
+            fill(leaf, (drawn > 0).astype(drawn.dtype) if leaf in booleans else drawn)
     for node in nodes:
         if node.op.draw and any(source.root in memory for source in node.parents):
             for index, array in node.op.draw(node, random).items():

@@ -127,6 +127,19 @@ def test_a_write_into_a_view_is_seen_through_its_base():
     imported(write, 3, 4)
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize("dropout", [nn.Dropout().eval(), nn.Dropout(0), nn.Dropout1d().eval()], ids=repr)
+def test_a_write_into_an_idle_dropouts_result_is_seen_through_its_source(dropout, is_exported):
+    def write(x, dropout):
+        x = x * 2
+        dropout(x).add_(1)
+        return x
+
+    module, x = Of(write, dropout=dropout), torch.ones(1, 1, 2)
+    graph = gg.from_torch(torch.export.export(module, (x,)) if is_exported else module, (x,))
+    assert by_references(graph, {"x": x})[0].tolist() == module(x).tolist() == [[[3, 3]]]
+
+
 def test_a_saved_program_keeps_such_a_write(tmp_path):
     def write(x):
         y = torch.zeros(2, 4)

@@ -307,7 +307,10 @@ rule("clone contiguous detach alias lift_fresh lift_fresh_copy positive resolve_
 )
 
 
-@rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
+
+
+@rule(DROPOUTS)
 def dropout(x: Value, share: float, is_training: bool) -> Value:
     require(not (is_training and share), "it is random in training; call the module's eval() first")
     return x

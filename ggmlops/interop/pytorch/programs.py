@@ -25,8 +25,9 @@ from ...core.tensor import Tensor
 from ...ops.leaves import new_tensor, set_name
 from ..weight_types import converted, wanted_types
 from .intermediates import ImportedGraph
-from .operators import call, functional, map_leaves, values_in
+from .operators import call, map_leaves, values_in
 from .values import Computed, Constant, Value, kind_of
+from .writes import without_shared_writes
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _MOST_REPORTED = 40
@@ -47,9 +48,8 @@ def imported(
     traced = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
     is_dense = all(each.layout == torch.strided for each in traced if torch.is_tensor(each))
     require(is_dense, "from_torch: ggml has no sparse tensors")
-    if _writes_into_shared_memory(program.graph_module, knows_aliases=program is not module):
-        with _quietly():
-            program = program.run_decompositions({})  # slow, so only where it is needed
+    with _quietly():
+        program = without_shared_writes(program, is_fresh=program is not module)
     walk = _Walk()
     given = list(_arguments(program, args, kwargs))
     with torch.no_grad():
@@ -106,37 +106,6 @@ def _exported(module: Any, args: Any, kwargs: Any) -> ExportedProgram:
             return torch.export.export(module, *examples)
     except Exception as error:  # the user's own code runs
         raise GraphError(f"from_torch: torch.export cannot trace {got}: {_first_line(error)}") from error
-
-
-def _storages(node: Any) -> list[int]:
-    traced = tree_leaves(node.meta.get("val")) if isinstance(node, fx.Node) else ()
-    return [x.untyped_storage()._cdata for x in traced if torch.is_tensor(x)]
-
-
-def _writes_into_shared_memory(program: fx.GraphModule, knows_aliases: bool) -> bool:
-    """Whether a write could be seen other than through the operator's own result.
-
-    A program that was saved no longer shows which of its tensors share memory.
-    """
-    for part in filter(lambda each: isinstance(each, fx.GraphModule), program.modules()):
-        assert isinstance(part, fx.GraphModule)
-        places = {node: k for k, node in enumerate(part.graph.nodes)}
-        last_reads: dict[int, float] = {}
-        for node, place in places.items():
-            storages = _storages(node)
-            if isinstance(op := node.target, torch._ops.OpOverload) and op is not functional(op):
-                is_only_a_mark = op is torch.ops.aten.detach_.default
-                storages += _storages(next(iter(node.args), None))
-                is_read_later = any(last_reads.get(x, 0) > place for x in storages)
-                if not is_only_a_mark and (is_read_later or not functional(op) or not knows_aliases):
-                    return True
-            last = (
-                float("inf")
-                if node.op == "placeholder"
-                else max(map(places.__getitem__, node.users), default=0)
-            )
-            last_reads |= {each: max(last, last_reads.get(each, 0)) for each in storages}
-    return False
 
 
 def _arguments(program: ExportedProgram, args: Any, kwargs: Any) -> Iterator[Any]:
