@@ -135,17 +135,40 @@ def test_an_unknown_interface_is_refused(tmp_path, version, words):
     assert words in done.stderr
 
 
+def run_changed(change, *command, **environment):
+    """`ggmlops run`, after some lines of Python."""
+    program = f"from ggmlops.cli import main\nfrom ggmlops.plugin import runner, session\n{change}\nmain()"
+    return python("-c", program, "run", "--", *command, **environment)
+
+
 def test_an_error_of_ours_is_ggmls_failure_status(programs, model):
-    program = """
-from ggmlops.cli import main
-from ggmlops.plugin.runner import Bound
-Bound.run = lambda self: 1 / 0
-main()
-"""
-    done = python("-c", program, "run", "--", programs / "llama-bench", "-m", model, *BENCH)
+    done = run_changed("runner.Bound.run = lambda self: 1 / 0", programs / "llama-bench", "-m", model, *BENCH)
     assert done.returncode == 1
     assert "ggmlops: ZeroDivisionError" in done.stderr
     assert "failed to decode" in done.stderr
+
+
+def test_an_error_after_a_gpu_has_taken_a_graph_stops_the_program(programs, model):
+    change = """
+def compute(self, bound, waits, usual=session.Session._compute):
+    self._is_gpu = True
+    if not waits:
+        self._runner.wait = lambda: 1 / 0
+    return usual(self, bound, waits)
+session.Session._compute = compute
+"""
+    done = run_changed(change, programs / "llama-bench", "-m", model, *BENCH)
+    assert done.returncode == 1
+    assert "ggmlops: ZeroDivisionError" in done.stderr
+    assert "where ggml has no status for one" in done.stderr
+
+
+def test_a_graph_that_is_built_again_is_not_sent_again(programs, model):
+    change = "usual = runner.Runner.prepare\nrunner.Runner.prepare = lambda *x: print('sent') or usual(*x)"
+    command = programs / "llama-bench", "-m", model, "-p", 0, "-n", 9, "-r", 1, "--no-warmup"
+    done = passed(run_changed(change, *command, LLAMA_GRAPH_REUSE_DISABLE="1"))
+    assert done.stdout.count("sent") == 1
+    assert " in 9 graphs" in done.stderr
 
 
 def test_a_recording_computes_what_the_program_did(programs, model, cli, tmp_path):
