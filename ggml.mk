@@ -3,13 +3,16 @@
 GGML_PACKAGE = llama_cpp_python-0.3.38
 GGML_SOURCE = build/ggml/$(GGML_PACKAGE)/vendor/llama.cpp
 GGML_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Older GCCs take most of AMX's configuration for a dead store, and llama.cpp then dies of an illegal instruction.
+GCC_WITH_AMX = $(shell grep -qs amx_tile /proc/cpuinfo && $(CXX) --version | grep 'Free Software')
+GGML_FIXES = $(if $(GCC_WITH_AMX),-DCMAKE_CXX_FLAGS='-fno-dse -fno-tree-dse -w')
 
 .PHONY: ggml programs llama-bench
 
 ggml: build/ggml/.unpacked | $(BIN)/cmake
 	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 		-DBUILD_SHARED_LIBS=ON -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DGGML_RPC=ON \
-		$(foreach part,COMMON TESTS TOOLS EXAMPLES SERVER APP,-DLLAMA_BUILD_$(part)=OFF) $(GGML_FLAGS)
+		$(foreach part,COMMON TESTS TOOLS EXAMPLES SERVER APP,-DLLAMA_BUILD_$(part)=OFF) $(GGML_FIXES) $(GGML_FLAGS)
 	$(BIN)/cmake --build build/ggml --target ggml --parallel $(GGML_JOBS)
 
 $(BIN)/cmake: | $(BIN)/pip
