@@ -4,7 +4,7 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
 from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
-from .supports import table
+from .supports import table, table_for
 
 backend = KernelBackend(
     "cpu-numba",
@@ -14,5 +14,6 @@ backend = KernelBackend(
     aliases=("cpu",),
     fusion=Fusion((Map, MatMul)),
     fork_safe=True,
+    table_for=table_for,
 )
 supports_op = backend.supports_op

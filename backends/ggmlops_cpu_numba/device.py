@@ -18,8 +18,8 @@ from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import Operand, Task
 
 from .compiler import CPU_NAME, Launch
-from .kernels import attention, map, matmul, scan, sort
-from .lowering import BandedScan, Sort
+from .kernels import amx, amx_matmul, attention, map, matmul, pack, scan, sort
+from .lowering import AmxProduct, BandedScan, Pack, Sort
 from .threadpool import Pool
 
 _LAUNCHERS: dict[type, Callable[[Any], Launch]] = {
@@ -28,6 +28,8 @@ _LAUNCHERS: dict[type, Callable[[Any], Launch]] = {
     BandedScan: scan.launch,
     Sort: sort.launch,
     MatMul: matmul.launch,
+    Pack: pack.launch,
+    AmxProduct: amx_matmul.launch,
     Attention: attention.launch,
 }
 
@@ -40,7 +42,8 @@ def _launch(task: Task) -> Launch:
 def discover() -> Iterator[DeviceInfo]:
     memory = memory_bytes()
     description = f"{CPU_NAME}, {thread_count()} threads"
-    yield DeviceInfo("cpu-numba", "cpu-numba", "0", description, "cpu", Capabilities(memory, memory))
+    limits = Capabilities(memory, memory, has_tensor_cores=amx.is_usable())
+    yield DeviceInfo("cpu-numba", "cpu-numba", "0", description, "cpu", limits)
 
 
 class CpuDevice(Device):

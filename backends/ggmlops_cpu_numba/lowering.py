@@ -1,11 +1,13 @@
 """cpu-numba's own lowerings. Nothing here needs Numba."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import Scan
 from ggmlops.codegen.strided import Strided, views
-from ggmlops.core.integers import round_up
+from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import FLOATS, QUANTISED
 from ggmlops.lowering import matmul, moe
@@ -16,6 +18,9 @@ from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
 KEPT_COLUMNS = 512
+SPLIT_TERMS = 3  # for a product whose factors are two bf16 each
+_FEW_COLUMNS = 3
+_LEAST_SPLIT = 64  # rows and terms, below which splitting costs more than it gains
 
 
 def _multiplies_bytes(node: Tensor) -> bool:
@@ -32,6 +37,55 @@ def mul_mat(node: Tensor) -> list[Task]:
 def mul_mat_id(node: Tensor) -> list[Task]:
     takes_blocks = _multiplies_bytes(node)
     return moe.mul_mat_id(node, takes_blocks=takes_blocks, for_many=takes_blocks)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The columns `b` in AMX's tiles. Each element is one bf16, or if it `is_split` two."""
+
+    packed: Strided
+    b: Strided
+    is_split: bool
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.packed.operand, self.b.operand]
+
+
+@dataclass(frozen=True)
+class AmxProduct(MatMul):
+    pack: Pack | None = None
+
+    __hash__ = MatMul.__hash__
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*super().operands, *(self.pack.operands if self.pack else ())]
+
+
+def on_amx(lower: Callable[[Tensor], list[Task]], node: Tensor) -> list[Task]:
+    """Each product that may round, after the task that packs its columns."""
+    tasks = lower(node)
+    found: list[Task] = []
+    for task in tasks:
+        if not (isinstance(task, MatMul) and _suits_amx(task)):
+            found.append(task)
+            continue
+        k, columns, is_split = task.a.sizes[0], task.all_columns, task.a.block == 1
+        words = 16 + round_up(k, 64) * 8 * (SPLIT_TERMS if is_split else 1)
+        sizes = words, ceil_div(columns.sizes[1], 16), *columns.sizes[2:]
+        pack = Pack(Strided.scratch("i32", sizes, scratch_end(tasks)), columns, is_split)
+        found += [
+            pack,
+            AmxProduct(task.dst, task.a, task.b, task.precision, task.epilogue, task.routes, pack=pack),
+        ]
+    return found
+
+
+def _suits_amx(task: MatMul) -> bool:
+    a = task.a
+    is_narrow = a.operand.type == task.precision != "f32" and min(a.sizes[:2]) >= _LEAST_SPLIT
+    return task.dst.sizes[1] > _FEW_COLUMNS and a.strides[0] == 1 and (a.block > 1 or is_narrow)
 
 
 @dataclass(frozen=True)

@@ -115,14 +115,6 @@ def _for_tensor_cores(tasks: Sequence[Task]) -> list[Task]:
     return prepared
 
 
-def _all_columns(task: MatMul) -> Strided:
-    """Of `b`. Routes to bands pick theirs from all of a packed operand."""
-    if not task.routes:
-        return task.b
-    k = task.b.sizes[0]
-    return task.b.with_axes([(k, 1), (task.b.operand.size // k, k), (1, 0), (1, 0)])
-
-
 def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
     b = task.b
     if b.operand.type != "f32" or not b.is_aligned or b.strides[0] != 1 or any(n % 4 for n in b.moves[1:]):
@@ -130,7 +122,7 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
     product = BlockProduct(task.dst, task.a, b, "f16", task.epilogue, task.routes)
     if b.sizes[1] <= _UNPACKED_COLUMNS:
         return product
-    columns = _all_columns(product)
+    columns = product.all_columns
     k, *counts = columns.sizes
     packed = tasks.scratch("f16", [round_up(k, CHUNK), round_up(counts[0], 8), *counts[1:]])
     is_for_mmvq = b.sizes[1] <= _MMVQ_COLUMNS and not task.routes
@@ -145,7 +137,7 @@ def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
     is_large = min(m, n) >= _ROWS_WORTH_A_COPY or m * k >= _WEIGHTS_WORTH_A_COPY or task.routes
     if n == 1 or task.precision in ("f32", task.b.operand.type) or not is_large:
         return task
-    columns = _all_columns(task)
+    columns = task.all_columns
     if task.precision == "bf16" or columns.strides[0] != 1:
         columns = tasks.copied(columns, "bf16" if task.precision == "bf16" else "f32")
     if task.precision == "f16":

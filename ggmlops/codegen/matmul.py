@@ -59,6 +59,14 @@ class MatMul:
     def flops(self) -> int:
         return (4 if self.second_a else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
 
+    @property
+    def all_columns(self) -> Strided:
+        """Of `b`. Routes to bands pick theirs from all of a packed operand."""
+        if not self.routes:
+            return self.b
+        k = self.b.sizes[0]
+        return self.b.with_axes([(k, 1), (self.b.operand.size // k, k), (1, 0), (1, 0)])
+
     @cached_property
     def epilogue_or_store(self) -> Map:
         return self.epilogue or Map(self.dst.sizes, self.dst.store(INDEX, PRODUCT))

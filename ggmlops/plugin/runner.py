@@ -48,7 +48,7 @@ class Runner:
     def __init__(self, device: Device, memory: Memory) -> None:
         self._device = device
         self._memory = memory
-        self._targets = [device.target, *targets(device.name)[1:]]
+        self._targets = [device.target, *(open_device(each).target for each in targets(device.name)[1:])]
         self._arenas: dict[Target, Buffers] = {}  # all graphs share them, since they take turns
         self._planned: OrderedDict[Hashable, Planned] = OrderedDict()
         self._bound: OrderedDict[Hashable, Bound] = OrderedDict()

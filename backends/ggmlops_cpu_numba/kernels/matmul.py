@@ -5,9 +5,10 @@ Sums gather in the launch's room. Each finished strip goes to the task's formula
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggmlops.codegen.matmul import MatMul
+from ggmlops.codegen.strided import Strided
 from ggmlops.core.host import thread_count
 from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
@@ -41,7 +42,7 @@ _LEAST_HEIGHT = 32 * ROWS  # of a band of `b`, which must repay the packing
 _TALLEST = 720  # and fit the room
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place
 _FEW_WIDTH = MOST_ROWS
-_FEW_ELEMENTS = 2**16
+_FEW_BYTES = 2**18  # of `a`, which stay in the second cache
 _FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
 _LEAST_ITEM = 2**19  # elements of `a`
 _ITEMS_PER_THREAD = 8
@@ -50,8 +51,8 @@ _BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
 # The arguments: two records, numbers, and after the epilogue its own arguments.
 _A = 0
 _B = RECORD
-_K, _M, _N, _COUNT, _SPAN, _BAND, _MULTIPLY = range(2 * RECORD, 2 * RECORD + 7)
-_TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _EPILOGUE = range(_MULTIPLY + 1, _MULTIPLY + 7)
+K, M, N, COUNT, _SPAN, _BAND, INNER = range(2 * RECORD, 2 * RECORD + 7)
+TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _EPILOGUE = range(INNER + 1, INNER + 7)
 
 
 @inline
@@ -61,27 +62,27 @@ def split(number: int, base: int) -> tuple[int, int]:
 
 
 @inline
-def _block(args: Any, item: int) -> tuple[Matrix, Matrix, int, int, int, int, tuple[int, int]]:
+def block_of(args: Any, item: int) -> tuple[Matrix, Matrix, int, int, int, int, tuple[int, int]]:
     """An item's a and b, its range of columns and of rows, and its place in the batch."""
     span, band = args[_SPAN], args[_BAND]
     rest, route = split(item, args[_ROUTES])  # the few routes that are taken lie together: deal them out
-    rest, piece = split(rest, (args[_M] + span - 1) // span)
-    rest, level = split(rest, (args[_N] + band - 1) // band)
-    i3, i2 = split(rest + route, args[_COUNT])
+    rest, piece = split(rest, (args[M] + span - 1) // span)
+    rest, level = split(rest, (args[N] + band - 1) // band)
+    i3, i2 = split(rest + route, args[COUNT])
     left, top = piece * span, level * band
     a, b = matrix_at(args, _A, i2, i3), matrix_at(args, _B, i2, i3)
-    stop = args[_N]
-    if args[_TABLE]:
-        fields = pointer(args[_TABLE], "i32") + 3 * route
+    stop = args[N]
+    if args[TABLE]:
+        fields = pointer(args[TABLE], "i32") + 3 * route
         chosen = load(fields, 0, True) - args[_FIRST]
         a = Matrix(a.reader, a.address + chosen * args[_STEP], a.step, a.pitch)
         top += load(fields, 1, True)
         stop = load(fields, 2, True) if 0 <= chosen < args[_MATRICES] else top
-    return a, b, left, min(left + span, args[_M]), top, min(top + band, stop), (i2, i3)
+    return a, b, left, min(left + span, args[M]), top, min(top + band, stop), (i2, i3)
 
 
 @inline
-def _run_epilogue(
+def run_epilogue(
     args: Any, sums: Address, pitch: int, box: tuple[int, int, int, int], batch: tuple[int, int]
 ) -> None:
     job = (address(sums), pitch, box[0], box[1], box[2], box[3], batch[0], batch[1])
@@ -100,18 +101,18 @@ def _by_tiles(block: int) -> Callable[..., None]:
         strip = in_room(room, "f32", strip_size)
         band = in_room(room, "f32", band_size)
         clear(strip, ROWS * strip_pitch)
-        blocks = (args[_K] + deepest - 1) // deepest
+        blocks = (args[K] + deepest - 1) // deepest
         stride = max(
-            ((args[_K] + blocks - 1) // blocks + multiple - 1) & -multiple, 1
+            ((args[K] + blocks - 1) // blocks + multiple - 1) & -multiple, 1
         )  # `range` must not raise
         for item in range(begin, end):
-            a, b, left, right, top, bottom, batch = _block(args, item)
+            a, b, left, right, top, bottom, batch = block_of(args, item)
             if top >= bottom:
                 continue
             width = right - left
             pitch = padded(right - left)
-            for k in range(0, args[_K], stride):
-                depth = min(stride, args[_K] - k)
+            for k in range(0, args[K], stride):
+                depth = min(stride, args[K] - k)
                 pack(panels, moved(a, left, k // block), width, depth)
                 for row in range(top, bottom, ROWS):
                     rows = min(ROWS, bottom - row)
@@ -120,7 +121,7 @@ def _by_tiles(block: int) -> Callable[..., None]:
                     next_sums = Matrix(0, address(sums + ROWS * pitch), 4, 4 * pitch)
                     ahead = soon(moved(b, k, row + ROWS), depth), soon(next_sums, width)
                     multiply(
-                        args[_MULTIPLY],
+                        args[INNER],
                         (sums, pitch),
                         (strip, strip_pitch),
                         panels,
@@ -130,8 +131,8 @@ def _by_tiles(block: int) -> Callable[..., None]:
                         ahead,
                         rows,
                     )
-                    if k + depth == args[_K]:
-                        _run_epilogue(args, sums, pitch, (left, right, row, row + rows), batch)
+                    if k + depth == args[K]:
+                        run_epilogue(args, sums, pitch, (left, right, row, row + rows), batch)
 
     return by_tiles
 
@@ -140,18 +141,18 @@ def _by_rows(is_transposed: bool, block: int) -> Callable[..., None]:
     def by_rows(args: Any, begin: int, end: int, room: int) -> None:
         sums = in_room(room, "f32", _FEW_SUMS)
         for item in range(begin, end):
-            a, b, left, right, _, height, batch = _block(args, item)
+            a, b, left, right, _, height, batch = block_of(args, item)
             for row in range(height):
                 apply(
                     sums + row * _FEW_WIDTH,
                     moved(a, 0, left),
                     moved(b, 0, row),
-                    args[_K],
+                    args[K],
                     right - left,
                     block,
                 )
             box = (0, height, left, right) if is_transposed else (left, right, 0, height)
-            _run_epilogue(args, sums, _FEW_WIDTH, box, batch)
+            run_epilogue(args, sums, _FEW_WIDTH, box, batch)
 
     return by_rows
 
@@ -174,6 +175,30 @@ def _routing(task: MatMul) -> list[Argument]:
     return [table, math.prod(task.dst.sizes[2:]), routes.first, routes.matrices, step]
 
 
+class Pieces(NamedTuple):
+    """A kernel, and how it shares out each matrix of a product."""
+
+    function: int
+    readers: tuple[int, int]  # of `a` and of `b`
+    inner: Argument  # the kernel's own
+    span: int  # rows of `a` in an item
+    band: int  # and of `b`
+    work: int
+
+
+def launch_in(pieces: Pieces, task: MatMul, is_transposed: bool = False, a: Strided | None = None) -> Launch:
+    """`a` is the first operand as its reader takes it."""
+    m, n, *batch = task.dst.sizes
+    b, m, n = (task.a, n, m) if is_transposed else (task.b, m, n)
+    epilogue, numbers = map.epilogue_function(task.epilogue_or_store, is_transposed)
+    args = [*record(a or task.a, pieces.readers[0], task.dst), *record(b, pieces.readers[1], task.dst)]
+    args += [task.a.sizes[0], m, n, batch[0], pieces.span, pieces.band, pieces.inner, *_routing(task)]
+    args += [epilogue, *task.epilogue_or_store.operands, *numbers]
+    matrices = math.prod(batch)
+    items = ceil_div(m, pieces.span) * ceil_div(n, pieces.band) * matrices
+    return Launch(pieces.function, args, items, pieces.work * matrices)
+
+
 def launch(task: MatMul) -> Launch:
     m, n, *batch = task.dst.sizes
     k = task.a.sizes[0]
@@ -187,8 +212,9 @@ def launch(task: MatMul) -> Launch:
         function = native(_by_rows, is_transposed, block)
         inner = 0
         readers = native(mmvq.applier, type) if block > 1 else applier(a), row_stager(b)
+        row_bytes = k // block * TYPES[a.operand.type].size
         # The rows of `b` after the first should find `a` in the cache.
-        span = min(_FEW_ELEMENTS // k, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
+        span = min(_FEW_BYTES // row_bytes, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
         # An item starts its streams and stages `b` afresh, so a small matrix gets only one for each thread.
         pieces = min(pieces, max(k * m // _LEAST_ITEM // thread_count(), 1) * thread_count())
         span = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES)
@@ -204,8 +230,4 @@ def launch(task: MatMul) -> Launch:
         levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
         span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
-    epilogue, numbers = map.epilogue_function(task.epilogue_or_store, is_transposed)
-    args = [*record(a, readers[0], task.dst), *record(b, readers[1], task.dst)]
-    args += [k, m, n, batch[0], span, band, inner, *_routing(task), epilogue]
-    args += [*task.epilogue_or_store.operands, *numbers]
-    return Launch(function, args, math.ceil(m / span) * math.ceil(n / band) * matrices, work * matrices)
+    return launch_in(Pieces(function, readers, inner, span, band, work), task, is_transposed, a)

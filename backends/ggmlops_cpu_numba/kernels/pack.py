@@ -1,0 +1,65 @@
+"""Columns as AMX reads them. An item is sixteen: the sums of their squares, and then a tile for each step."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..compiler import Launch, native
+from ..lowering import SPLIT_TERMS, Pack
+from . import amx
+from .matmul import split
+from .matrices import RECORD, matrix_at, moved, record, row_stager, stage
+from .memory import load, pointer, prefetch, stack, store, transpose
+from .simd import LANES, fma, lane_sum, ramp, splat
+from .units import UNIT
+
+_DEPTH = 256  # at a time
+_PACKED, _PITCH, _K, _N, _HEADS = range(RECORD, RECORD + 5)
+
+
+def _packer(is_split: bool) -> Callable[..., None]:
+    terms = SPLIT_TERMS if is_split else 1
+    row_words = _DEPTH // 2 * terms
+    staged_words = LANES * row_words
+
+    def pack(args: Any, begin: int, end: int, _room: int) -> None:
+        values, staged = stack("f32", _DEPTH), stack("i32", staged_words)
+        for item in range(begin, end):
+            number, tile = split(item, (args[_N] + LANES - 1) // LANES)
+            image, head = split(number, args[_HEADS])
+            b = moved(matrix_at(args, 0, head, image), 0, tile * LANES)
+            height = min(LANES, args[_N] - tile * LANES)
+            squares = pointer(args[_PACKED], "f32") + item * args[_PITCH]
+            tiles = pointer(args[_PACKED], "i32") + (item * args[_PITCH] + LANES)
+            store(squares, ramp(0), 0.0, True)
+            for first in range(0, args[_K], _DEPTH):
+                count = min(_DEPTH, args[_K] - first)
+                for column in range(height):
+                    coming = pointer(moved(b, first + _DEPTH, column).address, "f32")
+                    stage(values, 0, moved(b, first, column), count, 1)
+                    total = splat(0.0)
+                    for at in range(0, count, UNIT):
+                        for line in range(0, UNIT, LANES):
+                            prefetch(coming + (at + line))
+                        w = load(values, ramp(at), ramp(at) < count)
+                        x = load(values, ramp(at + 16), ramp(at + 16) < count)
+                        y = load(values, ramp(at + 32), ramp(at + 32) < count)
+                        z = load(values, ramp(at + 48), ramp(at + 48) < count)
+                        total += fma(w, w, x * x) + fma(y, y, z * z)
+                        out = staged + (column * row_words + at // 2 * terms)
+                        if is_split:
+                            amx.split_unit(out, (w, x, y, z), False)
+                        else:
+                            amx.round_unit(out, (w, x, y, z))
+                    store(squares, column, load(squares, column, True) + lane_sum(total), True)
+                for word in range(0, ((count + UNIT - 1) & -UNIT) // 2 * terms, LANES):
+                    place = tiles + (first // 2 * terms + word) * LANES
+                    transpose(place, LANES, staged + word, row_words, height, LANES)
+
+    return pack
+
+
+def launch(task: Pack) -> Launch:
+    pitch, *tiles = task.packed.sizes
+    args = [*record(task.b, row_stager(task.b), task.b), task.packed.operand, pitch, *task.b.sizes[:3]]
+    return Launch(native(_packer, task.is_split), args, math.prod(tiles), task.packed.operand.size * 2)
