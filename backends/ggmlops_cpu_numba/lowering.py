@@ -19,7 +19,7 @@ _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
 KEPT_COLUMNS = 512
 SPLIT_TERMS = 3  # for a product whose factors are two bf16 each
-_FEW_COLUMNS = 3
+_FEW_COLUMNS = 12, 6  # that are quicker without AMX, by floats and by blocks
 _LEAST_SPLIT = 64  # rows and terms, below which splitting costs more than it gains
 
 
@@ -85,7 +85,7 @@ def on_amx(lower: Callable[[Tensor], list[Task]], node: Tensor) -> list[Task]:
 def _suits_amx(task: MatMul) -> bool:
     a = task.a
     is_narrow = a.operand.type == task.precision != "f32" and min(a.sizes[:2]) >= _LEAST_SPLIT
-    return task.dst.sizes[1] > _FEW_COLUMNS and a.strides[0] == 1 and (a.block > 1 or is_narrow)
+    return task.dst.sizes[1] > _FEW_COLUMNS[a.block > 1] and a.strides[0] == 1 and (a.block > 1 or is_narrow)
 
 
 @dataclass(frozen=True)

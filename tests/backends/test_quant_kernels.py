@@ -1,5 +1,8 @@
 """Kernels on quantised types, bit for bit against NumPy, which is held to ggml in test_quants."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -11,6 +14,7 @@ from ggmlops.core.types import QUANTISED, TYPES, WRITTEN
 from ggmlops.lowering import matmul
 from ggmlops.runtime.discovery import open_device
 from ggmlops.runtime.task import scratch_end
+from ggmlops_cpu_numba import backend as cpu_backend
 from quant_data import any_bytes, assert_same_floats, hard_values
 from support import INTERPRETER, need_device, run_on
 
@@ -48,14 +52,55 @@ def test_each_type_is_read_at_any_index(type):
     assert outcome.status == "passed" and outcome.nmse < 1e-10
 
 
+@cache
+def cpu_without_amx():
+    info = open_device("cpu-numba").info
+    return cpu_backend.connect(replace(info, capabilities=replace(info.capabilities, has_tensor_cores=False)))
+
+
+def assert_multiplies(device, type, length, rows, *columns):
+    node = gg.mul_mat(gg.new_tensor(type, [length, rows]), gg.new_tensor("f32", [length, *columns]))
+    outcome = check_case(Case.of(node), device)
+    assert outcome.status == "passed", outcome.detail
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("columns", [1, 20])
 @pytest.mark.parametrize("type", QUANTISED)
 def test_each_type_is_multiplied_on_the_cpu(type, columns):
-    length = 1024 + 3 * max(TYPES[type].block, 32)
-    node = gg.mul_mat(gg.new_tensor(type, [length, 37]), gg.new_tensor("f32", [length, columns]))
-    outcome = check_case(Case.of(node), open_device("cpu-numba"))
-    assert outcome.status == "passed", outcome.detail
+    for device in (open_device("cpu-numba"), cpu_without_amx()):
+        assert_multiplies(device, type, 1024 + 3 * max(TYPES[type].block, 32), 37, columns)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("type", "columns"), [("q4_K", 2), ("q5_1", 5), ("q5_1", 7), ("f16", 11), ("f32", 4)]
+)
+def test_a_few_columns_share_long_rows_on_the_cpu(type, columns):
+    assert_multiplies(cpu_without_amx(), type, 2**14 + 3 * max(TYPES[type].block, 11), 37, columns)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type", ["q8_0", "f16", "bf16"])
+def test_a_product_in_several_pieces_along_each_axis_on_the_cpu(type):
+    assert_multiplies(open_device("cpu-numba"), type, 1120 if type == "q8_0" else 301, 530, 275)
+
+
+@pytest.mark.parametrize("columns", [3, 20])
+def test_a_large_mean_that_the_weights_cancel_leaves_the_rest_on_the_cpu(columns):
+    random = np.random.default_rng(0)
+    half = gg.tensor(random.uniform(-1, 1, (40, 128)), "q8_0").numpy()
+    weights, x = gg.tensor(np.hstack([half, -half]), "q8_0"), gg.tensor(random.normal(1e3, 1, (columns, 256)))
+    assert nmse(gg.compute(gg.mul_mat(weights, x)), evaluate([gg.mul_mat(weights, x)])[0]) < 5e-4
+
+
+@pytest.mark.parametrize("type", ["f16", "bf16"])
+def test_narrow_weights_keep_their_bits_and_their_infinities_on_the_cpu(type):
+    values, x = np.random.default_rng(0).uniform(0.5, 1, (2, 64, 70))
+    node = gg.mul_mat(gg.tensor(values, type), gg.tensor(x))
+    assert nmse(gg.compute(node), evaluate([node])[0]) < 1e-9
+    values[5, 9] = np.inf
+    assert set(gg.compute(gg.mul_mat(gg.tensor(values, type), gg.tensor(x)))[:, 5]) == {np.inf}
 
 
 @pytest.mark.parametrize(("type", "scales"), [("mxfp4", 1), ("nvfp4", 4)])

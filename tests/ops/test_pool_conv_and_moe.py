@@ -50,12 +50,9 @@ def test_a_maximum_keeps_nan():
 @pytest.mark.parametrize("tokens", [1, 19])
 @pytest.mark.parametrize("type", ["f16", "q8_0"])
 def test_experts_are_chosen_at_each_run(device, type, tokens):
-    experts, rows, ids = (
-        gg.tensor(exact(5, 37, 96), type),
-        exact(tokens, 1, 96),
-        gg.new_tensor("i32", [2, tokens]),
-    )
-    rows[..., ::32] = 127 / 16  # each block's scale is then 1/16, so 8-bit activations are exact too
+    weights, rows = exact(5, 37, 96), exact(tokens, 1, 96)
+    weights[..., ::32] = rows[..., ::32] = 127 / 16  # each block's scale is then 1/16, so 8 bits are exact
+    experts, ids = gg.tensor(weights, type), gg.new_tensor("i32", [2, tokens])
     plan = gg.plan(gg.mul_mat_id(experts, gg.tensor(rows), ids), device=device, fallback="error")
     chosen = np.random.default_rng(0).integers(5, size=(tokens, 2), dtype=np.int32)
     for outside in (5, -2):

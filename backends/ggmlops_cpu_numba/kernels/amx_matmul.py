@@ -15,7 +15,16 @@ from ..lowering import SPLIT_TERMS, AmxProduct
 from . import amx, mmvq
 from .amx import FETCHED_LINES, STRIP, TILE
 from .matmul import COUNT, INNER, TABLE, K, N, Pieces, block_of, launch_in, piece_size, run_epilogue
-from .matrices import Matrix, applier, apply, moved, row_stager
+from .matrices import (
+    ALL_SUMS,
+    ALL_VECTORS,
+    VECTOR_DEPTH,
+    Matrix,
+    applier,
+    apply_to_several,
+    moved,
+    row_stager,
+)
 from .memory import Address, in_room, load, pointer, prefetch, transpose
 from .rounding import bears_bf16, noise_gauge
 from .simd import LANES, ramp
@@ -116,6 +125,7 @@ def _by_amx(type: str) -> Callable[..., None]:
     def by_amx(args: Any, begin: int, end: int, room: int) -> None:
         sums, strip = in_room(room, "f32", _SUMS), in_room(room, "i32", _STRIP_WORDS)
         turned = in_room(room, "f32", _TURNED)
+        spare = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
         pitch = LANES + (args[K] + UNIT - 1) // UNIT * 2 * terms * TILE
         amx.take_tiles()
         for item in range(begin, end):
@@ -140,7 +150,7 @@ def _by_amx(type: str) -> Callable[..., None]:
                 for column in range(first, stop):
                     line = turned + (column - start) * _WIDEST
                     if not bears_bf16(line, width, noise, load(packed, tile * pitch + column - start, True)):
-                        apply(line, a, moved(b, 0, column), args[K], width, block)
+                        apply_to_several(line, spare, a, (moved(b, 0, column), 1), args[K], width, block)
                 run_epilogue(
                     args, turned + (first - start) * _WIDEST, _WIDEST, (left, right, first, stop), batch
                 )
@@ -158,6 +168,6 @@ def launch(task: AmxProduct) -> Launch:
     threads = thread_count()
     across = ceil_div(max(ceil_div(m, _WIDEST) * others, _ITEMS_PER_THREAD * threads), threads) * threads
     span = piece_size(m, max(across // others, ceil_div(m, _WIDEST)), STRIP)
-    readers = native(mmvq.applier, type) if type in QUANTISED else applier(task.a), row_stager(task.b)
+    readers = native(mmvq.applier, type, 1) if type in QUANTISED else applier(task.a), row_stager(task.b)
     work = (task.a.sizes[0] + LANES) * max(m, LANES) * (n + 4 * LANES) // 64
     return launch_in(Pieces(native(_by_amx, type), readers, task.pack.packed.operand, span, band, work), task)

@@ -63,11 +63,13 @@ def _live_keys(live: Address, staged: Address, mask: Matrix, keys: int, queries:
         if lane_sum(count) == keys:
             break
     first = 0
-    last = keys
+    last = padded(keys)
+    while last and lane_sum(load(live, ramp(last - LANES), True)) == 0:
+        last -= LANES
+    while last and load(live, last - 1, True) == 0:
+        last -= 1
     while first < last and load(live, first, True) == 0:
         first += 1
-    while first < last and load(live, last - 1, True) == 0:
-        last -= 1
     return first, last
 
 
@@ -80,12 +82,15 @@ def _is_finite(row: Address, columns: int) -> bool:
 
 
 @inline
-def _add_seen_values(out: Address, weights: Address, panels: Address, columns: int, keys: int) -> None:
+def _add_seen_values(
+    out: Address, weights: Address, panels: Address, columns: int, keys: tuple[int, int]
+) -> None:
     """One row of `multiply`, without the keys whose weight is 0. Their values may be NaN."""
+    seen, packed = keys
     for column in range(0, columns, LANES):
         total = splat(0.0)
-        panel = panels + (column // WIDTH * WIDTH * padded(keys) + column % WIDTH)
-        for key in range(keys):
+        panel = panels + (column // WIDTH * WIDTH * padded(packed) + column % WIDTH)
+        for key in range(seen):
             weight = load(weights, key, True)
             if weight != 0:
                 total = fma(load(panel, ramp(key * WIDTH), True), weight, total)
@@ -162,26 +167,34 @@ def _attend(is_tiled: bool) -> Callable[..., None]:
                     rows = min(rows_at_once, height - top)
                     below = top + rows_at_once
                     ahead = soon(moved(q, 0, below), size), soon(moved(dst, 0, top), value_size)
+                    seen = keys
                     if is_tiled:
+                        if how.has_mask:  # a causal one hides the later keys from the whole strip
+                            seen = max(_live_keys(live, biases, moved(mask, first, top), keys, rows)[1], 1)
                         stage(strip, _PITCH, moved(q, 0, top), size, rows)
                         multiply(
-                            helper, (scores, _PITCH), (strip, _PITCH), key_panels, keys, size, False, ahead
+                            helper, (scores, _PITCH), (strip, _PITCH), key_panels, seen, size, False, ahead
                         )
                     else:
                         apply(scores, moved(k, 0, first), moved(q, 0, top), size, keys)
                     if how.has_mask:
                         ahead = soon(moved(mask, first, below), keys), ahead[1]
                     state = peaks + top, totals + top, keeps, gains, biases
-                    weigh(scores, _PITCH, moved(mask, first, top), state, keys, rows, how)
+                    weigh(scores, _PITCH, moved(mask, first, top), state, seen, rows, how)
                     for left in range(0, value_size, _PITCH):
                         width = min(_PITCH, value_size - left)
                         if is_tiled:
-                            out, weights = (strip, _PITCH), (scores, _PITCH)
-                            multiply(helper, out, weights, value_panels, width, keys, False, ahead)
+                            for column in range(0, width, WIDTH):
+                                out, weights = (strip + column, _PITCH), (scores, _PITCH)
+                                values, some = (
+                                    value_panels + column * padded(keys),
+                                    min(WIDTH, width - column),
+                                )
+                                multiply(helper, out, weights, values, some, seen, False, ahead)
                             # A value that is not finite spoils every row, the first too.
                             for row in range(rows if how.has_mask and not _is_finite(strip, width) else 0):
                                 at = row * _PITCH
-                                _add_seen_values(strip + at, scores + at, value_panels, width, keys)
+                                _add_seen_values(strip + at, scores + at, value_panels, width, (seen, keys))
                         else:
                             apply(
                                 strip,

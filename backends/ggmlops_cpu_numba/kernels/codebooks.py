@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from ggmlops.codegen.decoders import codebook
 
+from ..compiler import has
 from .simd import BIT, I16, I32, llvm_call
 from .units import Unit, half_at, packed, quarters, times
-from .vectors import I8, Bytes, Vec, gathered
+from .vectors import I8, Bytes, Vec, gathered, looked_up, picked
 
 ZERO = 64  # is added to the levels, which all lie within it
 
@@ -40,11 +43,31 @@ def _odd(block: Bytes, numbers: Vec, unit: float) -> Vec:
     return times(half_at(block, 0) * unit, numbers * 2 + 1)
 
 
+def _sizes(name: str, entries: Vec) -> list[Vec]:
+    """For each quarter. A run has so few levels that it fits 16 bits, and a codebook then fits registers."""
+    book = codebook(name)
+    if not has("avx512bw"):
+        return [gathered(name, book.tobytes(), _quarter_of(entries, quarter)) for quarter in range(4)]
+    count = entries.value.type.count
+    run = 256 // count
+    bits = 16 // run
+    levels, numbers = np.unique(book, return_inverse=True)
+    table = (numbers.reshape(-1, run) << [k % 2 * 8 + k // 2 * bits for k in range(run)]).sum(1).tolist()
+    words = entries.cast("zext" if entries.value.type.element == I8 else "trunc", I16)
+    found = [picked(table, words[range(first, first + 32)]) for first in range(0, count, 32)]
+    sizes = []
+    for first in range(0, count, count // 4):
+        spread = found[first // 32][[first % 32 + lane // (run // 2) for lane in range(32)]]
+        fields = spread >> [lane % (run // 2) * bits for lane in range(32)] & 0x101 * ((1 << bits) - 1)
+        sizes.append(looked_up(np.resize(levels, 16).tolist(), fields).view(I8))
+    return sizes
+
+
 def _signed(name: str, entries: Vec, signs: Vec, scales: Vec) -> Iterator[Unit]:
-    table = codebook(name).tobytes()
+    all_sizes = _sizes(name, entries)
 
     def codes(quarter: int) -> Vec:
-        sizes = gathered(name, table, _quarter_of(entries, quarter))
+        sizes = all_sizes[quarter]
         return _quarter_of(signs, quarter).view(BIT).choose(sizes.filled(ZERO) - sizes, sizes + ZERO)
 
     return quarters(codes, scales)

@@ -17,12 +17,17 @@ from ..compiler import Argument, Launch, has, inline, native
 from ..threadpool import call_native
 from . import map, mmq, mmvq
 from .matrices import (
+    ALL_SUMS,
+    ALL_VECTORS,
     MOST_ROWS,
+    MOST_VECTORS,
     RECORD,
+    SUMS_PITCH,
+    VECTOR_DEPTH,
     Matrix,
     address,
     applier,
-    apply,
+    apply_to_several,
     matrix_at,
     moved,
     record,
@@ -40,10 +45,10 @@ _IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
 _IN_BYTES = mmq.WIDEST, mmq.DEPTH
 _LEAST_HEIGHT = 32 * ROWS  # of a band of `b`, which must repay the packing
 _TALLEST = 720  # and fit the room
-_FEW_ROWS = 3  # so few rows of `b` read `a` in place
-_FEW_WIDTH = MOST_ROWS
+_FEW_ROWS = 3  # so few rows of `b` read `a` in place, however it lies
+_SEVERAL_ROWS = 16, 8  # and so many, of floats and of blocks, if its rows are packed and long
+_LONG_ROW = 256
 _FEW_BYTES = 2**18  # of `a`, which stay in the second cache
-_FEW_SUMS = _FEW_ROWS * _FEW_WIDTH
 _LEAST_ITEM = 2**19  # elements of `a`
 _ITEMS_PER_THREAD = 8
 _BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
@@ -139,20 +144,18 @@ def _by_tiles(block: int) -> Callable[..., None]:
 
 def _by_rows(is_transposed: bool, block: int) -> Callable[..., None]:
     def by_rows(args: Any, begin: int, end: int, room: int) -> None:
-        sums = in_room(room, "f32", _FEW_SUMS)
+        sums = in_room(room, "f32", ALL_SUMS)
+        places = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
+        together = max(args[INNER], 1)
         for item in range(begin, end):
-            a, b, left, right, _, height, batch = block_of(args, item)
-            for row in range(height):
-                apply(
-                    sums + row * _FEW_WIDTH,
-                    moved(a, 0, left),
-                    moved(b, 0, row),
-                    args[K],
-                    right - left,
-                    block,
-                )
-            box = (0, height, left, right) if is_transposed else (left, right, 0, height)
-            run_epilogue(args, sums, _FEW_WIDTH, box, batch)
+            a, b, left, right, top, bottom, batch = block_of(args, item)
+            for first in range(top, bottom, together):
+                start = min(first, bottom - together)  # the last rows may be taken again
+                vectors = moved(b, 0, start), together
+                apply_to_several(sums, places, moved(a, 0, left), vectors, args[K], right - left, block)
+                stop = start + together
+                box = (first, stop, left, right) if is_transposed else (left, right, first, stop)
+                run_epilogue(args, sums + (first - start) * SUMS_PITCH, SUMS_PITCH, box, batch)
 
     return by_rows
 
@@ -208,13 +211,14 @@ def launch(task: MatMul) -> Launch:
     a, b, m, n = (task.b, task.a, n, m) if is_transposed else (task.a, task.b, m, n)
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
-    if n <= _FEW_ROWS:
+    shares = a.strides[0] == 1 and k >= _LONG_ROW and not task.routes
+    if n <= (_SEVERAL_ROWS[block > 1] if shares else _FEW_ROWS):
         function = native(_by_rows, is_transposed, block)
-        inner = 0
-        readers = native(mmvq.applier, type) if block > 1 else applier(a), row_stager(b)
+        inner = ceil_div(n, ceil_div(n, MOST_VECTORS)) if shares else 1
+        readers = native(mmvq.applier, type, inner) if block > 1 else applier(a, vectors=inner), row_stager(b)
         row_bytes = k // block * TYPES[a.operand.type].size
         # The rows of `b` after the first should find `a` in the cache.
-        span = min(_FEW_BYTES // row_bytes, _FEW_WIDTH) if a.strides[0] == 1 and n > 1 else _FEW_WIDTH
+        span = min(_FEW_BYTES // row_bytes, MOST_ROWS) if a.strides[0] == 1 and n > inner else MOST_ROWS
         # An item starts its streams and stages `b` afresh, so a small matrix gets only one for each thread.
         pieces = min(pieces, max(k * m // _LEAST_ITEM // thread_count(), 1) * thread_count())
         span = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES)

@@ -20,9 +20,13 @@ from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
 
 RECORD = 8  # words that `record` gives
 AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
-VECTOR_DEPTH = 4096  # of a vector that stays in the first cache
+VECTOR_DEPTH = 2**14  # at a time; a row that is read in pieces keeps breaking its stream
+_SHORT_DEPTH = 2**12  # for the stack
 MOST_ROWS = 1024  # of a matrix for `apply`
-_PART = MOST_ROWS + LANES
+MOST_VECTORS = 4  # that share the reading of a matrix
+VECTOR_PITCH = 2 * VECTOR_DEPTH + 17 * LANES  # a reader may use what follows a vector
+SUMS_PITCH = MOST_ROWS + LANES
+ALL_VECTORS, ALL_SUMS = MOST_VECTORS * VECTOR_PITCH, MOST_VECTORS * SUMS_PITCH
 
 
 class Matrix(NamedTuple):
@@ -145,29 +149,47 @@ def _stage_columns(type: str) -> Callable[..., None]:
     return stage_columns
 
 
-def applier(tensor: Strided, skips_zeros: bool = False) -> int:
-    """The reader for `apply`. With `skips_zeros`, what a zero in the vector would multiply is not read."""
+def applier(tensor: Strided, skips_zeros: bool = False, vectors: int = 1) -> int:
+    """The reader for `apply`. With `skips_zeros`, what a zero in the vector would multiply is not read.
+
+    A transposed matrix takes only one vector.
+    """
     layout = _layout(tensor)
     type = tensor.operand.type
     if layout == "transposed":
         return native(_add_columns, type, skips_zeros)
-    return native(_add_dots, type, layout, skips_zeros)
+    return native(_add_dots, type, layout, skips_zeros, vectors)
 
 
 @inline
-def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int, block: int = 1) -> None:
-    """`out[row]` = that row of the matrix . the first row of `vector`, reading the matrix in place."""
-    staged, part = stack("f32", VECTOR_DEPTH), stack("f32", _PART)
-    for first in range(0, columns, VECTOR_DEPTH):
-        count = min(VECTOR_DEPTH, columns - first)
+def apply(out: Address, matrix: Matrix, vector: Matrix, columns: int, rows: int) -> None:
+    """`out[row]` = that row of a matrix of floats . the first row of `vector`. It is read in place."""
+    room = stack("f32", _SHORT_DEPTH), stack("f32", SUMS_PITCH), _SHORT_DEPTH
+    apply_to_several(out, room, matrix, (vector, 1), columns, rows, 1)
+
+
+@inline
+def apply_to_several(
+    out: Address, room: Any, matrix: Matrix, vectors: tuple[Matrix, int], columns: int, rows: int, block: int
+) -> None:
+    """As many as the reader takes. Their sums lie SUMS_PITCH apart.
+
+    `room` is for ALL_VECTORS, for ALL_SUMS, and then the depth that is taken at a time.
+    """
+    staged, part, deepest = room
+    vector, count = vectors
+    for first in range(0, columns, max(deepest, 1)):  # `range` must not be able to raise
+        depth = min(deepest, columns - first)
         corner = moved(matrix, first // block, 0)
         sums = part if first else out  # a long sum would round away terms that came one by one
-        for row in range(0, rows, LANES):
-            store(sums, ramp(row), 0.0, True)
-        stage(staged, 0, moved(vector, first, 0), count, 1)
-        invoke(matrix.reader, (sums, staged, corner.address, matrix.step, matrix.pitch, count, rows))
-        for row in range(0, rows if first else 0, LANES):
-            store(out, ramp(row), load(out, ramp(row), True) + load(part, ramp(row), True), True)
+        for each in range(count):
+            for row in range(0, rows, LANES):
+                store(sums + each * SUMS_PITCH, ramp(row), 0.0, True)
+        stage(staged, VECTOR_PITCH, moved(vector, first, 0), depth, count)
+        invoke(matrix.reader, (sums, staged, corner.address, matrix.step, matrix.pitch, depth, rows))
+        for each in range(count if first else 0):
+            for row in range(each * SUMS_PITCH, each * SUMS_PITCH + rows, LANES):
+                store(out, ramp(row), load(out, ramp(row), True) + load(part, ramp(row), True), True)
 
 
 def row_stager(tensor: Strided) -> int:
@@ -175,20 +197,25 @@ def row_stager(tensor: Strided) -> int:
     return stager(tensor.with_axes([tensor.axes[0], (1, 0)]))
 
 
-def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
+def _add_dots(type: str, layout: str, skips_zeros: bool, vectors: int) -> Callable[..., None]:
     size = TYPES[type].size
     places = _ramp if layout == "packed" else _ramp_by
     is_packed = layout == "packed"
+    all_lanes = 4 * vectors * LANES
 
     @inline
-    def add(sums: Any, lines: Any, at: Lanes, x: Lanes, inside: Lanes) -> Any:
-        wanted = inside & (splat(not skips_zeros) | ((x == 0) == splat(False)))
-        return (
-            fma(load(lines[0], at, wanted), x, sums[0]),
-            fma(load(lines[1], at, wanted), x, sums[1]),
-            fma(load(lines[2], at, wanted), x, sums[2]),
-            fma(load(lines[3], at, wanted), x, sums[3]),
-        )
+    def add(sums: Address, lines: Any, at: Lanes, x: Address, inside: Lanes) -> None:
+        wanted = inside & (splat(not skips_zeros) | ((load(x, ramp(0), True) == 0) == splat(False)))
+        for line in range(4):
+            elements = load(lines[line], at, wanted)
+            for each in range(vectors):
+                place = ramp((4 * each + line) * LANES)
+                store(
+                    sums,
+                    place,
+                    fma(elements, load(x, ramp(each * VECTOR_PITCH), True), load(sums, place, True)),
+                    True,
+                )
 
     def add_dots(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, vector, src = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], type)
@@ -198,6 +225,7 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
         last = args[6] - 1
         whole = columns & -LANES
         quarter = last // 4 + 1
+        sums = stack("f32", all_lanes)  # which end up in registers
         # Four rows share each load of the vector. They lie far apart, so that each starts a long stream.
         for row in range(quarter):
             lines = (
@@ -206,18 +234,20 @@ def _add_dots(type: str, layout: str, skips_zeros: bool) -> Callable[..., None]:
                 src + min(row + 2 * quarter, last) * pitch,
                 src + min(row + 3 * quarter, last) * pitch,
             )
-            sums = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+            for lane in range(0, all_lanes, LANES):
+                store(sums, ramp(lane), 0.0, True)
             for column in range(0, whole, LANES):
                 if is_packed:
                     for line in lines:
                         prefetch(line + (column + AHEAD // size))
-                sums = add(sums, lines, places(column, step), load(vector, ramp(column), True), True)
+                add(sums, lines, places(column, step), vector + column, True)
             if whole < columns:
-                x = load(vector, ramp(whole), True)
-                sums = add(sums, lines, places(whole, step), x, ramp(whole) < columns)
-            for line, total in enumerate(sums):
-                at = row + line * quarter
-                store(out, at, load(out, at, True) + lane_sum(total), True)
+                add(sums, lines, places(whole, step), vector + whole, ramp(whole) < columns)
+            for each in range(vectors):
+                for line in range(4):
+                    at = each * SUMS_PITCH + row + line * quarter
+                    total = lane_sum(load(sums, ramp((4 * each + line) * LANES), True))
+                    store(out, at, load(out, at, True) + total, True)
 
     return add_dots
 

@@ -166,6 +166,20 @@ def gathered(name: str, table: bytes, entries: Vec) -> Vec:
     return entries.made(found).view(I8)
 
 
+def picked(table: Sequence[int], entries: Vec) -> Vec:
+    """32 entries of a table of 16-bit numbers, with AVX-512. Each permute picks among 64."""
+    builder, shape = entries.builder, entries.value.type
+    choices = []
+    for first in range(0, len(table), 64):
+        early, late = (shape(list(table[at : at + 32])) for at in (first, first + 32))
+        name = "llvm.x86.avx512.vpermi2var.hi.512"
+        choices.append(entries.made(llvm_call(builder, name, shape, early, entries.value, late)))
+    for bit in range(6, (len(table) - 1).bit_length()):
+        is_set = (entries >> bit).cast("trunc", BIT)
+        choices = [is_set.choose(odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
 def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     """`total` plus the dot product of the four bytes in each of sixteen words.
 
