@@ -21,6 +21,16 @@ def flag(value: Any, what: str) -> bool:
     return bool(value)
 
 
+def _as_f32(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real) or value != value:
+        raise GraphError(f"{what} must be a number, got {value!r}")
+    try:
+        with np.errstate(over="ignore"):
+            return float(np.float32(float(value)))
+    except OverflowError:
+        raise GraphError(f"{what} is too large for a float") from None
+
+
 @dataclass(frozen=True)
 class Param:
     """One parameter. A "size" takes two words; an "enum" is stored as its number in `choices`."""
@@ -30,7 +40,7 @@ class Param:
     kind: Literal["int", "float", "bool", "enum", "size"] = "int"
     default: Any = None
     choices: Mapping[str, int] = field(default_factory=dict)
-    minimum: int | None = None
+    minimum: float | None = None
     bits: range | None = None  # its part of a word that several share
 
     @property
@@ -45,19 +55,15 @@ class Param:
             return one_of(self.name, value, self.choices)
         if self.kind == "bool":
             return flag(value, self.name)
-        if self.kind == "float":
-            if not isinstance(value, numbers.Real) or value != value:
-                raise GraphError(f"{self.name} must be a number, got {value!r}")
-            try:
-                with np.errstate(over="ignore"):
-                    return float(np.float32(float(value)))
-            except OverflowError:
-                raise GraphError(f"{self.name} is too large for a float") from None
-        number = integer(value, self.name)
+        is_float = self.kind == "float"
+        number = _as_f32(value, self.name) if is_float else integer(value, self.name)
+        # A float's bound is rounded as the float is, so that the bound itself passes.
+        if self.minimum is not None and number < (
+            _as_f32(self.minimum, "minimum") if is_float else self.minimum
+        ):
+            raise GraphError(f"{self.name} must be at least {self.minimum}, got {value}")
         bits = 64 if self.kind == "size" else 32
-        if self.minimum is not None and number < self.minimum:
-            raise GraphError(f"{self.name} must be at least {self.minimum}, got {number}")
-        if not -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):
+        if not is_float and not -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):
             raise GraphError(f"{self.name} must fit {bits} bits, got {number}")
         return number
 

@@ -68,6 +68,7 @@ def _op(
     exact: bool = False,
     positive: bool = False,
     terms: Callable[..., Array] | None = None,
+    infer: Callable[[Draft], Result] = infer_unary,
 ) -> Op:
     """`number` is the op's among ggml's UNARY, if it is one of them. `function` takes `params` by name."""
 
@@ -86,7 +87,7 @@ def _op(
         name,
         summary,
         ("a",),
-        infer_unary,
+        infer,
         lambda node, a: function(a.astype(np.float64), **{p.name: node.params[p.name] for p in params}),
         samples,
         params=params if number is None else (sub_op(name, number), *params),

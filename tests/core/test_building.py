@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
+from ggmlops.core.params import Param
 from support import iota, need_module
 
 
@@ -212,3 +213,10 @@ def test_bad_input_names_the_cause(case):
     with pytest.raises(gg.GraphError) as caught:
         build()
     assert all(word in str(caught.value) for word in words), caught.value
+
+
+def test_a_float_is_held_to_its_minimum():
+    rate = Param("rate", 0, "float", minimum=0.7)
+    assert rate.checked(0.7) == np.float32(0.7)
+    with pytest.raises(gg.GraphError, match=r"rate must be at least 0\.7, got 0\.5"):
+        rate.checked(0.5)

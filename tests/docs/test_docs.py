@@ -6,6 +6,7 @@ import re
 import pytest
 
 from ggmlops.checking.cases import from_record
+from op_pages import pages
 from support import PAGES, ROOT, need_device, need_module, python
 
 PYTHON = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
@@ -43,3 +44,8 @@ def test_commands(cli, monkeypatch, command, shown):
 def test_the_example_of_a_case():
     (line,) = re.findall(r"```json\n(.*)", PAGES["cases.md"])
     assert from_record(json.loads(line)).node.params.circular
+
+
+def test_the_generated_pages_are_current():
+    for name, text in pages().items():
+        assert PAGES[name] == text, f"docs/{name} is stale: run `make docs`"

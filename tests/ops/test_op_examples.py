@@ -8,19 +8,14 @@ import pytest
 
 import ggmlops as gg
 from ggmlops.checking.reference import evaluate
-from op_pages import EXAMPLES, pages
-from support import ROOT, run_on
+from op_pages import EXAMPLES
+from support import run_on
 
 PLACES = 1e-4  # the values are written to four decimal places
 
 
 def test_every_op_has_an_example():
     assert sorted(EXAMPLES) == list(gg.registry)
-
-
-def test_the_generated_pages_are_current():
-    for name, text in pages().items():
-        assert (ROOT / "docs" / name).read_text("utf-8") == text, f"docs/{name} is stale: run `make docs`"
 
 
 @pytest.mark.parametrize("op", EXAMPLES)
