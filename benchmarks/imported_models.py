@@ -82,6 +82,11 @@ def race(contestants: dict[str, Work], rounds: int, runs: int) -> str:
     return ", ".join(f"{name} {each:.2f} ms ({each / ms['ours']:.2f}x)" for name, each in ms.items())
 
 
+def to_the_end(work: Work) -> None:
+    work()
+    torch.cuda.synchronize()
+
+
 def in_f16_on_the_gpu(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Work]:
     """Inputs and results stay on the GPU. Each contestant has run, and so has compiled."""
     plan = gg.plan(gg.from_torch(model, (), inputs, type="f16"), "cuda", fallback="allow")
@@ -95,7 +100,7 @@ def in_f16_on_the_gpu(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, 
     }
     for work in [*contestants.values()] * 3:
         work()
-    return {name: lambda work=work: (work(), torch.cuda.synchronize()) for name, work in contestants.items()}
+    return {name: partial(to_the_end, work) for name, work in contestants.items()}
 
 
 @torch.no_grad()

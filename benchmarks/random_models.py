@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -37,7 +37,7 @@ MIXED = "q4_K_M"  # q4_K, with q6_K for the output, and for attn_v and ffn_down 
 WEIGHT_TYPES = (MIXED, "f16", *QUANTISED)
 
 
-def _matrices(shape: Shape, type: str) -> Iterator[tuple[str, str, *tuple[int, ...]]]:
+def _matrices(shape: Shape, type: str) -> Iterator[tuple[Any, ...]]:
     """Each one's name, type and shape."""
     usual, finer = ("q4_K", "q6_K") if type == MIXED else (type, type)
     q_width, kv_width = shape.head_size * shape.heads, shape.head_size * shape.kv_heads

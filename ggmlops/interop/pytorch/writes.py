@@ -25,7 +25,8 @@ def without_shared_writes(program: ExportedProgram, is_fresh: bool) -> ExportedP
         for node in filter(_is_idle_dropout, part.graph.nodes):
             node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
         part.recompile()
-    return program.run_decompositions({})
+    functionalised: ExportedProgram = program.run_decompositions({})
+    return functionalised
 
 
 def _parts(program: ExportedProgram) -> Iterator[fx.GraphModule]:
