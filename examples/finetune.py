@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -67,7 +68,7 @@ class Training:
         self.optimiser = gg.adamw(loss, list(model.adapter.values()), rate=0)
         self.state = model.adapter | self.optimiser.state
         self.step = gg.plan(loss, device, effects=self.optimiser.effects)
-        self.measure = gg.plan(loss, device)
+        self._plan_loss = cache(partial(gg.plan, loss, device))
 
     @property
     def steps_done(self) -> int:
@@ -83,7 +84,7 @@ class Training:
         self.model.save(self.out)  # the last run may have ended between its two files
 
     def report(self, windows: NDArray[np.int32]) -> None:
-        loss = float(np.mean([self.measure.run(tokens=window) for window in windows]))
+        loss = float(np.mean([self._plan_loss().run(tokens=window) for window in windows]))
         if not math.isfinite(loss):
             raise BadModel("the loss is not finite; try a lower --rate")
         print(f"step {self.steps_done}: held-out loss {loss:.4f}, perplexity {np.exp(loss):.2f}", flush=True)

@@ -51,11 +51,11 @@ class Adapted(Llama):
         for start in range(0, length, _LOGITS_AT_ONCE):
             count = min(_LOGITS_AT_ONCE, length - start)
             logits = self.head(gg.view_2d(states, states.ne[0], count, states.nb[1], start * states.nb[1]))
-            following = gg.reshape(gg.view_1d(tokens, count, 4 * (start + 1)), [1, count])
-            zeros, ones = (
-                gg.repeat(gg.tensor(value), [1, n, count]) for value, n in ((0.0, logits.ne[0]), (1.0, 1))
+            ids = gg.arange(0, logits.ne[0], 1)
+            following = gg.get_rows(
+                gg.reshape(ids, [1, ids.ne[0]]), gg.view_1d(tokens, count, 4 * (start + 1))
             )
-            labels = gg.reshape(gg.set_rows(zeros, ones, following), logits)
+            labels = 1 - gg.step(gg.abs(gg.repeat(ids, logits) - following))
             losses.append(gg.cross_entropy_loss(logits, labels) * (count / length))
         return sum(losses[1:], losses[0])
 

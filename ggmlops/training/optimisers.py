@@ -20,7 +20,7 @@ from .gradients import grad
 class Optimiser:
     """`gg.plan(loss, effects=optimiser.effects)` gives the loss, and then changes the weights."""
 
-    gradients: list[Tensor]  # the loss, and then those of the weights
+    gradients: list[Tensor]  # all the nodes of the loss and of the weights' gradients, in their order
     steps: list[Tensor]
     rate: Tensor  # `rate.assign(...)` changes it between steps
     state: dict[str, Tensor]  # all that must be saved beside the weights, to go on later
@@ -93,4 +93,16 @@ def _steps(
         source: None for node in in_order([loss]) for source in node.parents if source in gradients
     }
     steps = [step(number, each, gradients[each]) for number, each in enumerate(trained)]
-    return [loss, *(gradients[each] for each in reversed(first_reads))], steps
+    return _with_the_loss([gradients[each] for each in reversed(first_reads)], loss), steps
+
+
+def _with_the_loss(gradients: Sequence[Tensor], loss: Tensor) -> list[Tensor]:
+    """Their nodes, and each that only the loss needs as early as it can run.
+
+    One term of a loss is then differentiated, and its values freed, before the next is computed.
+    """
+    order = in_order(gradients)
+    turns = {node: turn for turn, node in enumerate(order)}
+    for node in in_order([loss], order):
+        turns[node] = max((turns[each] for each in node.parents), default=0)
+    return [node for node in sorted(turns, key=turns.__getitem__) if node.computes]
