@@ -118,6 +118,14 @@ def test_a_choice_hides_what_is_not_finite():
     imported(lambda x: torch.where(x > 0, x.log(), 1 / (x - x)).clamp(-9, 9), 4, 5)
 
 
+def test_f16_reaches_attentions_keys_and_values():
+    model, inputs = small("bert")
+    graph = gg.from_torch(model, (), inputs, type="f16")
+    attending = [node for node in graph.nodes if node.op.name == "FLASH_ATTN_EXT"]
+    assert [[each.type for each in node.src[:3]] for node in attending] == [["f32", "f16", "f16"]] * 2
+    assert 1e-10 < worst(by_references(graph, inputs), in_torch(model, inputs)) < 1e-5
+
+
 def test_a_write_into_a_view_is_seen_through_its_base():
     def write(x):
         y = x * 2

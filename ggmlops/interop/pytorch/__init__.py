@@ -22,7 +22,8 @@ def from_torch(
     """The graph of an `nn.Module` for inputs shaped like `args` and `kwargs`, or of an `ExportedProgram`.
 
     Inputs are named after `forward`'s parameters, weights after the `state_dict`, and nodes after their
-    module. The outputs are the tensors in the result, in order. `type` converts the weights of products.
+    module. The outputs are the tensors in the result, in order. `type` converts the weights of products,
+    and if it is f16 or bf16, attention's keys and values too.
     """
     _require_torch()
     from .programs import imported

@@ -20,7 +20,8 @@ def each_element(function: Callable[..., Tensor], *values: Value, tiles: bool = 
     shape = broadcast(*values)  # an axis that only repeats in all of them is computed once
     values = tuple(each.expand(*shape) for each in values)
     leads = [each for each in values if isinstance(each, Computed) and not each.is_expanded]
-    order = memory_order(leads[0]) if leads else list(range(len(shape)))
+    # If one must be turned, the plain order wins, so that a residual stream is turned only once.
+    order = min(map(memory_order, leads), key=lambda x: x != sorted(x), default=list(range(len(shape))))
     turned = [each.permute(order) for each in values]
     sizes = turned[0].shape
     folded = list(sizes)
