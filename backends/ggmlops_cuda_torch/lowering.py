@@ -15,7 +15,7 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import PRODUCT, MatMul
 from ggmlops.codegen.scratch import Steps
 from ggmlops.codegen.strided import Strided, views
-from ggmlops.core.integers import round_up
+from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES
 from ggmlops.lowering import cumsum as shared_cumsum
@@ -32,6 +32,8 @@ CHUNK = 256  # elements of a row that mmvq and mmq take at a time
 _UNPACKED_COLUMNS = 4  # that each block of mmvq converts for itself
 _MMVQ_COLUMNS = 16
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
+_LONG_SUM, _LEAST_PART = 1024, 256  # terms
+_ENOUGH_TILES, _WANTED_TILES = 96, 256  # of 64 by 64 sums
 _ROWS_WORTH_A_COPY = 256
 _WEIGHTS_WORTH_A_COPY = 2**22
 _ELEMENTS_WORTH_A_TABLE = 2**19
@@ -93,6 +95,11 @@ def mul_mat_id(node: Tensor) -> list[Task]:
     return _for_tensor_cores(moe.mul_mat_id(node, how, takes_blocks, takes_blocks, has_epilogue=True))
 
 
+def out_prod(node: Tensor) -> list[Task]:
+    """Its panels are half the size: a gradient is taken when memory is at its fullest."""
+    return _for_tensor_cores(matmul.out_prod(node, DECODING._replace(panel=DECODING.panel // 2)))
+
+
 def lightning_indexer(node: Tensor) -> list[Task]:
     return _for_tensor_cores(indexer.lightning_indexer(node, DECODING, _is_read_in_place(views(node)[2])))
 
@@ -109,10 +116,42 @@ def _for_tensor_cores(tasks: Sequence[Task]) -> list[Task]:
     free = scratch_end(tasks)
     for task in tasks:
         prepared.taken = free
-        if isinstance(task, MatMul):
-            task = (_on_blocks if task.a.operand.type in QUANTISED else _on_floats)(prepared, task)
-        prepared.append(task)
+        if not isinstance(task, MatMul):
+            prepared.append(task)
+        elif task.a.operand.type in QUANTISED:
+            prepared.append(_on_blocks(prepared, task))
+        else:
+            product, *adding = _in_parts(prepared, task)
+            prepared.extend([_on_floats(prepared, product), *adding])
     return prepared
+
+
+def _in_parts(tasks: Steps, task: MatMul) -> tuple[MatMul, *tuple[Map, ...]]:
+    """A small result of long sums would leave most of the GPU idle. Its terms are shared out, as a batch."""
+    k = task.a.sizes[0]
+    m, n, heads, images = task.dst.sizes
+    tiles = ceil_div(m, 64) * ceil_div(n, 64) * heads
+    is_bound_by_memory = n == 1 or (n <= 64 and m >= 1024)
+    if (
+        is_bound_by_memory
+        or images > 1
+        or task.routes
+        or task.epilogue
+        or k < _LONG_SUM
+        or tiles >= _ENOUGH_TILES
+    ):
+        return (task,)
+    most = min(_WANTED_TILES // tiles, k // _LEAST_PART)
+    count = next((each for each in (32, 16, 8, 4, 2) if each <= most and k % (16 * each) == 0), 1)
+    if count == 1:
+        return (task,)
+    a, b = (
+        x.with_axes([(k // count, x.strides[0]), *x.axes[1:3], (count, k // count * x.strides[0])])
+        for x in (task.a, task.b)
+    )
+    parts = tasks.scratch("f32", [m, n, heads, count])
+    first, *others = (parts.load([*INDEX[:3], each]) for each in range(count))
+    return MatMul(parts, a, b, task.precision), Map(task.dst.sizes, task.dst.store(INDEX, sum(others, first)))
 
 
 def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:

@@ -5,7 +5,6 @@ from functools import partial
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
 from ggmlops.lowering import im2col, norm, pool, ssm
-from ggmlops.lowering.matmul import out_prod
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.backend import Capabilities
@@ -37,7 +36,7 @@ _ACCUMULATORS = ("default", "f32", "bf16", "f16")
 _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
 table.relower("MUL_MAT", lowering.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
 table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
-table.relower("OUT_PROD", partial(out_prod, how=lowering.DECODING))
+table.relower("OUT_PROD", lowering.out_prod)
 table.relower("LIGHTNING_INDEXER", lowering.lightning_indexer)
 table.relower("IM2COL", partial(im2col.im2col, unfold=unfold), is_2D=(False, True))
 table.relower("IM2COL_3D", partial(im2col.im2col_3d, unfold=unfold))

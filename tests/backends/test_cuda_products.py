@@ -199,3 +199,16 @@ def test_the_kernels_compile_and_fit(architecture, types):
     for program in programs:
         assert program.shared_bytes <= target.shared_bytes
         assert nvrtc.machine_code(program.source, target).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("type", ["f32", "f16", "q8_0"])
+def test_a_small_result_of_long_sums_is_shared_out(type):
+    """In the interpreter too."""
+    device = open_device(need_device("cuda-torch"))
+    columns = gg.new_tensor("f32", [1024, 3, 4])
+    nodes = [gg.out_prod(gg.new_tensor(type, [32, 1024, 2]), gg.transpose(columns))]
+    nodes += [gg.mul_mat(gg.new_tensor(type, [1024, 5, 2]), columns)] * (type != "q8_0")
+    for node in nodes:
+        assert device.backend.tasks(node)[-2].dst.sizes[3] == 4
+        outcome = check_case(Case.of(node), device, large=True)
+        assert outcome.status == "passed", outcome.detail
