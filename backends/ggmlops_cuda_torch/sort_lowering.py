@@ -14,7 +14,7 @@ from ggmlops.runtime.task import Operand, Task
 from .kernels.map_tiles import power_of_two
 
 _FEW_ENTRIES = 32  # that each find their place by counting
-_LONGEST_RUN = 2048
+_LONGEST_RUN = 512  # longer ones are quicker merged
 _LONGEST_PIECE = 32768  # whose keys fit a block's registers
 
 

@@ -114,8 +114,8 @@ def run_program(
     with open(os.memfd_create("ggmlops0"), "wb", buffering=0) as plugin, _serving(run) as path:
         plugin.write(_plugin())
         preloaded = f"{environment.get('LD_PRELOAD', '')} /proc/{os.getpid()}/fd/{plugin.fileno()}".strip()
-        # Between graphs, ggml's idle threads would spin on the cores that a CPU device needs.
-        patient = {} if run.device.info.kind == "gpu" else {"OMP_WAIT_POLICY": "passive"}
+        # Between graphs, ggml's idle threads would spin on the cores that this process needs.
+        patient = {"OMP_WAIT_POLICY": "passive"}
         start = partial(
             subprocess.Popen[bytes],
             command,
