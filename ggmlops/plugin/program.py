@@ -50,11 +50,16 @@ def _plugin() -> bytes:
 def _serving(run: Run) -> Iterator[str]:
     """The path of a socket, in a folder that only this user can enter."""
 
+    sessions: dict[socket.socket, threading.Thread] = {}
+
     def accept() -> None:
         with suppress(OSError):  # when it is shut down
             while True:
-                session = Session(run, listener.accept()[0])
-                threading.Thread(target=session.serve, name="ggmlops0", daemon=True).start()
+                channel = listener.accept()[0]
+                sessions[channel] = threading.Thread(
+                    target=Session(run, channel).serve, name="ggmlops0", daemon=True
+                )
+                sessions[channel].start()
 
     with (
         tempfile.TemporaryDirectory(prefix="ggmlops-") as folder,
@@ -66,11 +71,18 @@ def _serving(run: Run) -> Iterator[str]:
         except OSError as error:
             raise DeviceError(f"cannot listen at {path}: {error}; name another folder in TMPDIR") from None
         listener.listen()
-        threading.Thread(target=accept, daemon=True).start()
+        accepting = threading.Thread(target=accept, daemon=True)
+        accepting.start()
         try:
             yield path
         finally:
             listener.shutdown(socket.SHUT_RDWR)
+            accepting.join()
+            # A thread that is still freeing a GPU's memory when Python exits would abort the process.
+            for channel, thread in sessions.items():
+                with suppress(OSError):  # it has closed itself
+                    channel.shutdown(socket.SHUT_RDWR)
+                thread.join()
 
 
 def _is_in_foreground() -> bool:

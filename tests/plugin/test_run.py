@@ -163,6 +163,11 @@ session.Session._compute = compute
     assert "where ggml has no status for one" in done.stderr
 
 
+def test_the_devices_memory_is_freed_before_python_exits(programs, model):
+    change = "import time\nsession.HostBuffers.close = lambda self: time.sleep(1) or print('freed')"
+    assert "freed" in passed(run_changed(change, programs / "llama-bench", "-m", model, *BENCH)).stdout
+
+
 def test_a_graph_that_is_built_again_is_not_sent_again(programs, model):
     change = "usual = runner.Runner.prepare\nrunner.Runner.prepare = lambda *x: print('sent') or usual(*x)"
     command = programs / "llama-bench", "-m", model, "-p", 0, "-n", 9, "-r", 1, "--no-warmup"
