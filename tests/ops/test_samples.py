@@ -16,7 +16,14 @@ from support import BACKENDS, INTERPRETER, need_device
 
 COMPUTING = [name for name, op in gg.registry.items() if not op.is_view]
 INTERPRETED_ELEMENTS = 10_000  # Triton's interpreter runs each program in Python
-ON_THE_CPU, ELSEWHERE = 6, 2  # samples of each op
+# Which of each op's samples.
+QUICK = pytest.param(BACKENDS[0], slice(1), id=BACKENDS[0])
+SLOW = [
+    pytest.param(
+        each, slice(1, 6) if each == BACKENDS[0] else slice(2), id=f"{each}-more", marks=pytest.mark.slow
+    )
+    for each in BACKENDS
+]
 
 
 def elements(node):
@@ -24,19 +31,15 @@ def elements(node):
 
 
 @pytest.mark.parametrize("op", COMPUTING)
-@pytest.mark.parametrize(
-    "backend", [BACKENDS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in BACKENDS[1:])]
-)
-def test_samples_equal_the_reference(backend, op):
+@pytest.mark.parametrize(("backend", "some"), [QUICK, *SLOW])
+def test_samples_equal_the_reference(backend, some, op):
     device = need_device(backend)
     cases, opened = samples([gg.registry[op]]), open_device(device)
     if device == INTERPRETER:
         cases = [case for case in cases if elements(case.node) <= INTERPRETED_ELEMENTS]
     cases = [case for case in cases if opened.target.supports_op(case.node) and elements(case.node) < 2**24]
     random.Random(f"{device} {op}").shuffle(cases)
-    outcomes = [
-        check_case(case, opened) for case in cases[: ON_THE_CPU if device == "cpu-numba" else ELSEWHERE]
-    ]
+    outcomes = [check_case(case, opened) for case in cases[some]]
 
     faults = [
         f"{each.case.name}: {each.status}, {each.detail}" for each in outcomes if each.status != "passed"
