@@ -84,7 +84,9 @@ def on_amx(lower: Callable[[Tensor], list[Task]], node: Tensor) -> list[Task]:
 
 def _suits_amx(task: MatMul) -> bool:
     a = task.a
-    is_narrow = a.operand.type == task.precision != "f32" and min(a.sizes[:2]) >= _LEAST_SPLIT
+    # Splitting drops a term, so it serves only where `b` may be rounded anyway.
+    may_round = task.b.operand.type == "f32" and a.operand.type == task.precision != "f32"
+    is_narrow = may_round and min(a.sizes[:2]) >= _LEAST_SPLIT
     return task.dst.sizes[1] > _FEW_COLUMNS[a.block > 1] and a.strides[0] == 1 and (a.block > 1 or is_narrow)
 
 

@@ -1,8 +1,9 @@
 """Which tensors of a graph take a narrower type, and which type each row's length allows."""
 
 from collections import defaultdict
+from dataclasses import replace
 
-from ..core.descriptors import rebuilt, require
+from ..core.descriptors import require
 from ..core.errors import GraphError
 from ..core.graph import Graph, with_leaves, with_sources
 from ..core.tensor import Tensor
@@ -64,8 +65,9 @@ def with_attention_in(graph: Graph, type: str) -> tuple[Graph, dict[Tensor, Tens
     for node in graph.nodes:
         copies[node] = made = with_sources(node, copies)
         if node.op.name == "FLASH_ATTN_EXT":
-            casts = {
-                each: set_name(cast(each, type), node.name) for each in made.src[1:3] if each.type == "f32"
-            }
-            copies[node] = set_name(rebuilt(made, casts), node.name)
+            sources = list(made._sources)
+            sources[1:3] = (
+                x if x.type != "f32" else set_name(cast(x, type), node.name) for x in made.src[1:3]
+            )
+            copies[node] = replace(made, _sources=tuple(sources))
     return Graph([copies[x] for x in graph.outputs], [copies[x] for x in graph.effects]), copies

@@ -79,6 +79,7 @@ class Runner:
         addresses = dict(zip(planned.imported.roots, starts.tolist(), strict=True))
         key = planned.imported.graph, starts.tobytes()
         if digest:
+            self._by_digest.pop(digest, None)  # a graph that is planned again has another key
             _kept(self._by_digest, digest, lambda: key)
         return _kept(self._bound, key, partial(self._bind, planned, addresses))
 

@@ -94,6 +94,18 @@ def test_a_large_mean_that_the_weights_cancel_leaves_the_rest_on_the_cpu(columns
     assert nmse(gg.compute(gg.mul_mat(weights, x)), evaluate([gg.mul_mat(weights, x)])[0]) < 5e-4
 
 
+def test_the_errors_of_values_that_repeat_do_not_add_up_on_the_cpu():
+    random, feature = np.random.default_rng(0), np.arange(4096) < 512
+    x = np.tile((feature - feature.mean()) / feature.std(), (20, 1))
+    node = gg.mul_mat(gg.tensor(random.uniform(0, 1, (64, 4096)), "q8_0"), gg.tensor(x))
+    assert nmse(gg.compute(node), evaluate([node])[0]) < 5e-4
+
+
+def test_two_operands_of_f16_are_not_rounded_on_the_cpu():
+    a, b = (gg.tensor(np.tile(np.repeat([2047, x], 32), (64, 1)), "f16") for x in (-2040, 2040))
+    np.testing.assert_allclose(gg.compute(gg.mul_mat(a, b)), 32 * (2047**2 - 2040**2), rtol=1e-4)
+
+
 @pytest.mark.parametrize("type", ["f16", "bf16"])
 def test_narrow_weights_keep_their_bits_and_their_infinities_on_the_cpu(type):
     values, x = np.random.default_rng(0).uniform(0.5, 1, (2, 64, 70))

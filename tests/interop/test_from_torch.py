@@ -126,6 +126,21 @@ def test_f16_reaches_attentions_keys_and_values():
     assert 1e-10 < worst(by_references(graph, inputs), in_torch(model, inputs)) < 1e-5
 
 
+def test_queries_that_are_also_the_keys_stay_f32():
+    module = Of(lambda x: nn.functional.scaled_dot_product_attention(x, x, x))
+    graph = gg.from_torch(module, (torch.ones(1, 2, 5, 8),), type="f16")
+    (node,) = (each for each in graph.nodes if each.op.name == "FLASH_ATTN_EXT")
+    assert [each.type for each in node.src[:3]] == ["f32", "f16", "f16"]
+
+
+def test_a_sum_of_two_orders_comes_in_the_plain_one():
+    module, x = Of(lambda x: x.sin().t() + x.cos()), torch.rand(3, 3)
+    graph = gg.from_torch(module, (x,))
+    assert graph.outputs[0].op.name == "ADD"
+    assert all(each.layout.is_contiguous for each in graph.outputs[0].src)
+    np.testing.assert_allclose(by_references(graph, {"x": x})[0], module(x), rtol=1e-6)
+
+
 def test_a_write_into_a_view_is_seen_through_its_base():
     def write(x):
         y = x * 2

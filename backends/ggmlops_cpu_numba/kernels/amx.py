@@ -17,7 +17,7 @@ from numba.core import cgutils
 from ..compiler import has
 from .blocks import FORMATS
 from .memory import fetch_into
-from .simd import F32, I32, I64, LANES, builtin
+from .simd import F32, I32, I64, LANES, Vector, builtin
 from .units import UNIT
 from .vectors import I8, Bytes, Vec
 
@@ -80,16 +80,22 @@ def decode_step(_: Any, type: Any, out: Any, first: Any, second: Any) -> Any:
     return types.void(type, out, first, second), codegen
 
 
+def _lost(values: Vec) -> Vec:
+    bits = values.view(I32)
+    return values - (bits + 0x7FFF + (bits >> 16 & 1) & -0x10000).view(F32)
+
+
 @builtin
 def round_unit(_: Any, out: Any, values: Any) -> Any:
-    """64 of a column's values, in the order of `decode_step`."""
+    """64 of a column's values, in the order of `decode_step`. Gives what they lost, summed to one vector."""
 
-    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
         a, b, c, d = (Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[1]))
         unit = a.joined(b).joined(c.joined(d))
         _store_steps(Bytes(builder, args[0]), 64, [unit[range(first, UNIT, 4)] for first in range(4)])
+        return (_lost(a) + _lost(b) + _lost(c) + _lost(d)).value
 
-    return types.void(out, values), codegen
+    return Vector("float")(out, values), codegen
 
 
 @builtin

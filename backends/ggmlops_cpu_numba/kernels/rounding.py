@@ -22,7 +22,6 @@ from .vectors import I8, Bytes, Vec
 PASSES = 4  # each gains eight bits, which makes more than f32 has
 _ALLOWED = np.float32(1.5e-4)  # expected NMSE; the real one can be twice that, and MUL_MAT's limit is 5e-4
 _NOISE = np.float32(GROUP / 12)  # of a group, in squared steps
-_BF16_NOISE = np.float32(6e-6 / _NOISE)  # of a term, relative to its square
 _FLATTENED = 8  # elements of a group
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _SIZE = 0x7FFFFFFF
@@ -165,10 +164,10 @@ def coarsest_step(sums: Address, count: int, noise: float, scales: Address, grou
 
 
 @inline
-def bears_bf16(sums: Address, count: int, noise: float, squares: float) -> bool:
-    """Whether a column's sums dwarf what rounding both sides to bf16 adds. `squares` is of its values."""
+def bears_bf16(sums: Address, count: int, gauged: float, noise: float) -> bool:
+    """Whether a column's sums dwarf its noise, from `pack`. `gauged` is from `noise_gauge`."""
     budget = _sum_of_squares(sums, count) * _ALLOWED
-    return bool(noise * _BF16_NOISE * squares * np.float32(count) < budget < np.inf)
+    return bool(gauged / _NOISE * noise * np.float32(count) < budget < np.inf)
 
 
 def coarse_test(zero: int) -> Any:

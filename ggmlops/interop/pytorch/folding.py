@@ -23,6 +23,8 @@ def each_element(function: Callable[..., Tensor], *values: Value, tiles: bool = 
     # If one must be turned, the plain order wins, so that a residual stream is turned only once.
     order = min(map(memory_order, leads), key=lambda x: x != sorted(x), default=list(range(len(shape))))
     turned = [each.permute(order) for each in values]
+    if leads and values[0] is leads[0] and memory_order(leads[0]) != order:
+        turned[0] = leads[0].permute(order).packed()  # ggml's CPU needs the first source's rows packed
     sizes = turned[0].shape
     folded = list(sizes)
     for index, each in enumerate(turned if len(sizes) > 4 else ()):
