@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU, straight through the driver: torch's cost three times as much."""
+"""Copies between the host and a GPU, straight through the driver, with no torch tensor made for each."""
 
 from collections.abc import Callable
 from functools import partial

@@ -14,10 +14,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ..compiler import has
+from ..compiler import has, inline
 from .blocks import FORMATS
-from .memory import fetch_into
-from .simd import F32, I32, I64, LANES, Vector, builtin
+from .halves import narrow, widen
+from .memory import Address, fetch_into, load
+from .simd import F32, I32, I64, LANES, Vector, builtin, ramp
 from .units import UNIT
 from .vectors import I8, Bytes, Vec
 
@@ -80,9 +81,20 @@ def decode_step(_: Any, type: Any, out: Any, first: Any, second: Any) -> Any:
     return types.void(type, out, first, second), codegen
 
 
+@inline
+def unit_at(row: Address, first: int, stop: int) -> Any:
+    """64 floats as four vectors, with zeros from `stop` on."""
+    return (
+        load(row, ramp(first), ramp(first) < stop),
+        load(row, ramp(first + 16), ramp(first + 16) < stop),
+        load(row, ramp(first + 32), ramp(first + 32) < stop),
+        load(row, ramp(first + 48), ramp(first + 48) < stop),
+    )
+
+
 def _lost(values: Vec) -> Vec:
-    bits = values.view(I32)
-    return values - (bits + 0x7FFF + (bits >> 16 & 1) & -0x10000).view(F32)
+    builder = values.builder
+    return values - values.made(widen(builder, narrow(builder, values.value, "bf16"), "bf16"))
 
 
 @builtin

@@ -27,7 +27,7 @@ from .matrices import (
 )
 from .memory import Address, in_room, load, pointer, prefetch, transpose
 from .rounding import bears_bf16, noise_gauge
-from .simd import LANES, ramp
+from .simd import LANES
 from .units import GROUP, UNIT
 
 _WIDEST, _TALLEST = 512, 256  # an item's rows of `a`, and its columns
@@ -61,13 +61,7 @@ def _of_floats(type: str) -> Callable[..., None]:
         for k in range(0, depth, UNIT):
             for line in range(0, UNIT, 32):
                 prefetch(src + (k + line + ahead // 2))
-            values = (
-                load(src, ramp(k), ramp(k) < depth),
-                load(src, ramp(k + 16), ramp(k + 16) < depth),
-                load(src, ramp(k + 32), ramp(k + 32) < depth),
-                load(src, ramp(k + 48), ramp(k + 48) < depth),
-            )
-            amx.split_unit(out + k * SPLIT_TERMS * LANES, values, True)
+            amx.split_unit(out + k * SPLIT_TERMS * LANES, amx.unit_at(src, k, depth), True)
 
     return decode
 

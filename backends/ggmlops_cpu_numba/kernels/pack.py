@@ -48,10 +48,7 @@ def _packer(is_split: bool) -> Callable[..., None]:
                     for at in range(0, count, UNIT):
                         for line in range(0, UNIT, LANES):
                             prefetch(coming + (at + line))
-                        w = load(values, ramp(at), ramp(at) < count)
-                        x = load(values, ramp(at + 16), ramp(at + 16) < count)
-                        y = load(values, ramp(at + 32), ramp(at + 32) < count)
-                        z = load(values, ramp(at + 48), ramp(at + 48) < count)
+                        w, x, y, z = amx.unit_at(values, at, count)
                         total += fma(w, w, x * x) + fma(y, y, z * z)
                         out = staged + (column * row_words + at // 2 * terms)
                         if is_split:

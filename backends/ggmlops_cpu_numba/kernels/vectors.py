@@ -144,11 +144,16 @@ def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
         return low.joined(high).view(I32)
     if has("neon"):
         return _by_quarters(partial(neon.looked_up, builder, levels), nibbles)
-    choices = [picks.filled(level) for level in levels]
-    for bit in range(4):
-        is_set = (picks >> bit).cast("trunc", BIT)
-        choices = [is_set.choose(odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
-    return choices[0].view(I32)
+    return _chosen([picks.filled(level) for level in levels], picks).view(I32)
+
+
+def _chosen(choices: Sequence[Vec], numbers: Vec, bit: int = 0) -> Vec:
+    """In each lane, the choice that the number's bits name, from that one up."""
+    if len(choices) == 1:
+        return choices[0]
+    is_set = (numbers >> bit).cast("trunc", BIT)
+    halved = [is_set.choose(odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+    return _chosen(halved, numbers, bit + 1)
 
 
 def gathered(name: str, table: bytes, entries: Vec) -> Vec:
@@ -174,10 +179,7 @@ def picked(table: Sequence[int], entries: Vec) -> Vec:
         early, late = (shape(list(table[at : at + 32])) for at in (first, first + 32))
         name = "llvm.x86.avx512.vpermi2var.hi.512"
         choices.append(entries.made(llvm_call(builder, name, shape, early, entries.value, late)))
-    for bit in range(6, (len(table) - 1).bit_length()):
-        is_set = (entries >> bit).cast("trunc", BIT)
-        choices = [is_set.choose(odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
-    return choices[0]
+    return _chosen(choices, entries, bit=6)
 
 
 def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
