@@ -97,14 +97,21 @@ def obstacle(case: Case, devices: Sequence[Device], large: bool = True) -> Outco
 
 
 def check_case(
-    case: Case, device: Device, against: Device | None = None, seed: int = 0, large: bool = False
+    case: Case,
+    device: Device,
+    against: Device | None = None,
+    seed: int = 0,
+    large: bool = False,
+    only_uniform: bool = False,
 ) -> Outcome:
     """Run one case with no fallback, on each kind of values, against the reference and any second device."""
     try:
-        if outcome := obstacle(case, [device, against] if against else [device], large):
+        devices = [device, against] if against else [device]
+        if outcome := obstacle(case, devices, large):
             return outcome
         assert case.node is not None
-        outcome = _on_each_kind(case, Fixture(case.node, seed), device, against)
+        kinds = [UNIFORM] if only_uniform else _kinds(case.node, devices)
+        outcome = _on_each_kind(case, Fixture(case.node, seed), kinds, device, against)
     except UnreachableError as error:
         return Outcome(case, "skipped", str(error), is_unreachable=True)
     except Exception as error:  # a backend under development can fail in any way, and the rest must still run
@@ -126,10 +133,12 @@ def _kinds(node: Tensor, devices: Sequence[Device]) -> list[Kind]:
     return [UNIFORM, *kinds_for(node, is_costly)]
 
 
-def _on_each_kind(case: Case, fixture: Fixture, device: Device, against: Device | None) -> Outcome:
+def _on_each_kind(
+    case: Case, fixture: Fixture, kinds: Sequence[Kind], device: Device, against: Device | None
+) -> Outcome:
     """The first fault; or else the first difference; or else the outcome on uniform values."""
     outcomes = []
-    for kind in _kinds(fixture.node, [device, against] if against else [device]):
+    for kind in kinds:
         if kind is not UNIFORM:
             fixture.draw(kind)
         outcome, got = _on_device(case, fixture, device, kind)

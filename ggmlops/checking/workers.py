@@ -54,6 +54,7 @@ class Checker:
     large: bool
     shrinks: bool
     of_gradients: bool = False
+    only_uniform: bool = False
 
     @cached_property
     def cases(self) -> Sequence[Case]:
@@ -65,7 +66,14 @@ class Checker:
         if self.of_gradients:
             return partial(check_gradient, device=device, seed=self.seed)
         other = open_device(self.against) if self.against else None
-        return partial(check_case, device=device, against=other, seed=self.seed, large=self.large)
+        return partial(
+            check_case,
+            device=device,
+            against=other,
+            seed=self.seed,
+            large=self.large,
+            only_uniform=self.only_uniform,
+        )
 
     @cached_property
     def shrinker(self) -> Shrinker:

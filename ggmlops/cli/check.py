@@ -45,6 +45,10 @@ def check(
     large: Annotated[
         bool, typer.Option("--large", help="Also run cases that are skipped for their size.")
     ] = False,
+    uniform: Annotated[
+        bool,
+        typer.Option("--uniform", help="Only uniform values, as in ggml's own tests. It is much quicker."),
+    ] = False,
     grad: Annotated[
         bool, typer.Option("--grad", help="Check each op's gradient, against finite differences.")
     ] = False,
@@ -103,7 +107,7 @@ def check(
     write_chosen(save_cases, [chosen[index] for index in indices])
     for opened in devices:
         checker = workers.Checker(
-            load, opened.name, other.name if other else None, seed, large, shrink and not grad, grad
+            load, opened.name, other.name if other else None, seed, large, shrink and not grad, grad, uniform
         )
         finished = (
             checker.in_workers(chosen, indices, jobs, timeout) if jobs else checker.here(chosen, indices)

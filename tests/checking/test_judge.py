@@ -215,6 +215,14 @@ def test_a_case_is_bound_once():
     assert backend.binds == 1
 
 
+def test_only_uniform_values_can_be_asked_for():
+    case, device = Case.of(product("f16")), Planted(through_f16).open()
+    assert [check_case(case, device, only_uniform=each).status for each in (True, False)] == [
+        "passed",
+        "failed",
+    ]
+
+
 def test_shrinking_keeps_the_kind_of_values():
     def check(case):
         def kernel(node, a):  # at small sizes it has another fault
