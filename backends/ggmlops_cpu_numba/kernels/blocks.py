@@ -133,6 +133,17 @@ def _iq4_nl(first: Bytes, second: Bytes) -> Iterator[Unit]:
     yield Unit(looked_up(_IQ4, _nibble_codes(first, second, 2)), _halves(first, second, 0))
 
 
+def four_blocks(type: str, first: Bytes) -> tuple[Vec, Vec, Vec]:
+    """Of q4_0 or iq4_nl, with a block to four words: the early codes, the late ones, and the scales."""
+    words = first.load(I32, 16, 2).joined(
+        first.load(I32, 16, 8), [k + i for k in (0, 19, 9, 28) for i in range(4)]
+    )
+    early, late = words & _NIBBLES, words >> 4 & _NIBBLES
+    if type == "iq4_nl":
+        early, late = looked_up(_IQ4, early), looked_up(_IQ4, late)
+    return early, late, first.load(I16, 32)[by_word(0, 9, 18, 27)].from_f16()
+
+
 def _iq4_xs(block: Bytes, _: Bytes) -> Iterator[Unit]:
     scales = packed(block, 4, 4, 4) | packed(block, 2, 2, 2) << 4
     return quarters(

@@ -13,8 +13,8 @@ from numba.core import cgutils
 
 from ggmlops.core.types import TYPES
 
-from ..compiler import inline
-from .blocks import FORMATS, has_signed_dots, k_factors
+from ..compiler import has, inline
+from .blocks import FORMATS, four_blocks, has_signed_dots, k_factors
 from .matrices import AHEAD, SUMS_PITCH, VECTOR_DEPTH, VECTOR_PITCH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
@@ -28,6 +28,7 @@ _SCALES = VECTOR_DEPTH // GROUP
 # which their sums follow.
 _CODES, _NUMBERS = 4 * VECTOR_DEPTH, 6 * VECTOR_DEPTH
 _K_TYPES = ("q4_K", "q5_K")
+_IN_FOURS = ("q4_0", "iq4_nl") if has("avx512vnni") else ()
 _Column = tuple[Bytes, Bytes]  # its codes and its numbers
 
 
@@ -70,6 +71,24 @@ def _add_step(
                     totals[row] = unit.offsets.fma(words.cast("sitofp", F32) * scale, totals[row])
 
 
+def _add_four_blocks(
+    type: str, sums: list[list[Vec]], blocks: Sequence[Bytes], columns: Sequence[_Column]
+) -> None:
+    """Both halves of a block go into the same sums, which halves the work on the scales."""
+    rows = [four_blocks(type, block) for block in blocks]
+    firsts = [8 * block + word for block in range(4) for word in range(4)]
+    halves = firsts, [word + 4 for word in firsts]
+    for totals, (x, scales) in zip(sums, columns, strict=True):
+        codes, words = (
+            [x.load(I32, 16, at).joined(x.load(I32, 16, at + UNIT), half) for half in halves]
+            for at in (0, VECTOR_DEPTH)
+        )
+        scale = scales.load(F32, 4)[by_word(0, 1, 2, 3)]
+        for row, (early, late, own) in enumerate(rows):
+            dots = byte_dots(byte_dots(words[0] + words[1], early, codes[0]), late, codes[1])
+            totals[row] = dots.cast("sitofp", F32).fma(own * scale, totals[row])
+
+
 def _add_k_block(
     type: str, sums: list[list[Vec]], blocks: Sequence[Bytes], columns: Sequence[_Column]
 ) -> None:
@@ -100,24 +119,26 @@ def _no_sums(_: Any, columns: Any) -> Any:
 
 
 @builtin
-def _step(_: Any, type: Any, is_half: Any, sums: Any, lines: Any, at: Any, x: Any, scales: Any) -> Any:
-    """Add to each row's sums the block, or the pair of blocks, `at` bytes into it."""
+def _step(_: Any, type: Any, halves: Any, sums: Any, lines: Any, at: Any, x: Any, scales: Any) -> Any:
+    """Add to each row's sums so many halves of a step, from `at` bytes into it. A step is a block or two."""
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
         blocks = [Bytes(builder, line) + args[4] for line in cgutils.unpack_tuple(builder, args[3])]
         for block in blocks:
-            for line in range(0, step_sizes(type.literal_value)[1] - 8, 64):
+            for line in range(0, step_sizes(type.literal_value)[1] * halves.literal_value // 2 - 4, 64):
                 fetch_into(builder, 1, (block + (AHEAD + line)).pointer)
         totals = _by_column(builder, args[2])
         codes, scales = (Bytes(builder, each) for each in args[5:7])
         columns = [(codes + 4 * k * VECTOR_PITCH, scales + 4 * k * VECTOR_PITCH) for k in range(len(totals))]
         if type.literal_value in _K_TYPES:
             _add_k_block(type.literal_value, totals, blocks, columns)
+        elif halves.literal_value == 4:
+            _add_four_blocks(type.literal_value, totals, blocks, columns)
         else:
-            _add_step(type.literal_value, totals, blocks, columns, is_half.literal_value)
+            _add_step(type.literal_value, totals, blocks, columns, halves.literal_value == 1)
         return context.make_tuple(builder, sums, [each.value for column in totals for each in column])
 
-    return sums(type, is_half, sums, lines, types.int64, x, scales), codegen
+    return sums(type, halves, sums, lines, types.int64, x, scales), codegen
 
 
 @builtin
@@ -150,6 +171,7 @@ def step_sizes(type: str) -> tuple[int, int]:
 def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
     elements, nbytes = step_sizes(type)
     may_be_odd = TYPES[type].block < UNIT
+    has_fours = type in _IN_FOURS
 
     @inline
     def add_rows(out: Address, matrix: Any, x: Address, scales: Address, steps: Address, count: int) -> None:
@@ -158,6 +180,7 @@ def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
         last = rows - 1
         half = columns // elements
         has_half = may_be_odd and load(steps, count - 1, True) == half
+        doubled = half & -2 if has_fours and count - has_half == half else 0
         quarter = last // _STREAMS + 1
         # Four rows share each load of the column. They lie far apart, so that each starts a long stream.
         for row in range(quarter):
@@ -168,15 +191,16 @@ def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
                 src + min(row + 3 * quarter, last) * pitch,
             )
             sums = _no_sums(vectors)
-            for number in range(count - has_half):
+            if has_fours:
+                for step in range(0, doubled, 2):
+                    sums = _step(type, 4, sums, lines, step * nbytes, x + step * UNIT, scales + 2 * step)
+            for number in range(doubled, count - has_half):
                 step = load(steps, number, True)
                 k = step * elements
-                sums = _step(
-                    type, False, sums, lines, step * nbytes, x + k, scales + step * (elements // GROUP)
-                )
+                sums = _step(type, 2, sums, lines, step * nbytes, x + k, scales + step * (elements // GROUP))
             if has_half:
                 k = half * elements
-                sums = _step(type, True, sums, lines, half * nbytes, x + k, scales + k // GROUP)
+                sums = _step(type, 1, sums, lines, half * nbytes, x + k, scales + k // GROUP)
             for number, total in enumerate(_totals(sums)):
                 at = number // _STREAMS * SUMS_PITCH + row + number % _STREAMS * quarter
                 store(out, at, load(out, at, True) + total, True)
