@@ -63,7 +63,7 @@ def fuse(producer: Task, written: int, consumer: Task, read: tuple[tuple[int, in
     link = _Link(made, stores, wanted, loads, skipped)
     if isinstance(consumer, Reader):
         return _into_reader(link, consumer) if producer is made else None
-    if not link.is_in("f32", "i32"):
+    if not (link.is_in("f32", "i32") or link.is_in("i16")):
         return None
 
     if fused := link.into_producer(shift := _first_free_slot(producer) - BAD_INDEX):
@@ -202,9 +202,11 @@ def _is_plain(access: Expr) -> bool:
     is_store = access.op == "store"
     if len(access.args) > 1 + is_store:  # a condition could hide an address that is out of range
         return False
-    if is_store and type == "i32":
+    if is_store and type in ("i32", "i16"):
         value = access.args[1]
-        return value.op == "to_bits" or (value.op == "load" and value.detail.operand.type == "i32")
+        return (value.op, type) == ("to_bits", "i32") or (
+            value.op == "load" and value.detail.operand.type == type
+        )
     return True
 
 

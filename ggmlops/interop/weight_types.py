@@ -1,15 +1,13 @@
 """Which tensors of a graph take a narrower type, and which type each row's length allows."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from ..core.descriptors import require
 from ..core.errors import GraphError
-from ..core.graph import Graph, with_leaves, with_sources
+from ..core.graph import Graph, with_leaves
 from ..core.tensor import Tensor
 from ..core.types import FLOATS, QUANTISED, TYPES, require_encoded, type_info
-from ..ops.copy import cast
-from ..ops.leaves import set_name, tensor
+from ..ops.leaves import tensor
 
 _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _CONVOLUTIONS = ("CONV_2D", "CONV_3D", "CONV_TRANSPOSE_1D", "CONV_TRANSPOSE_2D")
@@ -57,17 +55,3 @@ def converted(weights: Tensor, type: str) -> Tensor:
 
 def with_weights_as(graph: Graph, types: dict[Tensor, str]) -> Graph:
     return with_leaves(graph, {x: converted(x, type) for x, type in types.items() if x.type != type})[0]
-
-
-def with_attention_in(graph: Graph, type: str) -> tuple[Graph, dict[Tensor, Tensor]]:
-    """With keys and values of that type, as in llama.cpp's cache; and each node's copy."""
-    copies: dict[Tensor, Tensor] = {}
-    for node in graph.nodes:
-        copies[node] = made = with_sources(node, copies)
-        if node.op.name == "FLASH_ATTN_EXT":
-            sources = list(made._sources)
-            sources[1:3] = (
-                x if x.type != "f32" else set_name(cast(x, type), node.name) for x in made.src[1:3]
-            )
-            copies[node] = replace(made, _sources=tuple(sources))
-    return Graph([copies[x] for x in graph.outputs], [copies[x] for x in graph.effects]), copies

@@ -133,6 +133,32 @@ def test_queries_that_are_also_the_keys_stay_f32():
     assert [each.type for each in node.src[:3]] == ["f32", "f16", "f16"]
 
 
+@pytest.mark.parametrize(
+    ("gain", "types"), [(1, ["f32", "f16", "f16"]), (1e6, ["f32"] * 3), (1e-6, ["f32"] * 3)]
+)
+def test_columns_are_cast_only_where_the_weights_prove_that_they_fit_f16(gain, types):
+    torch.manual_seed(0)
+    layers = [nn.Linear(32, 32, bias=False) for _ in range(3)]
+    module = nn.Sequential(layers[0], nn.LayerNorm(32), layers[1], nn.GELU(), layers[2])
+    nn.init.constant_(module[1].weight, gain)
+    x = torch.randn(256, 32) * 1e6
+    graph = gg.from_torch(module, (x,), type="f16")
+    assert [each.src[1].type for each in graph.nodes if each.op.name == "MUL_MAT"] == types
+    assert nmse(by_references(graph, {"input": x})[0], module(x).detach().numpy()) < 1e-6
+
+
+def test_attention_after_a_norm_takes_one_cast_of_its_projection():
+    def attend(x, norm, qkv):
+        q, k, v = qkv(norm(x)).reshape(2, 128, 3, 2, 8).permute(2, 0, 3, 1, 4).reshape(3, 4, 128, 8)
+        return nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])
+
+    torch.manual_seed(0)
+    module, x = Of(attend, norm=nn.LayerNorm(16), qkv=nn.Linear(16, 48)), torch.randn(2, 128, 16)
+    graph = gg.from_torch(module, (x,), type="f16")
+    assert [each.type for each in graph.nodes if each.op.name == "CPY"] == ["f16", "f16", "f32"]
+    assert nmse(by_references(graph, {"x": x})[0], module(x).detach().numpy()) < 1e-6
+
+
 def test_a_sum_of_two_orders_comes_in_the_plain_one():
     module, x = Of(lambda x: x.sin().t() + x.cos()), torch.rand(3, 3)
     graph = gg.from_torch(module, (x,))

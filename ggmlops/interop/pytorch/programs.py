@@ -23,8 +23,9 @@ from ...core.errors import GraphError
 from ...core.graph import Graph, with_leaves
 from ...core.tensor import Tensor
 from ...ops.leaves import new_tensor, set_name
-from ..weight_types import converted, wanted_types, with_attention_in
+from ..weight_types import converted, wanted_types
 from .intermediates import ImportedGraph
+from .narrowing import with_activations_in
 from .operators import call, map_leaves, values_in
 from .values import Computed, Constant, Value, kind_of
 from .writes import without_shared_writes
@@ -66,7 +67,7 @@ def imported(
     # As effects, the inputs keep their order, and a plan takes the unused ones too.
     graph, copies = with_leaves(Graph(borrowing.outputs, inputs), _own_leaves(module, borrowing, type))
     if type in ("f16", "bf16"):
-        graph, narrowed = with_attention_in(graph, type)
+        graph, narrowed = with_activations_in(graph, type)
         copies = {node: narrowed[copy] for node, copy in copies.items() if copy in narrowed}
     results_by_call = {node: (copies[x.base], x) for node, x in walk.results.items() if x.base in copies}
     return ImportedGraph(graph, program, given, results_by_call)
