@@ -10,7 +10,7 @@ from ggmlops.codegen.strided import Strided, views
 from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import FLOATS, QUANTISED
-from ggmlops.lowering import matmul, moe
+from ggmlops.lowering import attention, matmul, moe
 from ggmlops.lowering import sort as shared_sort
 from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
@@ -18,6 +18,8 @@ from ggmlops.runtime.task import SCRATCH, Operand, Task, scratch_end
 _SHORT_ROW = 64  # counting ranks in vectors beats a sort
 _SORTERS = 64
 KEPT_COLUMNS = 512
+FEW_QUERIES = 4  # that read K and V in place
+_WIDEST_BLOCK_ROW = 512
 SPLIT_TERMS = 3  # for a product whose factors are two bf16 each
 _FEW_COLUMNS = 12, 6  # that are quicker without AMX, by floats and by blocks
 _LEAST_SPLIT = 64  # rows and terms, below which splitting costs more than it gains
@@ -37,6 +39,17 @@ def mul_mat(node: Tensor) -> list[Task]:
 def mul_mat_id(node: Tensor) -> list[Task]:
     takes_blocks = _multiplies_bytes(node)
     return moe.mul_mat_id(node, takes_blocks=takes_blocks, for_many=takes_blocks)
+
+
+def flash_attn_ext(node: Tensor) -> list[Task]:
+    def is_read_in_place(source: Strided) -> bool:
+        size = source.sizes[0]
+        is_plain = (
+            source.block > 1 and source.strides[0] == 1 and size % 64 == 0 and size <= _WIDEST_BLOCK_ROW
+        )
+        return is_plain and node.src[0].ne[1] <= FEW_QUERIES
+
+    return attention.flash_attn_ext(node, is_read_in_place=is_read_in_place)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _PRECISIONS = {
 }
 table.relower("MUL_MAT", lowering.mul_mat, hint=_HINTS, **_PRECISIONS)
 table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
+table.relower("FLASH_ATTN_EXT", lowering.flash_attn_ext, prec_acc=_PRECISIONS["prec_acc"])
 table.relower("ARGMAX ARGSORT TOP_K", lowering.sort, order=("asc", "desc"))
 table.relower(SCAN_OPS, lowering.scan, right=(False, True), upper=(False, True), uni=(False, True))
 

@@ -172,6 +172,16 @@ def test_attention_over_a_cache_that_is_mostly_unused(device):
     assert nmse(got, want) < 1e-6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("k", "v", "size"), [("q8_0", "q4_1", 128), ("q4_K", "f16", 256)])
+def test_few_queries_read_a_quantised_cache_in_place_on_the_cpu(k, v, size):
+    sources = [("f32", [size, 2, 4]), (k, [size, 700, 2]), (v, [size, 700, 2]), ("f16", [700, 2])]
+    node = gg.flash_attn_ext(*(gg.new_tensor(*each) for each in sources), 0.1)
+    assert cpu_backend.scratch_bytes(node) == 0
+    outcome = check_case(Case.of(node), open_device("cpu-numba"))
+    assert outcome.status == "passed" and outcome.nmse < 1e-10, outcome.detail
+
+
 def test_attention_reports_a_listed_row_out_of_range(device):
     q, cache, mask = (gg.tensor(np.ones(shape)) for shape in ((1, 8), (3, 8), (1, 2)))
     with pytest.raises(gg.GraphError, match="the index 3 is outside the 3 rows"):

@@ -14,6 +14,8 @@ from ggmlops.codegen.attention import Attention
 from ggmlops.codegen.strided import Strided
 
 from ..compiler import Launch, has, inline, native
+from ..lowering import FEW_QUERIES
+from .block_rows import keys_reader, values_reader
 from .matmul import piece_size, split, wanted_items
 from .matrices import (
     RECORD,
@@ -38,7 +40,6 @@ _PITCH = 576 + LANES  # of a strip, which also holds the rows of q and of the re
 _STAGED = LANES * _PITCH
 _PANELS = 2**16  # elements of a block of K, or of V
 _LEAST_HEIGHT, _TALLEST = 16 * ROWS, 176 * ROWS  # a band
-_FEW_QUERIES = 4
 
 # The arguments: six records, then numbers. A mask or sinks with no reader is absent. The helper is the
 # multiplier, or for a few queries the reader of their weights.
@@ -229,7 +230,7 @@ def launch(task: Attention) -> Launch:
     value_size, keys = v.sizes[:2]
     assert dst.strides[0] == 1 or value_size == 1, "a result is packed"
     widest = max(size, value_size)
-    is_tiled = queries > _FEW_QUERIES and widest <= _PITCH
+    is_tiled = queries > FEW_QUERIES and widest <= _PITCH
     if is_tiled:
         k = k.transposed
         readers = [stager(q), stager(k), stager(v)]
@@ -237,7 +238,9 @@ def launch(task: Attention) -> Launch:
         longest = min(_LONGEST, _PANELS // piece_size(widest, 1, WIDTH) // WIDTH * WIDTH)
     else:
         v = v.transposed
-        readers = [row_stager(q), applier(k), applier(v, skips_zeros=True)]
+        of_k = native(keys_reader, k.operand.type) if k.block > 1 else applier(k)
+        of_v = native(values_reader, v.operand.type) if v.block > 1 else applier(v, skips_zeros=True)
+        readers = [row_stager(q), of_k, of_v]
         helper = stager(Strided.scratch("f32", (1, 1)))
         longest = _LONGEST
     block = piece_size(keys, math.ceil(keys / longest), WIDTH)

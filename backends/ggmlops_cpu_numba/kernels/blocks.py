@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from ggmlops.core.types import TYPES
 from ggmlops.quants.formats import IQ4_LEVELS
 
 from . import codebooks
 from .simd import BIT, F32, I16, I32
-from .units import GROUP, Unit, by_word, half_at, packed, quarters, times
+from .units import GROUP, UNIT, Unit, by_word, half_at, packed, quarters, times
 from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, looked_up
 
 _NIBBLES, _PAIRS = 0x0F0F0F0F, 0x03030303
@@ -119,8 +120,16 @@ def _tq1_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
 
     def codes(quarter: int) -> Vec:
         which, powers = zip(*places[64 * quarter : 64 * quarter + 64], strict=True)
-        fractions = block.load(I8, 52)[which].cast("zext", I16) * list(powers) & 255
-        return (fractions * 3 >> 8).cast("trunc", I8)
+        words = [byte // 2 + 6 * (byte >= 32) for byte in which[::2]]  # two neighbours have the same power
+        pairs = block.load(I16, 16).joined(block.load(I16, 16, 20), words)
+        factors = list(powers[::2])
+        fractions = (pairs * factors & 0xFF | (pairs & 0xFF00) * factors).view(I8)
+        digit = fractions.filled(0)
+        for third in (1, 2):
+            limit = fractions.filled(256 * third // 3)
+            is_over = fractions.made(block.builder.icmp_unsigned(">", fractions.value, limit.value))
+            digit = is_over.choose(digit.filled(third), digit)
+        return digit
 
     return quarters(codes, half_at(block, 52))
 
@@ -196,6 +205,12 @@ FORMATS = {
     "iq3_xxs": Format(codebooks.iq3_xxs, 62, zero=codebooks.ZERO),
     "iq3_s": Format(codebooks.iq3_s, 15, zero=codebooks.ZERO),
 }
+
+
+def step_sizes(type: str) -> tuple[int, int]:
+    """The elements and the bytes that `Format.units` decodes."""
+    blocks = max(UNIT // TYPES[type].block, 1)
+    return blocks * TYPES[type].block, blocks * TYPES[type].size
 
 
 def has_signed_dots(type: str) -> bool:

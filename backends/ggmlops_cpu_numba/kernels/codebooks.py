@@ -9,7 +9,7 @@ from ggmlops.codegen.decoders import codebook
 from ..compiler import has
 from .simd import BIT, I16, I32, llvm_call
 from .units import Unit, half_at, packed, quarters, times
-from .vectors import I8, Bytes, Vec, gathered, looked_up, picked
+from .vectors import GATHERS, I8, Bytes, Vec, gathered, looked_up, picked
 
 ZERO = 64  # is added to the levels, which all lie within it
 
@@ -46,9 +46,9 @@ def _odd(block: Bytes, numbers: Vec, unit: float) -> Vec:
 def _sizes(name: str, entries: Vec) -> list[Vec]:
     """For each quarter. A run has so few levels that it fits 16 bits, and a codebook then fits registers."""
     book = codebook(name)
-    if not has("avx512bw"):
-        return [gathered(name, book.tobytes(), _quarter_of(entries, quarter)) for quarter in range(4)]
     count = entries.value.type.count
+    if (GATHERS and count == 32) or not has("avx512bw"):  # twice as many gathers would gain nothing
+        return [gathered(name, book.tobytes(), _quarter_of(entries, quarter)) for quarter in range(4)]
     run = 256 // count
     bits = 16 // run
     levels, numbers = np.unique(book, return_inverse=True)

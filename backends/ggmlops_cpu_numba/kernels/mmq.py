@@ -14,9 +14,8 @@ from numba.core import cgutils
 
 from ..compiler import has, inline
 from . import neon
-from .blocks import FORMATS, has_signed_dots
+from .blocks import FORMATS, has_signed_dots, step_sizes
 from .memory import load, pointer, stack, store, transpose
-from .mmvq import step_sizes
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, I64, LANES, builtin, ramp, wide
 from .tiles import ROWS

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from ggmlops.core.types import TYPES
 
 from ..compiler import has, inline
-from .blocks import FORMATS, four_blocks, has_signed_dots, k_factors
+from .blocks import FORMATS, four_blocks, has_signed_dots, k_factors, step_sizes
 from .matrices import AHEAD, SUMS_PITCH, VECTOR_DEPTH, VECTOR_PITCH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
@@ -159,12 +159,6 @@ def _totals(_: Any, sums: Any) -> Any:
         return context.make_tuple(builder, signature.return_type, found)
 
     return types.UniTuple(types.float32, len(sums))(sums), codegen
-
-
-def step_sizes(type: str) -> tuple[int, int]:
-    """The elements and the bytes that `Format.units` decodes."""
-    blocks = max(UNIT // TYPES[type].block, 1)
-    return blocks * TYPES[type].block, blocks * TYPES[type].size
 
 
 @cache

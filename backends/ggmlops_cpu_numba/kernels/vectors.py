@@ -19,6 +19,7 @@ I8 = ir.IntType(8)
 _SHORTS = ir.VectorType(I16, 16)
 SATURATES = has("avx2") and not has("avx512vnni")  # see `byte_dots`
 IS_SIGNED = has("neon")  # likewise
+GATHERS = has("avx512fp16")  # from Sapphire Rapids on; those of AMD and of earlier Xeons are slow
 Operand = Any  # a Vec, a number for every lane, or a list with a number for each
 
 
@@ -157,13 +158,19 @@ def _chosen(choices: Sequence[Vec], numbers: Vec, bit: int = 0) -> Vec:
 
 
 def gathered(name: str, table: bytes, entries: Vec) -> Vec:
-    """64 bytes, from as many entries of the table. They are loaded singly, since gathers can be slow."""
+    """64 bytes, from as many entries of the table. Without GATHERS they are loaded singly."""
     builder = entries.builder
     count = entries.value.type.count
     if name not in builder.module.globals:
         cgutils.global_constant(builder.module, name, cgutils.make_bytearray(table)).align = 8
     shape = ir.VectorType(ir.IntType(512 // count), count)
     start = builder.bitcast(builder.module.globals[name], shape.element.as_pointer())
+    if GATHERS:
+        name = f"llvm.x86.avx512.mask.gather.dp{'q' if count == 8 else 'i'}.512"
+        table_at = builder.bitcast(start, cgutils.voidptr_t)
+        indices = entries.value if entries.value.type.element == I32 else entries.cast("zext", I32).value
+        operands = shape(0), table_at, indices, ir.VectorType(BIT, count)(1), I32(64 // count)
+        return entries.made(llvm_call(builder, name, shape, *operands)).view(I8)
     found = shape(0)
     for lane in range(count):
         entry = builder.zext(builder.extract_element(entries.value, I32(lane)), I64)
