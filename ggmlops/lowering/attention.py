@@ -4,6 +4,7 @@ K and V are first decoded or gathered into scratch where the kernels cannot read
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from operator import or_
 
@@ -12,6 +13,7 @@ from ..codegen.attention import Attention
 from ..codegen.blocks import LANES, SPAN
 from ..codegen.elementwise import zeros
 from ..codegen.expr import COLUMN, INDEX, ROW, Expr, arg, fold, maximum, over_row, where
+from ..codegen.gpu.attention import in_splits
 from ..codegen.indices import checked
 from ..codegen.map import Map
 from ..codegen.quantised import in_lanes
@@ -30,15 +32,20 @@ _FEW_QUERIES = 64  # rows of the mask; with more, the staging costs little besid
 
 
 def staged(
-    k: Strided, v: Strided, mask: Strided | None, rows: Strided | None, type: str
+    k: Strided,
+    v: Strided,
+    mask: Strided | None,
+    rows: Strided | None,
+    type: str,
+    is_read_in_place: Callable[[Strided], bool],
 ) -> tuple[list[Map], list[Strided]]:
-    """The tasks, and then K and V in float types. `type` is what a quantised one is decoded to."""
+    """The tasks, and then K and V as the kernel reads them. `type` is what a quantised one is decoded to."""
     tasks: list[Map] = []
     results = []
     seen = None
     for source in (k, v):
         is_quantised = source.operand.type in QUANTISED
-        if not (is_quantised or rows):
+        if not rows and (not is_quantised or is_read_in_place(source)):
             results.append(source)
             continue
         size, keys, heads, batch = source.sizes
@@ -101,14 +108,22 @@ def _is_within_reach(seen: Strided, chunk: Expr) -> Expr:
 
 
 @lowers("FLASH_ATTN_EXT", (*FLOATS, *QUANTISED, "i32"), prec_acc=("default", "f32", "bf16", "f16"))
-def flash_attn_ext(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
+def flash_attn_ext(
+    node: Tensor, how: Decoding = IN_F32, is_read_in_place: Callable[[Strided], bool] = lambda source: False
+) -> list[Task]:
     """The last task is the attention, unless there are no keys."""
     dst, q, k, v, *_ = views(node)
     mask, sinks, rows = (optional_view(node, slot) for slot in (3, 4, 5))
     if (rows.sizes[0] if rows else k.sizes[1]) == 0:
         return [zeros(dst)]
-    staging, (k, v) = staged(k, v, mask, rows, how.type)
+    staging, (k, v) = staged(k, v, mask, rows, how.type, is_read_in_place)
     by_query = dst.with_axes([dst.axes[axis] for axis in (0, 2, 1, 3)])
     precision = k.operand.type if k.operand.type == v.operand.type else "f32"
     numbers = node.params.scale, node.params.max_bias, node.params.logit_softcap
     return [*staging, Attention(by_query, q, k, v, mask, sinks, *numbers, precision)]
+
+
+def in_groups(node: Tensor) -> list[Task]:
+    """By the kernel of `codegen.gpu`."""
+    *staging, task = flash_attn_ext(node)
+    return [*staging, *(in_splits(task, scratch_end(staging)) if isinstance(task, Attention) else [task])]
