@@ -2,12 +2,12 @@
 
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
+from ggmlops.codegen.waves import WIDEST_WAVE
 from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
 from .lowering import can_pair
 from .supports import table_for
-from .waves import WIDEST_WAVE
 
 backend = KernelBackend(
     "cuda-torch",

@@ -14,14 +14,13 @@ from ggmlops.codegen.expr import (
 )
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.strided import Strided, optional_view
-from ggmlops.core.integers import ceil_div
+from ggmlops.core.integers import ceil_div, power_of_two
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED
 from ggmlops.lowering import attention
 from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.task import Operand, Task, scratch_end
 
-from .kernels.map_tiles import power_of_two
 from .lowering import DECODING
 
 WIDEST_HEAD = 1024

@@ -5,6 +5,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,14 @@ import triton
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul
 from ggmlops.codegen.scan import Scan
+from ggmlops.codegen.waves import Work, in_waves, works_of
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.host import memory_bytes
 from ggmlops.core.tensor import Tensor
 from ggmlops.core.types import QUANTISED, TYPES, Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
+from ggmlops.runtime.task import Task
 
 from .attention_lowering import SplitAttention, TiledAttention
 from .compiler import DTYPES, in_turn
@@ -42,7 +45,6 @@ from .kernels.map_tiles import Ored, Paired, Periodic, Transposing
 from .lowering import BlockProduct, Pack, RunningSums
 from .sort_lowering import Pieces
 from .transfers import Transfers
-from .waves import Work, copy_touches, in_waves, task_touches, with_constants_marked
 
 _LAUNCHERS: dict[type, Callable[[Any, Call], Replay]] = {
     Map: map.launch,
@@ -143,13 +145,8 @@ class CudaDevice(Device):
         return partial(self.view(region, tensor).copy_, data.detach())
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
-        works: list[Work] = []
-        for step in steps:
-            if isinstance(step, Copy):
-                works.append(Work(None, step, copy_touches(step)))
-            else:
-                works += [Work(task, step, task_touches(task, step)) for task in self._tasks(step)]
-        waves = [self._launches(wave) for wave in in_waves(with_constants_marked(works))]
+        works = works_of(steps, self._tasks)
+        waves = [self._launches(wave) for wave in in_waves(_with_constants_marked(works))]
         if not (self._is_gpu and works):
             return partial(self._guarded, in_turn([launch for wave in waves for launch in wave]))
         with self._failures():
@@ -195,6 +192,18 @@ class CudaDevice(Device):
         except (OSError, json.JSONDecodeError, ImportError) as error:  # from the files that Triton builds
             cure = "delete Triton's cache, ~/.triton/cache, or move it with TRITON_CACHE_DIR"
             raise DeviceError(f"{self.name}: {error!r}; {cure}") from error
+
+
+def _with_constants_marked(works: Sequence[Work]) -> list[Work]:
+    written = {id(touch.buffer) for work in works for touch in work.touches if touch.writes}
+
+    def marked(task: Task | None, step: Call | Copy) -> Task | None:
+        if not (isinstance(task, BlockProduct) and isinstance(step, Call)) or task.routes:
+            return task
+        is_written = any(id(each.region(step).buffer) in written for each in task.weights)
+        return replace(task, is_constant=not is_written)
+
+    return [work._replace(task=marked(work.task, work.step)) for work in works]
 
 
 def _copy(copy: Copy) -> Replay:

@@ -17,10 +17,9 @@ from ggmlops.codegen.scratch import Steps
 from ggmlops.codegen.strided import Strided, views
 from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.tensor import Tensor
-from ggmlops.core.types import QUANTISED, TYPES
+from ggmlops.core.types import FLOATS, QUANTISED, TYPES
 from ggmlops.lowering import cumsum as shared_cumsum
 from ggmlops.lowering import indexer, matmul, moe, reduce, repeat, sort
-from ggmlops.lowering import rope as shared_rope
 from ggmlops.lowering import upscale as shared_upscale
 from ggmlops.lowering.matmul import Decoding
 from ggmlops.runtime.task import Operand, Task, scratch_end
@@ -30,13 +29,13 @@ from .kernels.map_tiles import Ored
 DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
 CHUNK = 256  # elements of a row that mmvq and mmq take at a time
 _UNPACKED_COLUMNS = 4  # that each block of mmvq converts for itself
+_UNPACKED_LENGTH = 4096  # and so long may more columns be
 _MMVQ_COLUMNS = 16
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
 _LONG_SUM, _LEAST_PART = 1024, 256  # terms
 _ENOUGH_TILES, _WANTED_TILES = 96, 256  # of 64 by 64 sums
 _ROWS_WORTH_A_COPY = 256
 _WEIGHTS_WORTH_A_COPY = 2**22
-_ELEMENTS_WORTH_A_TABLE = 2**19
 _SMALL_REDUCTION = 2**18
 _WIDEST_PIECE, _MOST_PIECES = 4096, 4096
 
@@ -86,6 +85,12 @@ def mul_mat(node: Tensor) -> list[Task]:
     dst, a, b = views(node)
     if _is_read_in_place(a) and node.params.prec_src != "f32":
         return _for_tensor_cores([matmul.product(dst, a, b, "f16")])
+    if (
+        a.operand.type == "f32"
+        and b.operand.type in FLOATS
+        and node.params.prec_src not in ("default", "f32")
+    ):
+        return _for_tensor_cores([matmul.product(dst, a, b, "tf32")])
     return _for_tensor_cores(matmul.mul_mat(node, DECODING))
 
 
@@ -159,12 +164,12 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
     if b.operand.type != "f32" or not b.is_aligned or b.strides[0] != 1 or any(n % 4 for n in b.moves[1:]):
         b = tasks.copied(b, "f32")
     product = BlockProduct(task.dst, task.a, b, "f16", task.epilogue, task.routes)
-    if b.sizes[1] <= _UNPACKED_COLUMNS:
+    is_for_mmvq = b.sizes[1] <= _MMVQ_COLUMNS and not task.routes
+    if b.sizes[1] <= _UNPACKED_COLUMNS or (is_for_mmvq and b.sizes[0] <= _UNPACKED_LENGTH):
         return product
     columns = product.all_columns
     k, *counts = columns.sizes
     packed = tasks.scratch("f16", [round_up(k, CHUNK), round_up(counts[0], 8), *counts[1:]])
-    is_for_mmvq = b.sizes[1] <= _MMVQ_COLUMNS and not task.routes
     tasks.append(pack := Pack(packed, tasks.scratch("f32", counts), columns, is_for_mmvq))
     return replace(product, pack=pack)
 
@@ -174,7 +179,7 @@ def _on_floats(tasks: Steps, task: MatMul) -> MatMul:
     m, n, *_ = task.dst.sizes
     k = task.a.sizes[0]
     is_large = min(m, n) >= _ROWS_WORTH_A_COPY or m * k >= _WEIGHTS_WORTH_A_COPY or task.routes
-    if n == 1 or task.precision in ("f32", task.b.operand.type) or not is_large:
+    if n == 1 or task.precision in ("f32", "tf32", task.b.operand.type) or not is_large:
         return task
     columns = task.all_columns
     if task.precision == "bf16" or columns.strides[0] != 1:
@@ -214,11 +219,6 @@ def sums(node: Tensor) -> list[Map]:
 def argmax(node: Tensor) -> list[Map]:
     is_spread = node.src[0].layout.count <= _SMALL_REDUCTION and node.src[0].ne[0] > sort.ARGMAX_PART
     return sort.sort(node, argmax_part=2048) if is_spread else sort.sort(node)
-
-
-def rope(node: Tensor) -> list[Map]:
-    """On a small tensor a second launch costs more than each head working out its own angles."""
-    return shared_rope.rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
 
 
 def upscale(node: Tensor) -> list[Map]:

@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from ggmlops.codegen.expr import COLUMN, INDEX
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.strided import Strided
+from ggmlops.core.integers import power_of_two
 from ggmlops.core.tensor import Tensor
 from ggmlops.lowering import sort as shared
 from ggmlops.lowering.sort import Entries, Spare, left_of
 from ggmlops.runtime.task import Operand, Task
 
-from .kernels.map_tiles import power_of_two
-
 _FEW_ENTRIES = 32  # that each find their place by counting
-_LONGEST_RUN = 512  # longer ones are quicker merged
+_LONGEST_RUN = 2048  # longer ones are quicker merged
 _LONGEST_PIECE = 32768  # whose keys fit a block's registers
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """Each `piece` entries of a row give the `kept` that go first: in order, or else as they came."""
+    """Each `piece` entries of a row give the `kept` that go first, by key and then by index."""
 
     key: Map  # by position, 0 and the outer indices
     indices: Strided | None  # None if they are the positions

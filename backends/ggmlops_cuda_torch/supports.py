@@ -4,7 +4,7 @@ from functools import partial
 
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
-from ggmlops.lowering import im2col, norm, pool, ssm
+from ggmlops.lowering import im2col, norm, pool, rope, ssm
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
 from ggmlops.runtime.backend import Capabilities
@@ -53,7 +53,7 @@ table.relower("TOP_K_MASK", lowering.top_k_mask)
 table.relower("SSM_CONV", partial(ssm.ssm_conv, packs_weights=False))
 table.relower(
     "ROPE ROPE_BACK",
-    lowering.rope,
+    rope.on_a_gpu,
     mode=("normal", "neox", "mrope", "vision", "imrope"),
     no_trunc=(False, True),
 )

@@ -77,10 +77,12 @@ def _place(entries: Entries, key: Expr, run: int, runs: int) -> tuple[Value, Exp
         other = entries.key(minimum(position, end), *_OUTER)
         return (position < stop) & ((other < key) | (other.equals(key) & (position < COLUMN)))
 
-    def add_run(rank: Expr, k: Expr) -> Expr:
-        if run == 1:
-            return rank + where(goes_before(first + k, count), 1, 0)
-        start = first + k * length
+    if run == 1:
+        return group, fold(arg(runs), 0, lambda rank, k: rank + where(goes_before(first + k, count), 1, 0))
+    own = (COLUMN - first) // length
+
+    def add_other_run(rank: Expr, k: Expr) -> Expr:
+        start = first + where(k < own, k, k + 1) * length
         halvings = run.bit_length()
         stop = minimum(start + length, count)
         top = arg(1 << (halvings - 1))
@@ -91,7 +93,7 @@ def _place(entries: Entries, key: Expr, run: int, runs: int) -> tuple[Value, Exp
 
         return rank + fold(arg(halvings), 0, halve)
 
-    return group, fold(arg(runs), 0, add_run)
+    return group, fold(arg(runs - 1), COLUMN % length, add_other_run)
 
 
 def _largest(dst: Strided, entries: Entries, part: int) -> list[Map]:

@@ -95,12 +95,20 @@ def ssm_scan(node: Tensor) -> list[Map]:
     row, head, _ = layer.place
     first = ids.load([SEQUENCE])
     initial = s.load([COLUMN, row, head, first], checked(first, s.sizes[3])[0])
-    delta = softplus(dt.load([head, STEP, SEQUENCE]))
     shared = [COLUMN, group, STEP, SEQUENCE]
-    decay = exp(delta * a.load([COLUMN if a.sizes[0] > 1 else 0, head]))
+    tasks = []
+    if a.sizes[0] == 1 and size > 1 and x.sizes[2] >= _TOKENS_WORTH_A_COPY:  # all of a head's rows share them
+        steps = Strided.scratch("f32", [*dt.sizes[:3], 2])
+        delta = softplus(dt.load(INDEX[:3]))
+        both = delta, exp(delta * a.load([0, COLUMN]))
+        tasks = [Map(dt.sizes[:3], *(steps.store([*INDEX[:3], k], both[k]) for k in range(2)))]
+        delta, decay = (steps.load([head, STEP, SEQUENCE, k]) for k in range(2))
+    else:
+        delta = softplus(dt.load([head, STEP, SEQUENCE]))
+        decay = exp(delta * a.load([COLUMN if a.sizes[0] > 1 else 0, head]))
     updated = fma(state(), decay, b.load(shared) * (x.load([row, head, STEP, SEQUENCE]) * delta))
     report = Map([batch], *checked(ids.load([COLUMN]), s.sizes[3])[1])
-    return [*layer.tasks(initial, updated, updated * c.load(shared)), report]
+    return [*tasks, *layer.tasks(initial, updated, updated * c.load(shared)), report]
 
 
 @lowers("SSM_CONV", FLOATS)

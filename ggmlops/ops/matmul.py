@@ -57,6 +57,8 @@ def rounded_to_weights(node: Tensor) -> dict[int, str]:
     weights = node.src[0].type
     least = node.params.get("prec_src", "default")
     is_quantised = any(source.type in QUANTISED for source in node.parents)
+    if (node.op.name, weights, is_quantised) == ("MUL_MAT", "f32", False) and least not in ("default", "f32"):
+        return {0: "f16", 1: "f16"}  # as TF32 is
     allowed = "q8" if is_quantised else weights
     return {1: least if 0 < OPERANDS[least] < OPERANDS[allowed] else allowed}
 
@@ -94,6 +96,7 @@ def _mul_mat_samples() -> Iterator[Tensor]:
     yield mul_mat(new_tensor("f32", [2, 2, 65536]), new_tensor("f32", [2, 1, 65536]))
     a, b = new_tensor("f16", [64, 64]), new_tensor("f32", [64, 20])
     yield mul_mat(a, b, prec_acc="f32", prec_src="f32")
+    yield mul_mat(new_tensor("f32", [64, 64]), b, prec_src="f16")
     yield mul_mat(new_tensor("f32", [64, 64]), b, hint="hadamard")
     for type in ("q8_0", "q4_K", "f8_e4m3"):
         yield from (_product((type, "f32"), 256, 19, n) for n in (1, 9))
@@ -121,6 +124,7 @@ MUL_MAT = registry.add(
         beyond_ggml=unless_transposed,
         benchmarks=lambda: (
             [_product((type, "f32"), 768, 3072, 4096) for type in ("f32", "f16")]
+            + [mul_mat(*_product(("f32", "f32"), 768, 3072, 4096).src, prec_src="f16")]
             + [_product((type, "f32"), 4096, 4096, n) for type in ("q8_0", "q4_K") for n in (1, 512)]
         ),
     )
@@ -133,8 +137,9 @@ def mul_mat(
     """`b @ a.T` in NumPy's terms: `a` `[K,M]` and `b` `[K,N]` give f32 `[M,N]`.
 
     On the two outer axes a group of neighbouring `b` matrices shares one of `a`. If `a` is f16 or bf16, a
-    kernel may round `b` to that type, unless `prec_src` asks for more. Sums are always f32. Either may be
-    quantised: it stays so in memory, and a kernel may work in f16 or 8 bits, as far as `prec_src` allows.
+    kernel may round `b` to that type, unless `prec_src` asks for more. If it is f32, a `prec_src` below
+    f32 lets both be rounded to TF32. Sums are always f32. Either may be quantised: it stays so in memory,
+    and a kernel may work in f16 or 8 bits, as far as `prec_src` allows.
     """
     return MUL_MAT(a, b, prec_acc=prec_acc, prec_src=prec_src, hint=hint)
 

@@ -113,9 +113,11 @@ def test_products_of_other_types_and_heights_side_by_side(gpu, columns):
     assert_right(gpu, *(gg.mul_mat(weights(type, 1024, m), x) + noise(m) for type, m in kinds))
 
 
-@pytest.mark.parametrize(("columns", "launches"), [(1, 1), (3, 1), (11, 2), (20, 3)])
-def test_a_gate_and_its_value_share_a_launch_for_few_columns(cuda, columns, launches):
-    node = gated("q5_K", 512, 21, columns)
+@pytest.mark.parametrize(
+    ("k", "columns", "launches"), [(512, 1, 1), (512, 11, 1), (4352, 3, 1), (4352, 11, 2), (512, 20, 3)]
+)
+def test_a_gate_and_its_value_share_a_launch_for_few_columns(cuda, k, columns, launches):
+    node = gated("q5_K", k, 21, columns)
     assert_right(cuda, node)
     assert len(gg.plan(node, cuda)._schedule.steps) == launches
 
@@ -170,7 +172,6 @@ def test_weights_that_the_same_run_has_just_written(gpu):
 @pytest.mark.parametrize(
     ("architecture", "types"), [(90, QUANTISED), *((sm, ["q8_0", "f8_e4m3"]) for sm in (75, 80, 89, 120))]
 )
-@pytest.mark.slow
 def test_the_kernels_compile_and_fit(architecture, types):
     need_module("cuda.bindings.nvrtc")
     from ggmlops_cuda_torch import backend
@@ -178,21 +179,19 @@ def test_the_kernels_compile_and_fit(architecture, types):
 
     target = need_module("other_gpus").gpu(architecture)
 
-    def tasks(type, columns):
-        return backend.tasks(
-            gg.mul_mat(gg.new_tensor(type, [4096, 4096]), gg.new_tensor("f32", [4096, columns]))
-        )
+    def tasks(type, columns, k=4096):
+        return backend.tasks(gg.mul_mat(gg.new_tensor(type, [k, 4096]), gg.new_tensor("f32", [k, columns])))
 
-    _, few = tasks("q8_0", 16)
+    _, few = tasks("q8_0", 16, 8192)
     packing, many = tasks("q8_0", 512)
     ids = gg.new_tensor("i32", [2, 1])
     experts = gg.mul_mat_id(gg.new_tensor("q4_K", [512, 64, 8]), gg.new_tensor("f32", [512]), ids)
     programs = [
         *(mmvq.program(tasks(type, 1), [16], target)[0] for type in types),
-        mmvq.program([replace(few, second_a=few.a.operand), tasks("q6_K", 16)[1]], [2, 16], target)[0],
+        mmvq.program([replace(few, second_a=few.a.operand), tasks("q6_K", 16, 8192)[1]], [2, 16], target)[0],
         mmq.program(many, target, 2),
         mmq.program(tasks("q4_K", 32)[1], target, 16),
-        mmvq.program(tasks("q5_K", 3), [16], target)[0],
+        *(mmvq.program(tasks("q5_K", columns), [16], target)[0] for columns in (3, 16)),
         pack.program(packing),
         mmvq.program(backend.tasks(experts), [16], target)[0],
     ]

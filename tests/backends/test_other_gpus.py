@@ -44,6 +44,16 @@ def test_the_largest_kernels_compile_and_fit(architecture):
     assert 2**14 < max(used) <= other_gpus.gpu(architecture).shared_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_sorts_and_scans_in_cuda_c_compile_and_fit(architecture):
+    other_gpus = need_module("other_gpus")
+    row = gg.new_tensor("f32", [32768])
+    scans = [gg.registry[op].benchmarks() for op in ("SSM_SCAN", "RWKV_WKV7", "GATED_DELTA_NET")]
+    nodes = [gg.top_k(row, 2048), gg.argsort(row), *(next(iter(each)) for each in scans)]
+    assert len(other_gpus.shared_bytes(architecture, *nodes)) > len(nodes)
+
+
 @pytest.fixture
 def torch_with_a_gpu(monkeypatch):
     torch = need_module("torch")

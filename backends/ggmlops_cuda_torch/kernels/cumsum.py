@@ -8,13 +8,12 @@ import math
 import torch
 import triton.language as tl
 
-from ggmlops.core.integers import ceil_div
+from ggmlops.core.integers import ceil_div, power_of_two
 from ggmlops.runtime.backend import Call
 
 from ..compiler import KernelLaunch, index_type, jit, typed
 from ..lowering import RunningSums
 from .access import converted, hidden, revealed, wait_when_ready
-from .map_tiles import power_of_two
 
 _FEWEST_POSTS = 256  # with fewer, two threads would read one post, and might see it change between them
 

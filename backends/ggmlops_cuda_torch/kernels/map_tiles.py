@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ggmlops.codegen.blocks import LANES
 from ggmlops.codegen.expr import COLUMN, ROW, Expr, variable
 from ggmlops.codegen.map import Map
-from ggmlops.core.integers import round_up
+from ggmlops.core.integers import power_of_two, round_up
 from ggmlops.core.types import TYPES
 
 _FEW_ELEMENTS = 2**15
@@ -53,11 +53,6 @@ def fill(n: int, step: int) -> float:
     return n / (round_up(n, step))
 
 
-def power_of_two(n: int, least: int) -> int:
-    """The size of a block that holds `n`."""
-    return max(1 << (n - 1).bit_length(), least)
-
-
 def _terms(address: Expr) -> list[Expr]:
     if address.op == "add":
         return [term for each in address.args for term in _terms(each)]
@@ -70,6 +65,12 @@ def _is_whole_vectors(term: Expr) -> bool:
     if term.op == "mul":
         return any(all(map(_is_whole_vectors, _terms(each))) for each in term.args)
     return term is COLUMN or (term.op in ("const", "stride") and term.detail % 4 == 0)
+
+
+def follows_columns(address: Expr) -> bool:
+    """Whether each four columns from a multiple of four on are one aligned vector."""
+    terms = _terms(address)
+    return [term for term in terms if COLUMN in term.free] == [COLUMN] and all(map(_is_whole_vectors, terms))
 
 
 def gathers(task: Map) -> bool:

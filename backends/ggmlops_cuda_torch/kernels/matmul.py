@@ -65,7 +65,8 @@ def choose_tile(task: MatMul, gpu: Gpu | None) -> Tile:
         long = [Tile(256, 128, 64, 8, 4)] if task.a.sizes[0] >= 2048 else []
         tiles = [*long, Tile(128, 128, 64), Tile(64, 64, 64), Tile(32, 16, 64)]
     else:
-        tiles = [Tile(128, 128, 32, 8), Tile(64, 64, 32), Tile(32, 16, 64)]
+        largest = Tile(256, 128, 32, 8, 4) if task.precision == "tf32" else Tile(128, 128, 32, 8)
+        tiles = [largest, Tile(64, 64, 32), Tile(32, 16, 64)]
     if max(m, n) <= 16 and task.a.sizes[0] <= 256:
         return Tile(16, 16, 64, 1, 1)
     for tile in tiles:

@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-from ggmlops.core.integers import ceil_div
+from ggmlops.core.integers import ceil_div, power_of_two
 from ggmlops.runtime.backend import Call, Replay
 
 from ..hardware import Gpu
 from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
-from .map_tiles import power_of_two
 from .nvrtc import Program, source_of, text_of
 
 

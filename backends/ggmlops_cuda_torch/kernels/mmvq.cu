@@ -7,7 +7,9 @@
 
 constexpr int MATRICES = 1 + IS_PAIRED;
 constexpr int SUMS = 16 * COLUMNS;  // of a tile
-constexpr int WARP_BYTES = STAGES * TILE_BYTES + PASSAGE_BYTES + 4 * HELD * SUMS;
+constexpr int SUMS_START = ONE_CHUNK ? 0 : PASSAGE_BYTES;  // one chunk has passed before there are sums
+constexpr int SUMS_END = SUMS_START + 4 * HELD * SUMS;
+constexpr int WARP_BYTES = STAGES * TILE_BYTES + (SUMS_END > PASSAGE_BYTES ? SUMS_END : PASSAGE_BYTES);
 static_assert(WARPS * WARP_BYTES == SHARED_BYTES && HELD % MATRICES == 0);
 
 // By column and then by row, but with the columns of neighbouring lanes in different banks.
@@ -18,7 +20,7 @@ __device__ inline void run(const Product& p, const Operands& operands, u8* share
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that the lanes agree
     u8* stages = shared + warp * WARP_BYTES;
     u8* passage = stages + STAGES * TILE_BYTES;
-    float* sums = (float*)(passage + PASSAGE_BYTES);
+    float* sums = (float*)(passage + SUMS_START);
     int chunks = (p.k + CHUNK - 1) / CHUNK;
     int number = IS_BATCHED ? block / p.blocks : 0;
     int first_band = block - number * p.blocks;

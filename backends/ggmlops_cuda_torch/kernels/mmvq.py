@@ -4,17 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ggmlops.core.integers import ceil_div
+from ggmlops.core.integers import ceil_div, power_of_two
 from ggmlops.runtime.backend import Call
 
 from ..hardware import Gpu
 from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
-from .map_tiles import power_of_two
 from .nvrtc import Program, source_of, text_of
 
 _WARPS = 16  # on a multiprocessor, which then has 128 registers for each thread
-_MOST_STAGES = 3
+_MOST_STAGES = 2
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
 
 
@@ -39,11 +38,12 @@ def _is_in_integers(task: BlockProduct) -> bool:
     return task.dst.sizes[1] == 1 and task.a.block > 1
 
 
-def _warp_bytes(task: BlockProduct, align: int, stages: int, held: int) -> int:
+def _warp_bytes(task: BlockProduct, align: int, is_one_chunk: bool, stages: int, held: int) -> int:
     """WARP_BYTES, which the kernel asserts."""
     columns = power_of_two(task.dst.sizes[1], 1)
-    passage = 4 * CHUNK if _is_in_integers(task) else 0 if task.pack else columns * (2 * CHUNK + 64)
-    return stages * weights.tile_bytes(task, align) + passage + held * 64 * columns
+    passage = 4 * CHUNK if _is_in_integers(task) else 0 if task.pack else min(columns, 4) * (2 * CHUNK + 64)
+    sums = held * 64 * columns
+    return stages * weights.tile_bytes(task, align) + (max(passage, sums) if is_one_chunk else passage + sums)
 
 
 def _bands_per_block(tasks: Sequence[BlockProduct], places: int) -> int:
@@ -65,15 +65,15 @@ def _shape(task: BlockProduct, align: int, warps: int, bands: int, room: int) ->
         for held in (wanted, *(fewer for fewer in (4, 2, 1) if fewer < wanted))
         for stages in range(min(_MOST_STAGES, max(pair * bands * chunks, 2)), 1, -1)
     ]
-    fitting = (each for each in choices if warps * _warp_bytes(task, align, *each) <= room)
+    fitting = (each for each in choices if warps * _warp_bytes(task, align, chunks == 1, *each) <= room)
     stages, held = next(fitting, (1, pair))
     blocks = ceil_div(_bands(task), bands if chunks == 1 else min(bands, held // pair))
-    return Shape(stages, held, blocks, warps * _warp_bytes(task, align, stages, held))
+    return Shape(stages, held, blocks, warps * _warp_bytes(task, align, chunks == 1, stages, held))
 
 
 def program(tasks: Sequence[BlockProduct], aligns: Sequence[int], gpu: Gpu) -> tuple[Program, list[Shape]]:
     chunks = ceil_div(tasks[0].a.sizes[0], CHUNK)
-    least = max(_warp_bytes(task, align, 1, 2) for task, align in zip(tasks, aligns, strict=True))
+    least = max(_warp_bytes(task, align, False, 1, 2) for task, align in zip(tasks, aligns, strict=True))
     warps = min(chunks, _WARPS, gpu.shared_bytes // least)
     resident = _WARPS // warps  # blocks on a multiprocessor
     room = (gpu.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES

@@ -1,26 +1,31 @@
 // mmvq's activations as f16: a chunk of up to sixteen columns, in a warp's registers. One `mma` takes eight.
-// Each block rounds up to four columns for itself. More have been through pack.cu.
+// Each block rounds them for itself, unless they are many and long: those have been through pack.cu.
 
 constexpr int OCTETS = (COLUMNS + 7) / 8;
 constexpr int COLUMN_BYTES = 2 * CHUNK + 64;  // two neighbouring columns then lie in different banks
-constexpr int PASSAGE_BYTES = IS_PACKED ? 0 : COLUMNS * COLUMN_BYTES;
+constexpr int PASSING = COLUMNS < 4 ? COLUMNS : 4;  // columns at a time
+constexpr int PASSAGE_BYTES = IS_PACKED ? 0 : PASSING * COLUMN_BYTES;
 
 struct Activations {
-    Slice loaded[IS_PACKED ? 1 : COLUMNS];
+    Slice loaded[COLUMNS];
     uint4 terms[OCTETS][8];
     float2 restoring[OCTETS];  // undoes the scaling of the two columns whose sums this lane gets
 
-    __device__ void load(const Product& p, const Matrix& matrix, int chunk) {
-        if (IS_PACKED) return;
+    __device__ void load_from(int first, const Product& p, const Matrix& matrix, int chunk) {
 #pragma unroll
-        for (int i = 0; i < COLUMNS; i++) loaded[i].load(p, matrix.b + (i < 2 ? i : min(i, p.n - 1)) * p.b_steps[0], chunk);
+        for (int i = first; i < first + PASSING; i++) loaded[i].load(p, matrix.b + (i < 2 ? i : min(i, p.n - 1)) * p.b_steps[0], chunk);
+    }
+
+    // Ahead of their turn, if the registers can hold them.
+    __device__ void load(const Product& p, const Matrix& matrix, int chunk) {
+        if (!IS_PACKED && COLUMNS == PASSING) load_from(0, p, matrix, chunk);
     }
 
     __device__ void take(const Product& p, const Matrix& matrix, int chunk, u8* passage) {
         if constexpr (IS_PACKED)
             take_packed(p, matrix.head + (i64)matrix.image * p.heads, chunk);
         else
-            narrow(passage);
+            narrow(p, matrix, chunk, passage);
     }
 
     __device__ void take_packed(const Product& p, i64 number, int chunk) {
@@ -35,22 +40,30 @@ struct Activations {
         }
     }
 
-    __device__ void narrow(u8* passage) {
+    // The next columns are on their way while these pass.
+    __device__ void narrow(const Product& p, const Matrix& matrix, int chunk, u8* passage) {
         int lane = threadIdx.x % 32;
+        if (COLUMNS > PASSING) load_from(0, p, matrix, chunk);
 #pragma unroll
-        for (int column = 0; column < (IS_PACKED ? 0 : COLUMNS); column++) {
-            auto [early, late] = loaded[column];
-            Range range(warp_max(max(magnitude_bits(early), magnitude_bits(late))));
-            uint2* to = (uint2*)(passage + column * COLUMN_BYTES) + (lane & 24) + lane % 4 * 2 + lane / 4 % 2;
-            to[0] = {range.narrowed(early.x, early.z), range.narrowed(early.y, early.w)};
-            to[32] = {range.narrowed(late.x, late.z), range.narrowed(late.y, late.w)};
-            if (column < 2 || lane % 2) (column % 2 ? restoring[0].y : restoring[0].x) = range.restoring();
+        for (int first = 0; first < COLUMNS; first += PASSING) {
+            if (first + PASSING < COLUMNS) load_from(first + PASSING, p, matrix, chunk);
+#pragma unroll
+            for (int column = first; column < first + PASSING; column++) {
+                auto [early, late] = loaded[column];
+                Range range(warp_max(max(magnitude_bits(early), magnitude_bits(late))));
+                uint2* to = (uint2*)(passage + column % PASSING * COLUMN_BYTES) + (lane & 24) + lane % 4 * 2 + lane / 4 % 2;
+                to[0] = {range.narrowed(early.x, early.z), range.narrowed(early.y, early.w)};
+                to[32] = {range.narrowed(late.x, late.z), range.narrowed(late.y, late.w)};
+                float2& factors = restoring[column / 8];
+                if (column % 8 < 2 || lane % 4 == column % 8 / 2) (column % 2 ? factors.y : factors.x) = range.restoring();
+            }
+            __syncwarp();
+            const uint4* own = (const uint4*)(passage + lane / 4 % PASSING * COLUMN_BYTES) + lane % 4;
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                if (first % 8 == 0 || lane >= 16) terms[first / 8][i] = own[4 * i];
+            __syncwarp();
         }
-        __syncwarp();
-        const uint4* own = (const uint4*)(passage + lane / 4 % COLUMNS * COLUMN_BYTES) + lane % 4;
-#pragma unroll
-        for (int i = 0; i < 8; i++) terms[0][i] = own[4 * i];
-        __syncwarp();
     }
 
     // Calls `add(row, column, sum, factor)` for each of the tile's sums, in one lane.

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ggmlops.core.host import usable_cores
+from ggmlops.runtime.backend import Call
 from ggmlops.runtime.cache import cached, fingerprint
+from ggmlops.runtime.task import Operand
 
 from ..hardware import Gpu, gpu_of
 
-_OPTIONS = (b"--std=c++17", b"--fmad=false", b"--prec-div=false")  # formulas say `fma` and `quotient`
+# Formulas say `fma` and `quotient`. NVRTC 13.0 takes a generic lambda for the host's, unless it is told.
+_OPTIONS = (b"--std=c++17", b"--fmad=false", b"--prec-div=false", b"-default-device")
 _TYPES = """using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -42,6 +45,11 @@ def text_of(name: str) -> str:
 def source_of(constants: Mapping[str, int], *parts: str) -> str:
     defined = [f"#define {name} {int(value)}" for name, value in constants.items()]
     return "\n".join([_TYPES, *defined, *parts])
+
+
+def address(operand: Operand, call: Call) -> int:
+    buffer, offset = operand.region(call)
+    return int(buffer.data_ptr() + offset)
 
 
 def ok(returned: Sequence[Any]) -> Any:

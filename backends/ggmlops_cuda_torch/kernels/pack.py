@@ -3,14 +3,13 @@
 import ctypes
 import math
 
+from ggmlops.core.integers import power_of_two
 from ggmlops.runtime.backend import Call, Replay
 
 from ..hardware import gpu_of
 from ..lowering import Pack
 from . import nvrtc
-from .map_tiles import power_of_two
-from .nvrtc import Program, source_of, text_of
-from .weights import address
+from .nvrtc import Program, address, source_of, text_of
 
 
 class _Columns(ctypes.Structure):

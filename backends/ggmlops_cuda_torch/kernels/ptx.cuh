@@ -85,6 +85,12 @@ __device__ inline u32 warp_max(u32 value) {
 #endif
 }
 
+// Over each LANES neighbours.
+template <int LANES> __device__ inline float sum_over_lanes(float value) {
+    for (int step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+    return value;
+}
+
 __device__ inline u32 shared_address(const void* place) { return __cvta_generic_to_shared(place); }
 
 // Copies of 16 bytes to shared memory, which a thread commits in groups and awaits oldest first.

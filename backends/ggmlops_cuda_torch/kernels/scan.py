@@ -3,11 +3,12 @@
 from contextlib import AbstractContextManager
 
 from ggmlops.codegen.scan import Scan, ScanPrinter
-from ggmlops.runtime.backend import Call
+from ggmlops.core.integers import power_of_two
+from ggmlops.runtime.backend import Call, Replay
 
-from ..compiler import KernelLaunch
-from . import map
-from .map_tiles import Tile, power_of_two
+from ..hardware import gpu_of
+from . import map, warp_scan
+from .map_tiles import Tile
 
 _WARP_ELEMENTS = 512  # with one warp to a program, a row's sum needs no barrier
 _ENOUGH_PROGRAMS = 512
@@ -22,7 +23,9 @@ class _Printer(ScanPrinter, map.MapPrinter):
         return self.block(f"for t in tl.range({self.number(self.task.steps)}, num_stages={_STAGES}):")
 
 
-def launch(task: Scan, call: Call) -> KernelLaunch:
+def launch(task: Scan, call: Call) -> Replay:
+    if warp_scan.takes(task) and gpu_of(task.operands[0].region(call).buffer.device):
+        return warp_scan.launch(task, call)
     columns = power_of_two(task.sizes[0], 16)
     # Each step waits for the last, so a small state is spread thinly over the GPU.
     elements = min(power_of_two(task.elements // _ENOUGH_PROGRAMS, 128), _WARP_ELEMENTS)

@@ -1,17 +1,22 @@
-"""Pieces of rows, sorted or thinned out. A program holds one piece in its registers.
+"""Pieces of rows, sorted or thinned out: by sort.cu, or in Triton where that cannot run.
 
-Keys are i32, and ascend in the order wanted. All but the source lies packed: by entry, and then by row.
+A block holds one piece in its registers. Keys are i32, and ascend in the order wanted.
+All but the source lies packed: by entry, and then by row.
 """
+
+import ctypes
 
 import triton.language as tl
 
 from ggmlops.core.integers import ceil_div
-from ggmlops.runtime.backend import Call
+from ggmlops.runtime.backend import Call, Replay
 
 from ..compiler import KernelLaunch, index_type, jit, typed
+from ..hardware import gpu_of
 from ..sort_lowering import Pieces
-from . import map, map_tiles
+from . import formulas, map, map_tiles, nvrtc
 from .access import hidden, revealed, wait_for_turn
+from .nvrtc import Program, address, source_of, text_of
 
 _LAST = tl.constexpr(2**31 - 1)
 
@@ -63,7 +68,33 @@ def _first_of_pieces(
         tl.store(kept_keys + at, keys, exists & (places < kept))
 
 
-def launch(task: Pieces, call: Call) -> KernelLaunch:
+class _Pieces(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("kept_indices", "kept_keys", "indices")),
+        *((name, ctypes.c_int32) for name in ("count", "kept", "all_kept", "height", "depth")),
+    )
+
+
+def program(task: Pieces) -> Program:
+    threads = min(task.piece // (4 if task.is_ordered else 8), 1024)
+    constants = {"PIECE": task.piece, "THREADS": threads, "IS_ORDERED": task.is_ordered}
+    source = source_of(constants, text_of("ptx.cuh"), formulas.value(task.key).source, text_of("sort.cu"))
+    return Program(source, ceil_div(task.key.sizes[0], task.piece) * task.key.rows, threads)
+
+
+def launch(task: Pieces, call: Call) -> Replay:
+    memory = [each.region(call).buffer for each in task.operands]
+    if not gpu_of(memory[0].device):
+        return _in_triton(task, call)
+    count, _, height, depth, _ = task.key.sizes
+    places = [
+        each and address(each.operand, call) for each in (task.kept_indices, task.kept_keys, task.indices)
+    ]
+    pieces = _Pieces(*places, count, task.kept, task.kept_indices.sizes[0], height, depth)
+    return nvrtc.Launch(program(task), [pieces, formulas.value(task.key).arguments(call)], memory)
+
+
+def _in_triton(task: Pieces, call: Call) -> KernelLaunch:
     count, _, height, depth, _ = task.key.sizes
     key, key_args = map.function(task.key, map_tiles.Tile(1, 1), call, map.MapPrinter.value)
     memory = [

@@ -8,7 +8,7 @@ import math
 
 import triton.language as tl
 
-from ggmlops.core.integers import ceil_div
+from ggmlops.core.integers import ceil_div, power_of_two
 from ggmlops.runtime.backend import Call, Replay
 
 from ..attention_lowering import SplitAttention
@@ -16,7 +16,6 @@ from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, type
 from . import careful_attention
 from .access import converted, hidden, revealed, wait_for_turn
 from .careful_attention import attend_row
-from .map_tiles import power_of_two
 from .scores import LIFT, LOG2_E, LOWEST, exp, is_finite, mask_factor, narrowed_queries, numbers, scaled
 
 

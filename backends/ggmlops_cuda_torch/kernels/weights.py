@@ -8,11 +8,10 @@ from typing import Any
 from ggmlops.codegen.decoders import CODEBOOKS, codebook
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call
-from ggmlops.runtime.task import Operand
 
 from ..lowering import CHUNK, BlockProduct
-from .epilogue import epilogue
-from .nvrtc import text_of
+from .formulas import epilogue
+from .nvrtc import address, text_of
 from .routes import table_steps
 
 _POINTERS = ("a", "second_a", "b", "codebook", "routes", "packed", "restoring")
@@ -44,11 +43,6 @@ class Product(ctypes.Structure):
         ("table_steps", ctypes.c_int64 * 2),
         *((name, ctypes.c_int32) for name in _INTEGERS),
     )
-
-
-def address(operand: Operand, call: Call) -> int:
-    buffer, offset = operand.region(call)
-    return int(buffer.data_ptr() + offset)
 
 
 def alignment(task: BlockProduct, call: Call) -> int:
@@ -115,6 +109,4 @@ def arguments(task: BlockProduct, call: Call) -> tuple[Product, Any]:
         product.packed = address(task.pack.packed.operand, call)
         product.packed_columns = task.pack.b.sizes[1]
         product.restoring = address(task.pack.restoring.operand, call)
-    formulas = task.epilogue_or_store
-    words = [address(each, call) for each in formulas.operands] + epilogue(formulas).numbers
-    return product, (ctypes.c_int64 * len(words))(*words)
+    return product, epilogue(task.epilogue_or_store).arguments(call)

@@ -1,15 +1,12 @@
 """Which launches may run side by side: those that write nothing which another of them touches."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ggmlops.codegen.fusion import formulas
-from ggmlops.core.types import TYPES
-from ggmlops.runtime.backend import Call, Copy, Region
-from ggmlops.runtime.task import Operand, Task
-
-from .lowering import BlockProduct
+from ..core.types import TYPES
+from ..runtime.backend import Call, Copy, Region
+from ..runtime.task import Operand, Task
+from .fusion import formulas
 
 _LOOK_BACK = 4  # waves that a launch may move ahead of
 WIDEST_WAVE = 4
@@ -23,11 +20,11 @@ class Touch(NamedTuple):
 
     @classmethod
     def of(cls, region: Region, nbytes: int, writes: bool) -> "Touch":
-        start = region.buffer.data_ptr() + region.offset
-        return cls(region.buffer, start, start + nbytes, writes)
+        return cls(region.buffer, region.offset, region.offset + nbytes, writes)
 
     def clashes(self, other: "Touch") -> bool:
-        return (self.writes or other.writes) and self.start < other.stop and other.start < self.stop
+        overlaps = self.buffer is other.buffer and self.start < other.stop and other.start < self.stop
+        return overlaps and (self.writes or other.writes)
 
 
 class Work(NamedTuple):
@@ -46,25 +43,23 @@ def _stored(task: Task) -> set[Operand]:
     return {operand for operand in task.operands if operand.slot < 0}
 
 
-def task_touches(task: Task, call: Call) -> list[Touch]:
+def _task_touches(task: Task, call: Call) -> list[Touch]:
     written = _stored(task)
     return [Touch.of(x.region(call), x.size * TYPES[x.type].size, x in written) for x in task.operands]
 
 
-def copy_touches(copy: Copy) -> list[Touch]:
+def _copy_touches(copy: Copy) -> list[Touch]:
     return [Touch.of(copy.dst, copy.nbytes, True), Touch.of(copy.src, copy.nbytes, False)]
 
 
-def with_constants_marked(works: Sequence[Work]) -> list[Work]:
-    written = {id(touch.buffer) for work in works for touch in work.touches if touch.writes}
-
-    def marked(task: Task | None, step: Call | Copy) -> Task | None:
-        if not (isinstance(task, BlockProduct) and isinstance(step, Call)) or task.routes:
-            return task
-        is_written = any(id(each.region(step).buffer) in written for each in task.weights)
-        return replace(task, is_constant=not is_written)
-
-    return [work._replace(task=marked(work.task, work.step)) for work in works]
+def works_of(steps: Sequence[Call | Copy], tasks: Callable[[Call], Sequence[Task]]) -> list[Work]:
+    works: list[Work] = []
+    for step in steps:
+        if isinstance(step, Copy):
+            works.append(Work(None, step, _copy_touches(step)))
+        else:
+            works += [Work(task, step, _task_touches(task, step)) for task in tasks(step)]
+    return works
 
 
 def in_waves(works: Sequence[Work]) -> list[list[Work]]:
