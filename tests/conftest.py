@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import pytest
 
 from ggmlops.cli import main
 from ggmlops.runtime import discovery
+from ggmlops.runtime.discovery import open_device
+from ggmlops_clc.kernels.program import GPU
 
 pytest.register_assert_rewrite("support")
 
@@ -91,3 +94,15 @@ def cli(monkeypatch, capsys):
         return Finished(ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def clc_as_gpu(monkeypatch):
+    """The OpenCL C that a GPU gets. Not on PoCL's CPU, which miscompiles loops that have barriers."""
+    usual = open_device(need_device("sycl-dpctl"))
+    device = usual.backend.connect(
+        replace(usual.info, capabilities=replace(usual.info.capabilities, has_work_groups=True))
+    )
+    device._tuning = GPU
+    monkeypatch.setattr("ggmlops_sycl_dpctl.backend._devices", {None: device, usual.info.which: device})
+    return device

@@ -2,7 +2,9 @@
 
 from functools import partial
 
+from ggmlops.codegen.gpu.products import GroupProduct, can_pair
 from ggmlops.codegen.map import Map
+from ggmlops.codegen.waves import WIDEST_WAVE
 from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 from ggmlops_clc.supports import within
 
@@ -14,7 +16,7 @@ backend = KernelBackend(
     "ggmlops_opencl.device",
     "install ggmlops with its [opencl] extra",
     priority=10,
-    fusion=Fusion((Map,)),
+    fusion=Fusion((Map, GroupProduct), can_pair, WIDEST_WAVE),
     table_for=partial(within, table),
 )
 supports_op = backend.supports_op

@@ -10,13 +10,14 @@ from typing import Any, Literal
 import numpy as np
 import pyopencl as cl
 
+from ggmlops.codegen.gpu.words import SLACK
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.parallel import on_a_large_stack
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import Task
-from ggmlops_clc.dispatch import program_for
+from ggmlops_clc.dispatch import launches_on, program_for
 from ggmlops_clc.kernels.program import ENTRY, Tuning, tuning_for
 
 from .pocl import name_unknown_cpu
@@ -53,7 +54,12 @@ def discover() -> Iterator[DeviceInfo]:
             str(index),
             f"{device.name.strip()} ({device.platform.name})",
             _kind(device),
-            Capabilities(device.global_mem_size, device.max_mem_alloc_size, device.local_mem_size),
+            Capabilities(
+                device.global_mem_size,
+                device.max_mem_alloc_size - SLACK,
+                device.local_mem_size,
+                has_work_groups=_kind(device) != "cpu",
+            ),
         )
 
 
@@ -75,10 +81,10 @@ class OpenClDevice(Device):
 
     def allocate(self, nbytes: int) -> Any:
         # NVIDIA's driver grants any size, and looks for the memory only when the buffer is first used.
-        if nbytes > (limit := self._device.max_mem_alloc_size):
+        if nbytes > (limit := self.info.capabilities.largest_buffer):
             raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
         with self._failures():
-            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes + SLACK)
             cl.enqueue_copy(self._queue, buffer, np.zeros(1, np.uint8), is_blocking=True)
         return buffer
 
@@ -97,11 +103,11 @@ class OpenClDevice(Device):
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
         launches: list[Replay] = []
         with self._failures():
-            for step in steps:
+            for step in launches_on(self.info.capabilities, steps, self._tasks):
                 if isinstance(step, Copy):
                     launches.append(self._copy(step))
                 else:
-                    launches += [self._launch(task, step, self._tuning) for task in self._tasks(step)]
+                    launches.append(self._launch(*step, self._tuning))
 
         def replay(_pointed_to: object = steps) -> None:
             with self._failures():

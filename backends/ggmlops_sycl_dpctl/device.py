@@ -16,13 +16,14 @@ import dpctl
 import dpctl.memory
 import dpctl.program
 
+from ggmlops.codegen.gpu.words import SLACK
 from ggmlops.core.arrays import ALIGNMENT
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.types import Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import Task
-from ggmlops_clc.dispatch import program_for
+from ggmlops_clc.dispatch import launches_on, program_for
 from ggmlops_clc.kernels.program import Tuning, tuning_for
 
 from .compiler import Compiler, SpirvCompiler
@@ -51,7 +52,12 @@ def discover() -> Iterator[DeviceInfo]:
             str(index),
             f"{device.name.strip()} ({device.sycl_platform.name})",
             "cpu" if device.is_cpu else "gpu",
-            Capabilities(device.global_mem_size, device.max_mem_alloc_size, device.local_mem_size),
+            Capabilities(
+                device.global_mem_size,
+                device.max_mem_alloc_size - SLACK,
+                device.local_mem_size,
+                has_work_groups=not device.is_cpu,
+            ),
         )
 
 
@@ -80,7 +86,7 @@ class SyclDevice(Device):
 
     def allocate(self, nbytes: int) -> Any:
         with self._failures():
-            return dpctl.memory.MemoryUSMDevice(max(nbytes, 1), alignment=ALIGNMENT // 2, queue=self._queue)
+            return dpctl.memory.MemoryUSMDevice(nbytes + SLACK, alignment=ALIGNMENT // 2, queue=self._queue)
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         if data.size:
@@ -97,12 +103,12 @@ class SyclDevice(Device):
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
         launches: list[Replay] = []
         with self._failures():
-            for step in steps:
+            for step in launches_on(self.info.capabilities, steps, self._tasks):
                 if isinstance(step, Copy):
                     ends = (_part(*region, step.nbytes) for region in (step.dst, step.src))
                     launches.append(partial(self._queue.memcpy_async, *ends, step.nbytes))
                 else:
-                    launches += [self._launch(task, step, self._tuning) for task in self._tasks(step)]
+                    launches.append(self._launch(*step, self._tuning))
 
         def replay() -> None:
             try:

@@ -2,7 +2,10 @@
 
 from functools import partial
 
+from ggmlops.codegen.gpu.products import can_pair
 from ggmlops.codegen.map import Map
+from ggmlops.codegen.matmul import MatMul
+from ggmlops.codegen.waves import WIDEST_WAVE
 from ggmlops.runtime.kernel_table import Fusion, KernelBackend
 
 from .supports import MINIMUMS, table, within
@@ -13,7 +16,7 @@ backend = KernelBackend(
     "ggmlops_webgpu.device",
     "install ggmlops with its [webgpu] extra",
     priority=25,
-    fusion=Fusion((Map,), most_operands=MINIMUMS.most_buffers),
+    fusion=Fusion((Map, MatMul), can_pair, WIDEST_WAVE, most_operands=MINIMUMS.most_buffers),
     table_for=partial(within, table),
 )
 supports_op = backend.supports_op

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggmlops.codegen.elementwise import copy
+from ggmlops.codegen.gpu.together import launches as in_launches
 from ggmlops.codegen.strided import Strided
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.integers import ceil_div, round_up
@@ -22,13 +23,13 @@ from ggmlops.runtime.task import DST, Operand
 from ggmlops.runtime.threads import Lock
 
 from .kernels.dispatch import program_for
-from .kernels.printer import GROUPS_ACROSS, Program
+from .kernels.printer import GROUPS_ACROSS, Features, Program
+from .queue import Launch, Queue
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU")  # the best first; any other may be software
 _LARGEST_BUFFER = 2**31 - 2**20  # a kernel counts its bytes in an i32
 _LLVMPIPE_TURNS = 65535  # its guard against endless loops
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the groups
 
 
 @cache
@@ -72,13 +73,16 @@ class WebGpuDevice(Device):
         super().__init__(backend, info)
         self._require_own_process = backend.require_own_process
         self._tasks = backend.launches
+        self._program_for = partial(program_for, shared_memory=info.capabilities.shared_memory)
         self._lock = Lock()  # wgpu's errors belong to the device, and not to a thread
         self._pipelines: dict[str, Any] = {}
         adapter = _adapters()[int(info.which)]
-        self.has_subgroups = "subgroup" in adapter.features
+        self.features = Features("subgroup" in adapter.features, "shader-f16" in adapter.features)
         with self._failures():
-            self._device = adapter.request_device_sync(required_features=["subgroup"] * self.has_subgroups)
-        self._fence = self.allocate(4)
+            self._device = adapter.request_device_sync(
+                required_features=["subgroup"] * self.features.subgroups
+            )
+            self._queue = Queue(self._device, spins=info.kind == "gpu")
 
     def allocate(self, nbytes: int) -> Any:
         if nbytes > (limit := self.info.capabilities.largest_buffer):
@@ -93,57 +97,61 @@ class WebGpuDevice(Device):
             self.bind([Copy(Region(buffer, offset), Region(staged), data.size)])()
         elif data.size:
             with self._failures():
-                self._device.queue.write_buffer(buffer, offset, np.ascontiguousarray(data))
+                self._queue.write(buffer, offset, data)
 
     def read(self, buffer: Any, offset: int, nbytes: int) -> Array:
-        if not nbytes:
-            return np.empty(0, np.uint8)
-        early = offset % 4
-        with self._failures():
-            words = self._device.queue.read_buffer(buffer, offset - early, round_up(early + nbytes, 4))
-        return np.frombuffer(words, np.uint8, nbytes, early).copy()
+        data = self.start_read(buffer, offset, nbytes)
+        self.wait()
+        return data
+
+    def start_read(self, buffer: Any, offset: int, nbytes: int) -> Array:
+        self.start_read_into(buffer, offset, data := np.empty(nbytes, np.uint8))
+        return data
+
+    def start_read_into(self, buffer: Any, offset: int, into: Array) -> None:
+        if into.size:
+            with self._failures():
+                self._queue.start_read(buffer, offset, into)
 
     def bind(self, steps: Sequence[Call | Copy]) -> Replay:
-        launches: list[_Launch] = []
+        launches: list[Launch] = []
         with self._failures():
-            for step in steps:
+            for step in in_launches(steps, self._tasks, self.info.capabilities.most_buffers):
                 if isinstance(step, Copy):
                     launches += [self._copy(step)] if step.nbytes else []
-                    continue
-                for program in map(program_for, self._tasks(step)):
-                    launches.append(self._launch(program, [each.region(step) for each in program.operands]))
+                else:
+                    task, call = step
+                    program = self._program_for(task)
+                    launches.append(self._launch(program, [each.region(call) for each in program.operands]))
+        ready: list[Any] = []
 
         def replay(_pointed_to: object = steps) -> None:
-            with self._failures():  # a command buffer can be submitted only once
-                encoder = self._device.create_command_encoder()
-                commands = encoder.begin_compute_pass()
-                for pipeline, bindings, groups in launches:
-                    commands.set_pipeline(pipeline)
-                    commands.set_bind_group(0, bindings)
-                    commands.dispatch_workgroups(*groups)
-                commands.end()
-                self._device.queue.submit([encoder.finish()])
+            """A command buffer can be submitted only once. The next is recorded while this one runs."""
+            with self._failures():
+                self._queue.submit(ready.pop() if ready else self._queue.recorded(launches))
+                ready.append(self._queue.recorded(launches))
 
         return replay
 
     def wait(self) -> None:
-        self.read(self._fence, 0, 4)
+        with self._failures():
+            self._queue.wait()
 
-    def _copy(self, step: Copy) -> _Launch:
+    def _copy(self, step: Copy) -> Launch:
         """As a kernel, since WebGPU copies neither within a buffer nor parts of words."""
         type = "i8" if any(n % 4 for n in (step.dst.offset, step.src.offset, step.nbytes)) else "i32"
         count = step.nbytes // TYPES[type].size
-        program = program_for(
+        program = self._program_for(
             copy(*(Strided(Operand(slot, type, count), (count,), (1,)) for slot in (DST, 0)))
         )
         return self._launch(
             program, [step.dst if each.slot == DST else step.src for each in program.operands]
         )
 
-    def _launch(self, program: Program, regions: Sequence[Region]) -> _Launch:
+    def _launch(self, program: Program, regions: Sequence[Region]) -> Launch:
         buffers = list(dict.fromkeys(region.buffer for region in regions))
         bindings = [buffers.index(region.buffer) for region in regions]
-        source = program.source(bindings, self.has_subgroups)
+        source = program.source(bindings, self.features)
         if source not in self._pipelines:
             written = {
                 binding

@@ -1,8 +1,11 @@
 """What webgpu refuses, and why. It runs every other valid node that is within the adapter's limits."""
 
+from functools import partial
+
 from ggmlops.core.descriptors import registry
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
+from ggmlops.lowering import attention, matmul, moe, rope
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
 from ggmlops.lowering.upscale import upscale
@@ -10,8 +13,7 @@ from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import KernelTable, Limit
 from ggmlops.runtime.task import CONSTANT, scratch_used
 
-from . import lowering
-from .kernels.dispatch import loop_turns
+from .kernels.dispatch import program_for
 
 # What the standard promises of every adapter.
 MINIMUMS = Capabilities(largest_buffer=2**27, shared_memory=2**14, most_buffers=8)
@@ -41,8 +43,15 @@ table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work gr
 
 _ACCUMULATORS = ("default", "f32", "bf16", "f16")
 _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
-table.relower("MUL_MAT", lowering.mul_mat, hint=("none", "hadamard"), **_PRECISIONS)
-table.relower("MUL_MAT_ID", lowering.mul_mat_id, **_PRECISIONS)
+table.relower("MUL_MAT", matmul.in_groups, hint=("none", "hadamard"), **_PRECISIONS)
+table.relower("MUL_MAT_ID", partial(moe.mul_mat_id, takes_blocks=True, for_many=True), **_PRECISIONS)
+table.relower("FLASH_ATTN_EXT", attention.in_groups, prec_acc=_ACCUMULATORS)
+table.relower(
+    "ROPE ROPE_BACK",
+    rope.on_a_gpu,
+    mode=("normal", "neox", "mrope", "vision", "imrope"),
+    no_trunc=(False, True),
+)
 
 
 def within(base: KernelTable, limits: Capabilities) -> KernelTable:
@@ -62,7 +71,8 @@ def within(base: KernelTable, limits: Capabilities) -> KernelTable:
             buffers = len({each if each.slot == CONSTANT else each.slot for each in task.operands})
             if buffers > limits.most_buffers:
                 return f"may need {buffers} buffers in a launch, and binds up to {limits.most_buffers}"
-            if limits.most_loop_turns < 2**63 and loop_turns(task) > limits.most_loop_turns:
+            is_limited = limits.most_loop_turns < 2**63
+            if is_limited and program_for(task, limits.shared_memory).loop_turns > limits.most_loop_turns:
                 return f"could loop more than {limits.most_loop_turns:,} times, after which this driver stops"
         return _i64_values(node) and "has no 64-bit integers"
 

@@ -244,6 +244,23 @@ def fold_several(
     return [Expr("folded", total.kind, loop, detail=which) for which, total in enumerate(totals)]
 
 
+def unrolled(loop: Expr, times: int) -> Expr:
+    """A fold's loop over an `arg`, as one that takes several steps in each turn and one for the rest."""
+    count, *values = loop.args
+    counter, carried = loop.detail
+    initial, steps = values[: len(carried)], values[len(carried) :]
+
+    def from_step(first: Expr, number: int, totals: Sequence[Expr]) -> Sequence[Expr]:
+        for k in range(number):
+            totals = restated(steps, {counter: first + k, **dict(zip(carried, totals, strict=True))})
+        return totals
+
+    turns, left = map(arg, divmod(count.detail, times))
+    most = fold_several(turns, initial, lambda totals, k: from_step(k * times, times, totals))
+    rest = fold_several(left, most, lambda totals, k: from_step(turns * times + k, 1, totals))
+    return rest[0].args[0]
+
+
 def long_sum(count: int | Expr, most: int, step: Callable[[Expr, Expr], Expr], initial: Value = 0.0) -> Expr:
     """A `fold` whose `step` adds to the total, up to `most` times. A long one is summed in runs."""
     if most <= RUN:

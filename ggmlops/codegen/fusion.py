@@ -15,7 +15,7 @@ from ..core.types import TYPES
 from ..runtime.task import BAD_INDEX, Operand, Task
 from .access import Access
 from .affine import Affine, position
-from .expr import Expr, as_f16, from_bits, restated, to_bits
+from .expr import COLUMN, INDEX, Expr, as_f16, from_bits, lift, restated, to_bits
 from .map import Map
 from .matmul import PRODUCT, SECOND_PRODUCT, MatMul
 from .strided import Strided
@@ -41,6 +41,16 @@ class Reader(Task, Protocol):
         """The load of that source, in place of a store."""
 
     def reading_by(self, formula: Map) -> Task: ...
+
+
+@runtime_checkable
+class RowReader(Task, Protocol):
+    """A hand-written task that can work out a source of one row, by a formula that may sum over it."""
+
+    @property
+    def row(self) -> Strided | None: ...
+
+    def row_by(self, formula: Map) -> Task: ...
 
 
 def formulas(task: Task) -> Map | None:
@@ -100,6 +110,28 @@ def pair(producer: MatMul, written: int, consumer: MatMul, read: tuple[tuple[int
     epilogue = Map(wanted.sizes, *restated(wanted.stores, dict.fromkeys(loads, value)))
     both = replace(consumer, epilogue=epilogue, second_a=_shifted(producer.a.operand, shift))
     return Fused(both, False, shift) if _is_light(epilogue) else None
+
+
+@lru_cache(maxsize=4096)
+def into_row(producer: Task, written: int, reader: Task, read: tuple[tuple[int, int], ...]) -> Fused | None:
+    """As `fuse`, for a producer of one row, such as a norm."""
+    if type(producer) is not Map or not isinstance(reader, RowReader) or (row := reader.row) is None:
+        return None
+    only_sums = all((each.detail, each.kind) == ("sum", "float") for each in producer.reductions)
+    if not only_sums or producer.has_folds or len(producer.stores) != 1 or producer.only_if is not None:
+        return None
+    wanted = Map(row.sizes[:1], row.load([COLUMN]))
+    link = _Link(producer, producer.stores, wanted, wanted.loads, dict(read))
+    is_whole = producer.elements == producer.sizes[0] == row.sizes[0] and row.operand.slot in link.skipped
+    if not (is_whole and link.is_in("f32") and link.is_in_step and _is_light(producer)):
+        return None
+    if any(x.detail.operand.slot == written for x in producer.loads):
+        return None
+    shift = max(_first_free_slot(reader), row.operand.slot + 1) - BAD_INDEX
+    value = restated(producer.stores[0].args[1:], dict.fromkeys(INDEX[1:], lift(0)), _as_guest(shift))
+    task = reader.row_by(Map(row.sizes[:1], *value))
+    is_still_read = any(operand.slot in link.skipped for operand in task.operands)
+    return None if is_still_read else Fused(task, False, shift)
 
 
 def _form(product: MatMul) -> tuple[object, ...]:

@@ -31,10 +31,11 @@ class Map:
         self.reductions = [expr for expr in seen if expr.op in ("over_row", "running_sum")]
         self.scans_rows = any(expr.op == "running_sum" for expr in self.reductions)
         self.reduces_rows = bool(self.reductions)
-        self.has_loops = self.reduces_rows or any(expr.op == "fold" for expr in seen)
+        self.has_folds = any(expr.op == "fold" for expr in seen)
+        self.has_loops = self.reduces_rows or self.has_folds
         self.weight = len(seen) + 64 * sum(expr.op == "fold" for expr in seen)  # rough work for an element
         self.rows = math.prod(self.sizes[1:])
         self.elements = self.rows * self.sizes[0]
-        largest = max(self.elements, *(operand.size for operand in self.operands))
+        largest = max([self.elements, *(operand.size for operand in self.operands)])
         # The margin is for the lanes that a tile holds beyond the edge.
         self.needs_64_bits = largest > 2**31 - 2**20 or any(each.type == "i64" for each in self.operands)

@@ -10,9 +10,15 @@ from .expr import COLUMN, RUN, Expr, lift
 from .map import Map
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
-_SYMBOLS |= {"and": "&", "or": "|", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
+_SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
 OPERATORS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _SYMBOLS.items()}
 OPERATORS["shr32"] = OPERATORS["shr"]  # a backend with wider integers may drop the upper bits first
+
+
+def meetings(lanes: int) -> list[tuple[int, int]]:
+    """How lanes join their totals in one or two rounds: the distance of those that meet, and their number."""
+    near = lanes if lanes <= 16 else 16 if lanes > 64 else 8
+    return [(1, near), *([(near, lanes // near)] if lanes > near else [])]
 
 
 class Printer(ABC):
@@ -22,9 +28,11 @@ class Printer(ABC):
     """
 
     FORMS: ClassVar[Mapping[str, str]]  # an operation's text from its arguments' names
+    may_reorder = False  # whether the compiler may fuse and reorder the arithmetic that is being printed
 
     def __init__(self, task: Map) -> None:
         self.task = task
+        self.operands = list(task.operands)
         self.lines: list[str] = []
         self.numbers: list[int] = []  # the kernel's integer arguments, a0, a1, ...
         self._names: dict[Expr | str, str] = {}
@@ -118,8 +126,14 @@ class Printer(ABC):
         self.numbers.append(value)
         return f"a{len(self.numbers) - 1}"
 
+    def position(self, operand: Operand) -> int:
+        """Among the kernel's operands, which a hand-written one adds to as it goes."""
+        if operand not in self.operands:
+            self.operands.append(operand)
+        return self.operands.index(operand)
+
     def pointer(self, operand: Operand) -> str:
-        return f"p{self.task.operands.index(operand)}"
+        return f"p{self.position(operand)}"
 
     def bind(self, expr: Expr, name: str) -> None:
         self._names[expr] = name

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..codegen.elementwise import copy, zeros
 from ..codegen.expr import INDEX, arg
+from ..codegen.gpu.products import GroupProduct
 from ..codegen.map import Map
 from ..codegen.matmul import MatMul
 from ..codegen.quantised import panels, row_dot
@@ -95,6 +96,13 @@ def mul_mat(node: Tensor, how: Decoding = IN_F32) -> list[Task]:
     if a.operand.type in QUANTISED or b.operand.type in QUANTISED:
         return quantised_product(dst, a, b, how.at_least(least, b.operand.type))
     return [product(dst, a, b, rounding(a, b, least))]
+
+
+def in_groups(node: Tensor) -> list[Task]:
+    """MUL_MAT by the kernels of `codegen.gpu`, which read any type where it lies."""
+    dst, a, b = views(node)
+    task = product(dst, a, b)
+    return [GroupProduct(task.dst, task.a, task.b) if isinstance(task, MatMul) else task]
 
 
 def rounding(a: Strided, b: Strided, least: str) -> str:

@@ -19,6 +19,7 @@ from ..core.types import FLOATS, Array
 from ..ops.rope import SECTIONED, SECTIONS
 from .table import lowers
 
+_ELEMENTS_WORTH_A_TABLE = 2**19
 _TOKEN = INDEX[2]
 
 
@@ -52,6 +53,11 @@ def rope(node: Tensor, tabulate: bool = True) -> list[Map]:
         tasks.append(_rotate_pairs(out, x, cosine, sine, _alternate if p.mode == "normal" else _half))
     kept = [] if node.in_place else [(0, p.offset), (p.offset + width, node.ne[0] - p.offset - width)]
     return tasks + [copy(dst.part(0, start, n), src.part(0, start, n)) for start, n in kept if n]
+
+
+def on_a_gpu(node: Tensor) -> list[Map]:
+    """On a small tensor a second launch costs more than each head working out its own angles."""
+    return rope(node, tabulate=node.layout.count >= _ELEMENTS_WORTH_A_TABLE)
 
 
 def _half(tensor: Strided, which: int) -> Strided:

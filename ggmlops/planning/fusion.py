@@ -1,10 +1,11 @@
 """Which launches become one: a launch joins the only reader of what it makes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from ..codegen.fusion import formulas, fuse, pair
+from ..codegen.fusion import Fused, formulas, fuse, into_row, pair
+from ..codegen.map import Map
 from ..codegen.matmul import MatMul
 from ..runtime.kernel_table import KernelBackend, fusion_of
 from ..runtime.task import SCRATCH, Task
@@ -49,6 +50,45 @@ def fused(steps: Sequence[Step], outputs: Collection[Block]) -> list[Step]:
         for block in launch.written:
             last_write[block] = now
     return list(order.values())
+
+
+def with_rows_folded_in(steps: Sequence[Step], outputs: Collection[Block]) -> list[Step]:
+    """A launch that makes one row goes, if each of its readers can work the row out for itself."""
+    users = defaultdict(list)
+    for turn, step in enumerate(steps):
+        for block in step.blocks:
+            users[block].append(turn)
+    order = dict(enumerate(steps))
+    for turn, producer in enumerate(steps):
+        if not (isinstance(producer, Run) and isinstance(producer.task, Map) and len(producer.written) == 1):
+            continue
+        (block,) = producer.written
+        first, *later = users[block]
+        if (
+            block.stored
+            or block.pinned
+            or block in outputs
+            or first != turn
+            or not later
+            or producer.index_reader
+        ):
+            continue
+        readers = [_folded_in(producer, order[each], block) for each in later]
+        if not all(readers):
+            continue
+        changed = {each for step in steps[turn + 1 : later[-1] + 1] for each in step.written}
+        if changed.isdisjoint(producer.blocks):
+            order.update(zip(later, filter(None, readers), strict=True))
+            del order[turn]
+    return list(order.values())
+
+
+def _folded_in(producer: Run, reader: Step, between: Block) -> Run | None:
+    if not isinstance(reader, Run) or reader.device != producer.device:
+        return None
+    (slot, start), *others = _slots_in(producer, between)
+    both = None if start or others else into_row(producer.task, slot, reader.task, _slots_in(reader, between))
+    return both and _as_run(both, producer, reader, between)
 
 
 def _launches(step: Step) -> list[Step]:
@@ -104,9 +144,15 @@ def _joined(producer: Run, consumer: Run, between: Block) -> Run | None:
     join = pair if are_products else fuse
     if (both := join(producer.task, slot, consumer.task, _slots_in(consumer, between))) is None:
         return None
-    if len(both.task.operands) > fusion.most_operands:
-        return None
-    if not _has_one_record(producer, consumer, are_products):
+    return (
+        _as_run(both, producer, consumer, between)
+        if _has_one_record(producer, consumer, are_products)
+        else None
+    )
+
+
+def _as_run(both: Fused, producer: Run, consumer: Run, between: Block) -> Run | None:
+    if len(both.task.operands) > fusion_of(consumer.device.backend).most_operands:
         return None
     shifts = (0, both.shift) if both.producer_is_host else (both.shift, 0)
     places = {

@@ -9,7 +9,7 @@ from ..core.tensor import Tensor
 from ..runtime.backend import Target
 from ..runtime.task import DST, SCRATCH
 from .arena import Block, lay_out
-from .fusion import fused
+from .fusion import fused, with_rows_folded_in
 from .placement import Placement
 from .siblings import with_siblings_together
 from .steps import Move, Place, Run, Step
@@ -68,7 +68,8 @@ class Schedule:
             self._fetch(root, placement.targets[0])
         self.outputs = {output: self._keep(output) for output in outputs}
         if fuse:
-            self.steps = with_siblings_together(fused(self.steps, set(self.outputs.values())))
+            kept = set(self.outputs.values())
+            self.steps = with_rows_folded_in(with_siblings_together(fused(self.steps, kept)), kept)
         self.transient = self._by_lifetime()
         self.arenas = {
             device: lay_out(

@@ -287,5 +287,6 @@ class KernelBackend(Backend):
             return self
         fitted = copy.copy(self)
         fitted.kernels = self._table_for(limits)
+        fitted.fusion = self.fusion._replace(most_operands=limits.most_buffers)
         fitted._lowered = {}
         return fitted

@@ -10,6 +10,8 @@ import ggmlops_webgpu
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.runtime.discovery import open_device
+from ggmlops_webgpu.kernels.printer import Features
+from quant_data import assert_same_floats
 from support import iota, need_device, python
 
 
@@ -18,12 +20,34 @@ def webgpu():
     return open_device(need_device("webgpu"))
 
 
-@pytest.mark.parametrize("wants_subgroups", [False, True])
-def test_sums_with_subgroups_and_without(webgpu, monkeypatch, wants_subgroups):
-    monkeypatch.setattr(webgpu, "has_subgroups", wants_subgroups and webgpu.has_subgroups)
-    x = gg.new_tensor("f32", [1024, 1])
-    for node in (gg.mul_mat(gg.new_tensor("q4_K", [1024, 33]), x), gg.rms_norm(x, 1e-6)):
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_with_the_adapters_features_and_without(webgpu, monkeypatch, is_plain):
+    monkeypatch.setattr(webgpu, "features", Features(*(has and not is_plain for has in webgpu.features)))
+    for width in (100, 1024):
+        node = gg.rms_norm(gg.new_tensor("f32", [width, 1]), 1e-6)
         assert check_case(Case.of(node), webgpu).status == "passed"
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert_same_floats(gg.compute(gg.cast(gg.tensor(halves), "f32"), device=webgpu.name), np.float32(halves))
+
+
+LARGE = gg.new_tensor("f32", [1027, 1025])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "node",
+    [
+        gg.cast(LARGE, "f16"),
+        gg.cont(gg.transpose(LARGE)),
+        gg.pad(gg.new_tensor("i8", LARGE.ne), 2, 1),
+        gg.sum_rows(LARGE),
+        gg.repeat_back(gg.new_tensor("f32", [2**15, 11]), [2**15]),
+    ],
+    ids=lambda node: node.op.name,
+)
+def test_large_tasks_take_several_elements_at_once(webgpu, node):
+    outcome = check_case(Case.of(node), webgpu)
+    assert outcome.status == "passed", outcome.detail
 
 
 @pytest.mark.parametrize("type", ["i8", "i16", "f16"])

@@ -4,11 +4,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.checking.cases import Case
-from ggmlops.checking.check import check_case
-from ggmlops.runtime.discovery import open_device
-from ggmlops_clc.kernels.program import GPU
-from support import need_device, run_on
+from support import run_on
 
 F32_ERROR = 1e-10
 
@@ -103,31 +99,3 @@ def test_a_fused_product_meets_the_right_elements(k, m, n):
     a, b, bias, residual = noise(k, m), noise(k, n, seed=1), noise(m), noise(m, n, seed=2)
     node = gg.relu(gg.mul_mat(gg.tensor(a), gg.tensor(b)) + gg.tensor(bias)) + gg.tensor(residual)
     assert nmse(run_on("cpu-numba", node), np.maximum(b.astype(float) @ a.T + bias, 0) + residual) < F32_ERROR
-
-
-VEC_DOTS = ("q8_0", "q4_0", "q5_0", "q4_K", "q6_K")
-
-
-def _masked_attention(queries, size):
-    q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, 400, 1])
-    return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [400, queries]), 0.5)
-
-
-@pytest.mark.parametrize(
-    "node",
-    [
-        gg.mul_mat(gg.new_tensor("f16", [300, 21]), gg.new_tensor("f32", [300, 1])),
-        gg.mul_mat(gg.new_tensor("f32", [37, 70]), gg.new_tensor("f32", [37, 65])),
-        gg.mul_mat(gg.new_tensor("f32", [19, 2000]), gg.new_tensor("f32", [19, 2000])),
-        _masked_attention(70, 40),
-        _masked_attention(3, 136),
-        *(gg.mul_mat(gg.new_tensor(type, [1280, 21]), gg.new_tensor("f32", [1280, 2])) for type in VEC_DOTS),
-    ],
-    ids=["dots", "square", "large", "attention", "few queries", *VEC_DOTS],
-)
-@pytest.mark.slow
-def test_each_blocking_for_a_gpu(monkeypatch, node):
-    device = open_device(need_device("opencl"))
-    monkeypatch.setattr(device, "_tuning", GPU)
-    outcome = check_case(Case.of(node), device)
-    assert outcome.status == "passed", outcome.detail

@@ -10,9 +10,7 @@ from ggmlops import tensor as T
 from ggmlops.core.types import TYPES
 from ggmlops.lowering.table import shared_table
 from ggmlops.quants.noise import random_blocks
-from ggmlops.runtime.discovery import open_device
-from ggmlops_clc.kernels import program
-from support import INTERPRETER, need_device, run_on
+from support import INTERPRETER, run_on
 
 FEW_AND_MANY = pytest.mark.parametrize("columns", [1, 16])
 
@@ -104,14 +102,6 @@ def attend(device, k, v, mask, type="f32"):
     return run_on(device, gg.flash_attn_ext(q, keys, values, T(mask), 1))
 
 
-@pytest.fixture
-def gpu_kernels(monkeypatch):
-    """The OpenCL C that a GPU gets, on whatever device opencl has."""
-    name = need_device("opencl")
-    monkeypatch.setattr(open_device(name), "_tuning", program.GPU)
-    return name
-
-
 def assert_masked_keys_are_unread(device, queries, type):
     for bad in (np.nan, np.inf):
         mask = np.tile([0, -np.inf], (queries, 1))
@@ -128,8 +118,9 @@ def test_attention_reads_nothing_that_is_masked(device, columns, type):
     assert_masked_keys_are_unread(device, columns, type)
 
 
-def test_attention_for_a_gpu_reads_nothing_that_is_masked(gpu_kernels):
-    assert_masked_keys_are_unread(gpu_kernels, 16, "f32")
+@pytest.mark.slow
+def test_attention_for_a_gpu_reads_nothing_that_is_masked(clc_as_gpu):
+    assert_masked_keys_are_unread(clc_as_gpu.name, 16, "f32")
 
 
 @FEW_AND_MANY
@@ -197,8 +188,8 @@ def test_squares_neither_overflow_nor_vanish(device, name):
     assert_norm_takes_any_size(device, name)
 
 
-def test_squares_for_a_gpu_neither_overflow_nor_vanish(gpu_kernels):
-    assert_norm_takes_any_size(gpu_kernels, "norm_inplace")
+def test_squares_for_a_gpu_neither_overflow_nor_vanish(clc_as_gpu):
+    assert_norm_takes_any_size(clc_as_gpu.name, "norm_inplace")
 
 
 def test_a_large_group_takes_any_size(device):

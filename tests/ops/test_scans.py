@@ -11,9 +11,8 @@ from ggmlops.checking.check import check_case
 from ggmlops.checking.fixture import Fixture
 from ggmlops.checking.known import excused
 from ggmlops.codegen.scan import WIDEST_STATE
-from ggmlops.runtime.discovery import backends, open_device
-from ggmlops_clc.kernels.program import GPU
-from support import BACKENDS, need_device, run_on
+from ggmlops.runtime.discovery import backends
+from support import BACKENDS, run_on
 
 
 def counter(tokens, K=1, ids=(0,), depth=1):
@@ -61,11 +60,9 @@ def test_a_state_too_wide_for_a_gpu_runs_on_the_cpu(device):
     )
 
 
-def test_lanes_that_share_a_row_as_on_a_gpu(monkeypatch):
-    device = open_device(need_device("opencl"))
-    monkeypatch.setattr(device, "_tuning", GPU)
+def test_lanes_that_share_a_row_as_on_a_gpu(clc_as_gpu):
     node = next(each for each in gg.registry["RWKV_WKV7"].samples() if each.src[0].ne[0] == 20)
-    outcome = check_case(Case.of(node, ""), device)
+    outcome = check_case(Case.of(node, ""), clc_as_gpu)
     assert outcome.status == "passed", outcome.detail
 
 

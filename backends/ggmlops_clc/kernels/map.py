@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-
-import numpy as np
+from dataclasses import replace
 
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr
-from ggmlops.codegen.functions import PRIMITIVES
 from ggmlops.codegen.map import Map
-from ggmlops.codegen.printer import OPERATORS, Printer
+from ggmlops.codegen.printer import meetings
 from ggmlops.core.integers import ceil_div, round_up
 
-from .program import CPU_ALONG_LOOPS, ENTRY, Program, Tuning, text_of
+from .printer import C_TYPES, ClcPrinter
+from .program import CPU_ALONG_LOOPS, Program, Tuning
 
-_C_TYPES = {"float": "float", "int": "index", "bool": "int"}
 _UNROLL = "#pragma unroll 4"  # several loads in flight
+_FEW_ROWS, _FEW_ELEMENTS = 512, 2**15
 _SHORT_ROW, _MANY_ROWS = 32, 1024  # so many rows repay a kernel of their own
 
 
@@ -26,20 +24,7 @@ def _row_tests(condition: Expr) -> list[Expr]:
     return [test for part in condition.args for test in _row_tests(part)] if condition.op == "and" else []
 
 
-class MapPrinter(Printer):
-    FORMS = OPERATORS | {
-        "floordiv": "{0} / {1}",
-        "where": "{0} ? {1} : {2}",
-        "largest": "{0} == {0} ? ({1} < {0} ? {0} : {1}) : {0}",
-        "fma": "fma({0}, {1}, {2})",
-        "to_float": "(float){0}",
-        "to_int": "(int){0}",
-        "quotient": "quotient({0}, {1})",
-        "to_bits": "as_int({0})",
-        "from_bits": "as_float((int){0})",
-        **{name: name + "({0})" for name in PRIMITIVES},
-    }
-
+class MapPrinter(ClcPrinter):
     def __init__(self, task: Map, tuning: Tuning) -> None:
         super().__init__(task)
         width, height, *outer = task.sizes
@@ -106,38 +91,12 @@ class MapPrinter(Printer):
         span = round_up(ceil_div(width, max(width // elements, 1)), 32)
         return span, max(elements // 2 // span, 1)
 
-    def source(self) -> str:
-        operands = self.task.operands
-        args = [
-            *(f"BUFFER(p{k})" for k in range(len(operands))),
-            *(f"index a{k}" for k in range(len(self.numbers))),
-        ]
-        head = [
-            text_of("prelude.cl"),
-            f"typedef {'long' if self.is_wide else 'int'} index;",
-            f"kernel void {ENTRY}({', '.join(args)}) {{",
-            *(f"    TYPED({operand.type}, p{k});" for k, operand in enumerate(operands)),
-        ]
-        return "\n".join([*head, *self.lines, "}"])
-
     def _take(self, start: str, stop: str, step: int, count: int, total: int) -> None:
         size, times = self.number(step), self.number(count)
         self.line(
             f"index {start} = rest % {times} * {size}, {stop} = min({start} + {size}, {self.number(total)});"
         )
         self.line(f"rest /= {times};")
-
-    def declare(self, name: str, text: str, expr: Expr) -> None:
-        self.line(f"{_C_TYPES[expr.kind]} {name} = {text};")
-
-    def assign(self, name: str, text: str) -> None:
-        self.line(f"{name} = {text};")
-
-    def counted_loop(self, counter: str, count: str) -> AbstractContextManager[None]:
-        return self.block(f"for (index {counter} = 0; {counter} < {count}; {counter}++) {{", "}")
-
-    def only_if(self, condition: str) -> AbstractContextManager[None]:
-        return self.block(f"if ({condition}) {{", "}")
 
     def over_some_rows(self, expr: Expr, when: str) -> str:
         """Lanes cannot meet inside a branch, so each goes through the whole row."""
@@ -149,27 +108,10 @@ class MapPrinter(Printer):
             self.line("barrier(CLK_GLOBAL_MEM_FENCE);")  # another lane may store in place
         return result
 
-    def constant(self, expr: Expr) -> str:
-        if expr.kind != "float":
-            return f"({expr.detail})"
-        if math.isfinite(expr.detail):
-            return f"({expr.detail!r}f)"
-        return "NAN" if math.isnan(expr.detail) else "INFINITY" if expr.detail > 0 else "(-INFINITY)"
-
-    def spread(self, value: str, expr: Expr) -> str:
-        return value
-
-    def load(self, expr: Expr, address: str, when: str | None = None) -> str:
-        operand = expr.detail.operand
-        text = f"load_{operand.type}({self.pointer(operand)}, {address})"
-        return f"{when} ? {text} : 0" if when else text
-
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
-        operand = expr.detail.operand
         conditions = [when, self.task.reduces_rows and "!is_spare", COLUMN not in expr.free and "lane == 0"]
         guard = " && ".join(condition for condition in conditions if isinstance(condition, str))
-        text = f"store_{operand.type}({self.pointer(operand)}, {address}, {value});"
-        self.line(f"if ({guard}) {text}" if guard else text)
+        super().store(expr, address, value, guard)
 
     def columns(self, body: Callable[[], None]) -> None:
         if self._goes_down:
@@ -235,20 +177,25 @@ class MapPrinter(Printer):
         if earlier:
             self.assign(total, f"{total} + {earlier}")
         if self._lanes > 1:
-            partial = f"partial_{_C_TYPES[expr.kind]}"
-            self.line(f"{partial}[get_local_id(0)] = {total};")
-            self.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            self.assign(total, initial)
-            with self.counted_loop("other", str(self._lanes)):
-                self.assign(total, combined.format(total, f"{partial}[get_local_id(0) - lane + other]"))
-            self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            partial = f"partial_{C_TYPES[expr.kind]}"
+            for distance, count in meetings(self._lanes):
+                first = f"(get_local_id(0) & ~{(count - 1) * distance})"
+                self.line(f"{partial}[get_local_id(0)] = {total};")
+                self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+                self.assign(total, initial)
+                with self.counted_loop("other", str(count)):
+                    self.assign(total, combined.format(total, f"{partial}[{first} + other * {distance}]"))
+                self.line("barrier(CLK_LOCAL_MEM_FENCE);")
         return total
 
 
 def program(task: Map, tuning: Tuning, template: type[MapPrinter] = MapPrinter) -> Program:
     if not tuning.is_gpu and (task.reduces_rows or not task.has_loops):  # the columns are the inner loop
         tuning = CPU_ALONG_LOOPS
+    if tuning.is_gpu and task.rows <= _FEW_ROWS and template is MapPrinter:
+        is_long = task.reduces_rows and task.sizes[0] >= 4 * tuning.group
+        tuning = replace(tuning, lanes=tuning.group) if is_long else tuning
+    if tuning.is_gpu and task.elements <= _FEW_ELEMENTS:  # only the latency counts
+        tuning = replace(tuning, tile=tuning.lanes)
     printer = template(task, tuning)
-    integer = np.int64 if printer.is_wide else np.int32
-    numbers = [integer(number) for number in printer.numbers]
-    return Program(printer.source(), task.operands, numbers, printer.groups, tuning.group)
+    return printer.program(tuning.group, printer.groups)

@@ -33,7 +33,7 @@ _GPU_LARGE = Blocking(128, 128, 16, lanes=8, rows=8, group=256)
 GPU_SQUARE = Blocking(64, 64, 16, lanes=4, rows=4, group=256)
 _CPU_PRODUCT = Blocking(192, 192, 64, lanes=16, rows=6, group=1)
 _ENOUGH_GROUPS = 256  # to fill a large GPU
-_FEW_ROWS = 3
+FEW_ROWS = 3
 _LONG_SUM = 16 * RUN  # a longer one goes in runs, which takes twice the registers
 _TEAM = 32  # as in mmvf.cl
 
@@ -74,7 +74,7 @@ def tiled_program(
 
 def product(task: MatMul, tuning: Tuning) -> Program:
     dst, a, b = task.dst, task.a, task.b
-    is_thin = min(dst.sizes[:2]) <= _FEW_ROWS and a.strides[0] == b.strides[0] == 1
+    is_thin = min(dst.sizes[:2]) <= FEW_ROWS and a.strides[0] == b.strides[0] == 1
     if task.routes and dst.sizes[1] > 1:
         is_thin = False
     if is_thin and dst.sizes[0] < dst.sizes[1]:

@@ -24,6 +24,8 @@ static inline float quotient(float a, float b) {
     return fabs(fma(-next, b, a)) < fabs(left) ? next : near;
 }
 
+static inline float from_f16(ushort bits) { return vload_half(0, (private half *)&bits); }
+
 #define load_f32(p, i) ((p)[i])
 #define load_f16(p, i) vload_half(0, (p) + (i))
 #define load_bf16(p, i) as_float((uint)(p)[i] << 16)

@@ -12,6 +12,7 @@ from ggmlops.core.errors import DeviceError
 from ggmlops.runtime.task import Operand
 
 ENTRY = "run"  # the kernel's name in every program
+TILE_BYTES = 32 * 1024  # of local memory, which OpenCL's full profile promises
 
 
 @dataclass(frozen=True)

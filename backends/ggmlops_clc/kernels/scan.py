@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ggmlops.codegen.expr import COLUMN
 from ggmlops.codegen.scan import Scan, ScanPrinter
+from ggmlops.core.integers import power_of_two
 
 from . import map
 from .program import Program, Tuning
@@ -13,15 +14,10 @@ _GPU_GROUP = 64  # small, since every sum stops the whole group at a barrier
 _LANE_COLUMNS = 16
 
 
-def _rounded_up(n: int) -> int:
-    """To a power of two, so that few kernels are compiled."""
-    return 1 << (n - 1).bit_length()
-
-
 class _Printer(ScanPrinter, map.MapPrinter):
     @property
     def _parts(self) -> int:
-        return max(_rounded_up(self.task.sizes[0]), 16) // self._lanes
+        return power_of_two(self.task.sizes[0], 16) // self._lanes  # so that few kernels are compiled
 
     def kept(self) -> str:
         return "state[part]"
@@ -43,6 +39,6 @@ class _Printer(ScanPrinter, map.MapPrinter):
 def program(task: Scan, tuning: Tuning) -> Program:
     if tuning.is_gpu:
         group = min(tuning.group, _GPU_GROUP)
-        lanes = min(max(_rounded_up(task.sizes[0]) // _LANE_COLUMNS, 1), group)
+        lanes = min(max(power_of_two(task.sizes[0]) // _LANE_COLUMNS, 1), group)
         return map.program(task, replace(tuning, lanes=lanes, group=group), _Printer)
     return map.program(task, replace(tuning, lanes=1), _Printer)

@@ -26,10 +26,9 @@ fn cancelling_fma(a: f32, b: f32, c: f32) -> f32 {
     return rounded(rounded(rounded(a1 * b1 + c) + a1 * b0) + a0 * b1) + a0 * b0;
 }
 
-fn from_f16(half: i32) -> f32 {
-    let size = half & 0x7FFF;
-    let normal = (size << 13u) + select(112 << 23u, 224 << 23u, size >= 0x7C00);
-    return float_of(select(normal, bits_of(f32(size) * 0x1p-24f), size < 0x400) | ((half & 0x8000) << 16u));
+// The 32 bits from `shift` on.
+fn funnel(low: i32, high: i32, shift: u32) -> i32 {
+    return bitcast<i32>(bitcast<u32>(low) >> shift) | ((high << 1u) << (31u - shift));
 }
 
 // To nearest, ties to even.

@@ -27,6 +27,19 @@ _FLOAT_TESTS = {"lt": "is_less", "le": "is_at_most", "eq": "is_equal"}
 # What turns a type's bits into a value, and back.
 _DECODED = {"f32": "float_of({})", "f16": "from_f16({})", "bf16": "float_of({} << 16u)"}
 _ENCODED = {"f32": "bits_of({})", "f16": "to_f16({})", "bf16": "to_bf16({})"}
+_ENTRY = """const GROUP = {items};
+
+@compute @workgroup_size(GROUP)
+fn run(@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) invocation: u32) {{
+    let item = i32(invocation);
+    let group = i32(place.x + place.y * {across}u);"""
+
+
+class Features(NamedTuple):
+    """What an adapter may lack. A shader gives the same results without."""
+
+    subgroups: bool
+    f16: bool
 
 
 class Program(NamedTuple):
@@ -39,7 +52,7 @@ class Program(NamedTuple):
     groups: int
     loop_turns: int  # at most, in all the loops of one invocation
 
-    def source(self, bindings: Sequence[int], has_subgroups: bool) -> str:
+    def source(self, bindings: Sequence[int], features: Features) -> str:
         """`bindings` has each operand's."""
         count = len(self.numbers) + len(self.operands)
         lines = [f"@group(0) @binding(0) var<uniform> numbers: array<vec4<i32>, {ceil_div(count, 4)}>;"]
@@ -51,8 +64,11 @@ class Program(NamedTuple):
             lines += _accessors(
                 k, operand.type, binding, _number(len(self.numbers) + k), operand in self.written
             )
-        sums = text_of("subgroup_sums.wgsl" if has_subgroups else "sums.wgsl") * ("group_sum(" in self.code)
-        return "\n".join([text_of("prelude.wgsl"), *lines, sums, self.code])
+        sums = text_of("subgroup_sums.wgsl" if features.subgroups else "sums.wgsl") * (
+            "group_sum(" in self.code
+        )
+        halves = text_of("native_f16.wgsl" if features.f16 else "f16.wgsl")
+        return "\n".join([text_of("prelude.wgsl"), halves, *lines, sums, self.code])
 
 
 def _number(position: int) -> str:
@@ -98,7 +114,15 @@ def _accessors(k: int, type: str, binding: int, offset: str, is_written: bool) -
         f"fn load{k}(i: i32) -> {value} {{ {start} return {_DECODED.get(type, '{}').format(read)}; }}",
         f"fn load{k}_if(i: i32, when: bool) -> {value} {{ if when {{ return load{k}(i); }} return 0; }}",
     ]
-    return lines + [f"fn store{k}(i: i32, x: {value}) {{ {start} {write}; }}"] * is_written
+    if is_written:
+        lines.append(f"fn store{k}(i: i32, x: {value}) {{ {start} {write}; }}")
+    if is_written and width < 32:
+        count = 32 // width
+        parts = (f"(({bits.replace('x', f'x[{n}]')} & {2**width - 1}) << {n * width}u)" for n in range(count))
+        whole = f"set_word{binding}({word}, {' | '.join(parts)})"
+        lines.append(f"fn starts_word{k}(i: i32) -> bool {{ {start} return (at & {count - 1}) == 0; }}")
+        lines.append(f"fn store_word{k}(i: i32, x: vec{count}<{value}>) {{ {start} {whole}; }}")
+    return lines
 
 
 @cache
@@ -120,6 +144,10 @@ class WgslPrinter(Printer):
         "quotient": "quotient({0}, {1})",
         "to_bits": "bits_of({0})",
         "from_bits": "float_of({0})",
+        "funnel": "funnel({0}, {1}, u32({2}))",
+        "low_i8": "({0} << 24u) >> 24u",
+        "low_i16": "({0} << 16u) >> 16u",
+        "low_f16": "from_f16({0})",
         **{name: name + "_of({0})" for name in PRIMITIVES},
     }
 
@@ -128,25 +156,14 @@ class WgslPrinter(Printer):
         self.numbers.insert(0, 0)  # for `rounded`
         self.loop_turns = 0
         self._repeats = 1  # of the line that is being printed
-        self._longest = max(each.size * 32 for each in task.operands)
+        self._longest = max((each.size * 32 for each in task.operands), default=0)
+        self._written: list[Operand] = []
+        self.declarations: list[str] = []  # before the entry
 
-    def program(self, code: str, groups: int) -> Program:
-        written = [store.detail.operand for store in self.task.stores if store.op == "store"]
-        return Program(code, self.task.operands, written, self.numbers, groups, self.loop_turns)
-
-    def function(self, head: str, variables: dict[str, Expr], result: Expr) -> str:
-        """For a hand-written kernel: a function that gives the formula's value, or makes its store."""
-        self.lines = []
-        with self.scope():
-            for name, variable in variables.items():
-                self.bind(variable, name)
-            if result.op == "store":
-                self.stores([result])
-            else:
-                self.line(f"return {self.emit(result)};")
-        parameters = ", ".join(f"{name}: {TYPE_NAMES[each.kind]}" for name, each in variables.items())
-        gives = "" if result.op == "store" else f" -> {TYPE_NAMES[result.kind]}"
-        return "\n".join([f"fn {head}({parameters}){gives} {{", *self.lines, "}"])
+    def program(self, items: int, groups: int) -> Program:
+        entry = _ENTRY.format(items=items, across=GROUPS_ACROSS)
+        code = "\n".join([*self.declarations, entry, *self.lines, "}"])
+        return Program(code, self.operands, self._written, self.numbers, groups, self.loop_turns)
 
     def number(self, value: int) -> str:
         self.numbers.append(value)
@@ -166,6 +183,8 @@ class WgslPrinter(Printer):
         return name
 
     def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        if self.may_reorder:
+            return super().operation(expr, names)
         last = expr.args[-1]
         if last.kind == "float" and expr.op in _FLOAT_TESTS:
             return f"{_FLOAT_TESTS[expr.op]}({', '.join(names)})"
@@ -207,11 +226,12 @@ class WgslPrinter(Printer):
         return self.loop(f"var {counter} = 0; {counter} < {count}; {counter}++", self._trips)
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
-        k = self.task.operands.index(expr.detail.operand)
+        k = self.position(expr.detail.operand)
         return f"load{k}_if({address}, {when})" if when else f"load{k}({address})"
 
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
-        text = f"store{self.task.operands.index(expr.detail.operand)}({address}, {value});"
+        self._written.append(self.operands[k := self.position(expr.detail.operand)])
+        text = f"store{k}({address}, {value});"
         self.line(f"if ({when}) {{ {text} }}" if when else text)
 
     def columns(self, body: Callable[[], None]) -> None:

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager
 
 from ggmlops.codegen.expr import COLUMN
 from ggmlops.codegen.scan import Scan, ScanPrinter
+from ggmlops.core.integers import power_of_two
 
-from .map import GROUP, MapPrinter
+from .map import GROUP, MapPrinter, Tile
 from .printer import Program
 
 _LANE_COLUMNS = 16
@@ -14,7 +15,7 @@ _LANE_COLUMNS = 16
 
 def _width(task: Scan) -> int:
     """A power of two, so that few kernels are compiled."""
-    return max(1 << (task.sizes[0] - 1).bit_length(), _LANE_COLUMNS)
+    return power_of_two(task.sizes[0], _LANE_COLUMNS)
 
 
 class _Printer(ScanPrinter, MapPrinter):
@@ -38,4 +39,4 @@ class _Printer(ScanPrinter, MapPrinter):
 
 
 def program(task: Scan) -> Program:
-    return _Printer(task, min(_width(task) // _LANE_COLUMNS, GROUP)).whole()
+    return _Printer(task, Tile(GROUP, min(_width(task) // _LANE_COLUMNS, GROUP), task.sizes[0])).whole()

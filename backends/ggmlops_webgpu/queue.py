@@ -1,0 +1,114 @@
+"""A device's queue: launches, and copies to and from the host.
+
+Through wgpu's own methods a launch takes longer to record than to run, and a wait goes round a thread that
+sleeps. Those two call its C interface instead, which is why the package's version is pinned.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native._api import libf
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+from ggmlops.core.integers import power_of_two, round_up
+from ggmlops.core.types import Array
+
+Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the groups
+_STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
+_KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
+_SPIN_SECONDS = 0.005
+
+
+class _Read(NamedTuple):
+    staged: Any
+    early: int  # bytes before the wanted ones
+    into: Array
+
+
+class Queue:
+    """For one thread at a time. If it `spins`, a short wait does not sleep."""
+
+    def __init__(self, device: Any, spins: bool) -> None:
+        self._device = device
+        self._spin_seconds = _SPIN_SECONDS * spins
+        self._fence = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
+        self._is_ahead = False  # whether any work was queued after the last read
+        self._reads: list[_Read] = []
+        self._copies: Any = None  # the encoder of the reads that are not yet submitted
+        self._spare: defaultdict[int, list[Any]] = defaultdict(list)  # staging buffers, by size
+        self._waits = 0
+        self._statuses: list[int] = []
+        self._on_mapped = ffi.callback("WGPUBufferMapCallback", self._note)
+        fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
+        self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
+
+    def recorded(self, launches: Sequence[Launch]) -> Any:
+        """`finish` raises the errors of the commands before it."""
+        encoder = self._device.create_command_encoder()
+        commands = encoder.begin_compute_pass()
+        handle = commands._internal
+        for pipeline, bindings, (across, down) in launches:
+            lib.wgpuComputePassEncoderSetPipeline(handle, pipeline._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(handle, 0, bindings._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, across, down, 1)
+        commands.end()
+        return encoder.finish()
+
+    def submit(self, commands: Any) -> None:
+        self._submit_reads()
+        self._is_ahead = True
+        self._device.queue.submit([commands])
+
+    def write(self, buffer: Any, offset: int, words: Array) -> None:
+        self._submit_reads()
+        self._is_ahead = True
+        self._device.queue.write_buffer(buffer, offset, np.ascontiguousarray(words))
+
+    def start_read(self, buffer: Any, offset: int, into: Array) -> None:
+        early = offset % 4
+        nbytes = round_up(early + into.size, 4)
+        size = power_of_two(nbytes, 256) if nbytes <= _KEPT_STAGING else nbytes
+        spare = self._spare.get(size)
+        staged = spare.pop() if spare else self._device.create_buffer(size=size, usage=_STAGING)
+        self._copies = self._copies or self._device.create_command_encoder()
+        self._copies.copy_buffer_to_buffer(buffer, offset - early, staged, 0, nbytes)
+        self._reads.append(_Read(staged, early, into))
+        self._is_ahead = False
+
+    def _submit_reads(self) -> None:
+        copies, self._copies = self._copies, None
+        if copies:
+            self._device.queue.submit([copies.finish()])
+
+    def wait(self) -> None:
+        if self._is_ahead:
+            self.start_read(self._fence, 0, np.empty(4, np.uint8))
+        reads, self._reads = self._reads, []
+        self._submit_reads()
+        self._map([read.staged for read in reads])
+        for staged, early, into in reads:
+            mapped = libf.wgpuBufferGetConstMappedRange(staged._internal, 0, staged.size)
+            into[:] = np.frombuffer(ffi.buffer(mapped, staged.size), np.uint8, into.size, early)
+            libf.wgpuBufferUnmap(staged._internal)
+            if staged.size <= _KEPT_STAGING:
+                self._spare[staged.size].append(staged)
+
+    def _map(self, buffers: Sequence[Any]) -> None:
+        self._waits += 1
+        self._statuses = []
+        self._mapping.userdata1 = ffi.cast("void *", self._waits)
+        for buffer in buffers:
+            libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, buffer.size, self._mapping[0])
+        end = time.perf_counter() + self._spin_seconds
+        while len(self._statuses) < len(buffers):
+            libf.wgpuDevicePoll(self._device._internal, time.perf_counter() > end, ffi.NULL)
+        if any(status != lib.WGPUMapAsyncStatus_Success for status in self._statuses):
+            raise RuntimeError("a result could not be read; the device may be lost")
+
+    def _note(self, status: int, _message: Any, wait: Any, _: Any) -> None:
+        if int(ffi.cast("intptr_t", wait)) == self._waits:  # and not one that was interrupted
+            self._statuses.append(status)

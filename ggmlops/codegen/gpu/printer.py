@@ -1,0 +1,276 @@
+"""The statements of a kernel whose work items share memory. Its arithmetic is formulas.
+
+Small loops are Python's, so they are unrolled: WGSL has no way to ask for that.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from ...core.integers import ceil_div
+from ...runtime.task import Operand
+from ..blocks import Table
+from ..expr import COLUMN, Expr, Value, arg, lift, minimum, variable, where
+from ..map import Map
+from ..printer import Printer
+
+ITEM, GROUP = variable(), variable()  # the number of the work item in its group, and of the group
+_TERMS = 8  # of a row, that an item loads at once
+
+
+class Cell(NamedTuple):
+    """A variable of one work item."""
+
+    name: str
+    initial: Expr
+
+
+class Shared(NamedTuple):
+    """An array of a group, whose entries are one float or a quad of four."""
+
+    name: str
+    width: int
+
+
+def in_part(operand: Operand, number: int, slots: int) -> Operand:
+    """Of a launch that has so many slots for each of its tasks."""
+    return (
+        operand
+        if isinstance(operand, Table)
+        else replace(operand, slot=number * slots + operand.slot % slots)
+    )
+
+
+def _first_loads(values: Sequence[Expr]) -> list[Expr]:
+    return [load for load in Map((1,), *values).loads[::-1] if not isinstance(load.detail.operand, Table)]
+
+
+class GroupPrinter(Printer):
+    """Goes before a backend's printer of formulas. A group is a square of `side` by `side` work items."""
+
+    side: int
+    shared_memory: int
+    may_reorder = True
+
+    def __init__(self) -> None:
+        super().__init__(Map((1,)))
+        self.groups = 0
+        self._arrays: dict[Shared, int] = {}
+        self._arrays_taken = 0
+        self._part: tuple[int, int] | None = None
+        self._row_length = 0
+        self.bind(ITEM, "item")
+        self.bind(GROUP, "group")
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+    @abstractmethod
+    def declare_shared(self, array: Shared, count: int) -> None: ...
+
+    @abstractmethod
+    def declare_cell(self, cell: Cell, text: str) -> None: ...
+
+    @abstractmethod
+    def declare_quad(self, name: str, text: str) -> None: ...
+
+    @abstractmethod
+    def quad(self, names: Sequence[str]) -> str: ...
+
+    @abstractmethod
+    def vote(self, condition: str) -> str:
+        """Print a meeting of the group, and return the text of 1 if any item's condition holds, or else 0."""
+
+    @abstractmethod
+    def loop_of(self, counter: str, count: str, most: int) -> AbstractContextManager[None]: ...
+
+    @property
+    def items(self) -> int:
+        return self.side**2
+
+    def write_out(self, kernel: Callable[[Any, "GroupPrinter"], None], task: Any) -> None:
+        kernel(task, self)
+        for array, count in self._arrays.items():
+            self.declare_shared(array, count)
+
+    def place(self, *counts: int) -> list[Expr]:
+        """The group's indices in a box of these sizes, which is the whole launch or part."""
+        first = self.groups
+        self.groups += math.prod(counts)
+        if self._part:
+            self._ending.enter_context(self.when_all((arg(first) <= GROUP) & (arg(self.groups) > GROUP)))
+        else:
+            with self.when(arg(self.groups) <= GROUP):
+                self.line("return;")
+        return self.digits(GROUP - arg(first) if first else GROUP, counts)
+
+    def digits(self, number: Expr, sizes: Sequence[int]) -> list[Expr]:
+        """Dividing takes a GPU long, so an axis of one position belongs to the kernel's layout."""
+        found = []
+        for axis, size in enumerate(sizes):
+            is_last = math.prod(sizes[axis + 1 :]) == 1
+            found.append(self.now(lift(0) if size == 1 else number if is_last else number % arg(size)))
+            number = number if size == 1 else number // arg(size)
+        return found
+
+    @contextmanager
+    def part(self, number: int, slots: int) -> Iterator[None]:
+        """For one of several tasks, which use the same shared memory. Its groups follow the earlier ones'."""
+        self._part = number, slots
+        self._arrays_taken = 0
+        with self.scope(), ExitStack() as self._ending:
+            yield
+
+    def position(self, operand: Operand) -> int:
+        return super().position(in_part(operand, *self._part) if self._part else operand)
+
+    def now(self, value: Expr) -> Expr:
+        """The value, worked out here and not where it is first used."""
+        self.emit(value)
+        return value
+
+    def exactly(self, value: Expr) -> Expr:
+        """As `now`, with its arithmetic kept as it is written."""
+        with self._as_written():
+            return self.now(value)
+
+    def start_loads(self, values: Sequence[Expr]) -> None:
+        """All that the values need, but for look-ups, which would wait for the others."""
+        for load in _first_loads(values):
+            self.emit(load)
+
+    def ahead(self, values_at: Callable[[Expr], list[Expr]]) -> Callable[[Expr, Expr], list[Expr]]:
+        """Starts the loads for 0. What it returns takes a number's values, and starts the next one's."""
+        cells = [self.cell(load) for load in _first_loads(values_at(self._taken("0", variable())))]
+
+        def take(number: Expr, following: Expr) -> list[Expr]:
+            values = values_at(number)
+            for load, cell in zip(_first_loads(values), cells, strict=True):
+                self.bind(load, self.emit(self.get(cell)))
+            for load, cell in zip(_first_loads(values_at(following)), cells, strict=True):
+                self.set(cell, load)
+            return values
+
+        return take
+
+    def row_by(self, formula: Map) -> Callable[[Expr], Expr]:
+        """Sums what the formula needs of its one row. What it returns gives the element in a column."""
+        self._row_length = formula.sizes[0]
+        with self._as_written():
+            self.hoist(formula.stores)
+        return partial(self._in_column, formula.stores[0])
+
+    def _in_column(self, value: Expr, column: Expr) -> Expr:
+        name = self.emit(column)
+        with self.scope(), self._as_written():
+            self.bind(COLUMN, name)
+            name = self.emit(value)
+        return self._named(name, variable(value.kind))
+
+    def over_row(self, expr: Expr) -> str:
+        total, last = self.cell(), arg(self._row_length - 1)
+        with self.repeat(ceil_div(self._row_length, _TERMS * self.items)) as turn:
+            columns = [(turn * _TERMS + k) * self.items + ITEM for k in range(_TERMS)]
+            terms = [where(at <= last, self._in_column(expr.args[0], minimum(at, last)), 0) for at in columns]
+            self.set(total, reduce(Expr.__add__, terms, self.get(total)))
+        value = self.get(total)
+        for first, step in ((ITEM % self.side, self.side), (lift(0), 1)):
+            self.write(sums := self.shared(self.items), ITEM, [value])
+            self.barrier()
+            value = self.total(sums, first, self.side, step)
+        return self.emit(value)
+
+    def over_some_rows(self, expr: Expr, when: str) -> str:
+        result = self.cell()
+        with self.when_all(self._named(when, variable("bool"))):
+            self.hoist(expr.args[:1])
+            self.assign(result.name, self.over_row(expr))
+        return result.name
+
+    def cell(self, initial: Value = 0.0) -> Cell:
+        cell = Cell(self.fresh(), lift(initial))
+        self.declare_cell(cell, self.emit(cell.initial))
+        return cell
+
+    def get(self, cell: Cell) -> Expr:
+        return self._taken(cell.name, variable(cell.initial.kind))
+
+    def set(self, cell: Cell, value: Expr) -> None:
+        self.assign(cell.name, self.emit(value))
+
+    def shared(self, count: int, width: int = 1) -> Shared:
+        array = Shared(f"shared{self._arrays_taken}_{width}", width)
+        self._arrays[array] = max(count, self._arrays.get(array, 0))
+        self._arrays_taken += 1
+        return array
+
+    def read(self, array: Shared, index: Expr) -> list[Expr]:
+        entry = f"{array.name}[{self.emit(index)}]"
+        if array.width == 1:
+            return [self._taken(entry, variable("float"))]
+        self.declare_quad(name := self.fresh(), entry)
+        return [self._named(f"{name}.{part}", variable("float")) for part in "xyzw"]
+
+    def write(self, array: Shared, index: Expr, values: Sequence[Expr]) -> None:
+        names = [self.emit(value) for value in values]
+        self.assign(f"{array.name}[{self.emit(index)}]", self.quad(names) if array.width > 1 else names[0])
+
+    def total(self, array: Shared, first: Expr, count: int, step: int = 1) -> Expr:
+        return reduce(Expr.__add__, [self.read(array, first + step * k)[0] for k in range(count)])
+
+    def any(self, condition: Expr) -> Expr:
+        return self._taken(self.vote(self.emit(condition)), variable()) > 0
+
+    @contextmanager
+    def repeat(self, most: int, count: Expr | None = None) -> Iterator[Expr]:
+        """A loop of `count` turns, or else of `most`."""
+        name = self.fresh()
+        with self.loop_of(name, self.emit(arg(most) if count is None else count), most):
+            yield self._named(name, variable())
+
+    def when(self, condition: Expr) -> AbstractContextManager[None]:
+        """No barrier may stand inside."""
+        return self.only_if(self.emit(condition))
+
+    def when_all(self, condition: Expr) -> AbstractContextManager[Expr]:
+        """For what the whole group agrees on, so barriers may stand inside."""
+        return self.repeat(1, where(condition, 1, 0))
+
+    def finish(self, stores: Sequence[Expr], given: Mapping[Expr, Expr] | None = None) -> None:
+        """Stores whose arithmetic is kept as it is written, with values for their variables."""
+        names = {each: self.emit(value) for each, value in (given or {}).items()}
+        with self.scope(), self._as_written():
+            for each, name in names.items():
+                self.bind(each, name)
+            self.stores(stores)
+
+    @contextmanager
+    def _as_written(self) -> Iterator[None]:
+        before, self.may_reorder = self.may_reorder, False
+        yield
+        self.may_reorder = before
+
+    def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        """A compiler cannot know that the number is not negative, and so would not shift it."""
+        divisor = expr.args[-1]
+        if expr.op in ("floordiv", "mod") and divisor.op == "const" and divisor.detail.bit_count() == 1:
+            op, number = (
+                ("shr", divisor.detail.bit_length() - 1)
+                if expr.op == "floordiv"
+                else ("and", divisor.detail - 1)
+            )
+            return self.FORMS[op].format(names[0], number)
+        return super().operation(expr, names)
+
+    def _named(self, name: str, made: Expr) -> Expr:
+        self.bind(made, name)
+        return made
+
+    def _taken(self, text: str, made: Expr) -> Expr:
+        """The present value of something that changes."""
+        self.declare(name := self.fresh(), text, made)
+        return self._named(name, made)

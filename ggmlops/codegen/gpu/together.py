@@ -1,0 +1,88 @@
+"""Short launches that do not depend on each other, as one. Each has its own range of the groups."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...core.integers import ceil_div
+from ...runtime.backend import Call, Copy
+from ...runtime.task import BAD_INDEX, Operand, Task
+from ..expr import INDEX, arg
+from ..map import Map
+from ..waves import Work, in_waves, works_of
+from .printer import ITEM, GroupPrinter, in_part
+from .products import GroupProduct, is_thin, product
+
+_FEW_ELEMENTS = 2**15
+
+
+@dataclass(frozen=True)
+class Together:
+    """Each task has `slots` of the launch's: its sources, and at the end its own three."""
+
+    tasks: tuple[Task, ...]
+
+    @cached_property
+    def slots(self) -> int:
+        return max(0, *(operand.slot + 1 for task in self.tasks for operand in task.operands)) - BAD_INDEX
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [in_part(x, k, self.slots) for k, task in enumerate(self.tasks) for x in task.operands]
+
+
+def _is_short(task: Task | None) -> bool:
+    if isinstance(task, GroupProduct):
+        return is_thin(task) and not task.routes
+    if type(task) is not Map or task.has_loops or task.only_if is not None:
+        return False
+    wide = [each for each in task.operands if each.type == "i64"]
+    reads_indices = any(each.slot == BAD_INDEX for each in task.operands)  # which fit 32 bits, or are bad
+    return task.elements <= _FEW_ELEMENTS and len(wide) <= reads_indices
+
+
+def launches(
+    steps: Sequence[Call | Copy], tasks: Callable[[Call], Sequence[Task]], most_buffers: int
+) -> Iterator[tuple[Task, Call] | Copy]:
+    for wave in in_waves(works_of(steps, tasks)):
+        short = [work for work in wave if _is_short(work.task)]
+        if (
+            len(short) > 1
+            and len({id(touch.buffer) for work in short for touch in work.touches}) <= most_buffers
+        ):
+            yield _joined(short)
+            wave = [work for work in wave if not _is_short(work.task)]
+        for task, step, _ in wave:
+            if isinstance(step, Copy):
+                yield step
+            elif task:
+                yield task, step
+
+
+def _joined(works: Sequence[Work]) -> tuple[Together, Call]:
+    task = Together(tuple(work.task for work in works if work.task))
+    calls = [work.step for work in works if isinstance(work.step, Call)]
+    sources = task.slots + BAD_INDEX
+    regions = [
+        region
+        for call in calls
+        for region in (*[*call.src, *[None] * sources][:sources], call.fault, call.scratch, call.dst)
+    ]
+    return task, replace(calls[0], src=regions)
+
+
+def together(joined: Together, kernel: GroupPrinter) -> None:
+    for number, task in enumerate(joined.tasks):
+        with kernel.part(number, joined.slots):
+            if isinstance(task, Map):
+                _each_element(task, kernel)
+            else:
+                assert isinstance(task, GroupProduct)
+                product(task, kernel)
+
+
+def _each_element(task: Map, kernel: GroupPrinter) -> None:
+    (group,) = kernel.place(ceil_div(task.elements, kernel.items))
+    number = group * kernel.items + ITEM
+    with kernel.when(number < arg(task.elements)):
+        kernel.finish(task.stores, dict(zip(INDEX, kernel.digits(number, task.sizes), strict=False)))

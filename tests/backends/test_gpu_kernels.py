@@ -1,0 +1,98 @@
+"""The products and the attention of `codegen.gpu`, in both wordings."""
+
+import numpy as np
+import pytest
+
+import ggmlops as gg
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.checking.reference import evaluate, nmse
+from ggmlops.codegen.expr import variable
+from ggmlops.codegen.gpu.words import in_blocks
+from ggmlops.codegen.map import Map
+from ggmlops.codegen.strided import Strided
+from ggmlops.core.types import QUANTISED
+from ggmlops.runtime.discovery import open_device
+from support import need_device, run_on
+
+F32_ERROR = 1e-10
+
+
+def product(type, k, m, n):
+    return gg.mul_mat(gg.new_tensor(type, [k, m]), gg.new_tensor("f32", [k, n]))
+
+
+def assert_exact(device, node):
+    outcome = check_case(Case.of(node), device)
+    assert outcome.status == "passed" and outcome.nmse < F32_ERROR, outcome.detail
+
+
+@pytest.mark.parametrize(("type", "loads"), [("q4_K", 12), ("q8_0", 10), ("q6_K", 21)])
+def test_a_span_takes_few_loads(type, loads):
+    weights = Strided.of(0, gg.new_tensor(type, [512, 3]))
+    assert len(Map((1,), *in_blocks(weights, variable(), range(2), [variable()])).loads) == loads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type", QUANTISED)
+def test_each_type_is_read_from_words(type):
+    """Rows of three blocks start at each alignment."""
+    device = open_device(need_device("webgpu"))
+    assert_exact(device, product(type, 768, 5, 1))
+
+
+def masked_attention(queries, size):
+    q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, 400, 1])
+    return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [400, queries]), 0.5)
+
+
+NODES = {
+    "floats": product("f16", 300, 21, 1),
+    "several columns": product("q6_K", 1280, 21, 3),
+    "large tiles": product("q4_0", 32, 2000, 2000),
+    "a long sum": product("f32", 20_000, 5, 13),
+    "split keys": masked_attention(3, 20),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NODES)
+def test_in_opencl_c(clc_as_gpu, name):
+    assert_exact(clc_as_gpu, NODES[name])
+
+
+@pytest.mark.slow
+def test_in_a_small_group(clc_as_gpu):
+    clc_as_gpu._tuning = clc_as_gpu._tuning_for.func(False, "", 16)
+    assert_exact(clc_as_gpu, product("q4_0", 96, 37, 20))
+    assert_exact(clc_as_gpu, masked_attention(9, 20))
+
+
+def step_of_a_layer():
+    """Three products of one norm, whose values' squares overflow, and a store of one of them by an index."""
+    random = np.random.default_rng(0)
+    x = gg.rms_norm(gg.tensor(random.normal(size=2112) * 1e25), 1e-6) * gg.tensor(random.normal(size=2112))
+    q, k, v = (gg.mul_mat(gg.tensor(random.normal(size=(m, 2112)), "q8_0"), x) for m in (70, 8, 8))
+    cache = gg.set_rows(gg.tensor(np.zeros((3, 8)), "f32"), v, gg.tensor([1], "i64"))
+    return [gg.sin(gg.roll(q, 1)), gg.sum(k), cache]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["webgpu", "clc"])
+def test_products_work_out_their_norm_and_share_a_launch(backend, request, monkeypatch):
+    device = request.getfixturevalue("clc_as_gpu") if backend == "clc" else open_device(need_device(backend))
+    nodes, launched, launch = step_of_a_layer(), [], device._launch
+    monkeypatch.setattr(device, "_launch", lambda *given: launched.append(given) or launch(*given))
+    wanted = evaluate(nodes)
+    assert max(map(nmse, gg.compute(nodes, device=device.name, fallback="error"), wanted)) < 1e-8
+    assert len(launched) == 5
+
+
+def test_a_gate_and_its_value_share_a_launch():
+    device = need_device("webgpu")
+    random = np.random.default_rng(0)
+    x = gg.tensor(random.normal(size=64))
+    gate, value = (gg.mul_mat(gg.tensor(random.normal(size=(9, 64)), "q8_0"), x) for _ in range(2))
+    node = gg.swiglu_split(gate, value) + 1
+    assert len(gg.plan(node, device)._schedule.steps) == 1
+    assert nmse(run_on(device, node), *evaluate([node])) < F32_ERROR
