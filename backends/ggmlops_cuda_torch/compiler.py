@@ -2,10 +2,11 @@
 
 import linecache
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ggmlops.core.host import usable_cores
 from ggmlops.core.types import TYPES
 from ggmlops.runtime.backend import Call, Replay
 from ggmlops.runtime.cache import fingerprint
@@ -32,6 +34,7 @@ DTYPES = {
     "i64": torch.int64,
 }
 _interpreter_lock = threading.RLock()
+_compiled: set[tuple[Any, ...]] = set()  # kernels, each with its options
 
 
 def jit(function: _Function) -> _Function:
@@ -59,28 +62,26 @@ def index_type(operands: Sequence[Operand]) -> Any:
     return tl.int64 if max(operand.size for operand in operands) > 2**30 else tl.int32
 
 
-F32_METHOD = "bf16x6"
-
-
 def dot_options(precision: str, memory: torch.Tensor) -> dict[str, Any]:
     """The type of `tl.dot`'s operands, and its method for f32.
 
     Three bf16 pieces hold all 24 bits of an f32, so tensor cores serve with no loss of precision. "tf32" has
-    the precision of f16 and the range of f32.
+    the precision of f16 and the range of f32, and so has "bf16x3", with two pieces.
     """
     if not ((gpu := gpu_of(memory.device)) and gpu.has_tensor_cores):  # or cannot multiply bf16
         return {"OPERAND": tl.float16 if precision == "f16" else tl.float32, "METHOD": "ieee"}
     operand = {"f16": tl.float16, "bf16": tl.bfloat16}.get(precision, tl.float32)
-    return {"OPERAND": operand, "METHOD": {"f32": F32_METHOD, "tf32": "tf32"}.get(precision, "ieee")}
+    method = {"f32": "bf16x6", "f16": "ieee", "bf16": "ieee"}.get(precision, precision)
+    return {"OPERAND": operand, "METHOD": method}
 
 
-def in_turn(launches: Sequence[Replay]) -> Replay:
-    return partial(_run_all, launches)
+@dataclass(frozen=True)
+class InTurn:
+    launches: Sequence[Replay]
 
-
-def _run_all(launches: Sequence[Replay]) -> None:
-    for launch in launches:
-        launch()
+    def __call__(self) -> None:
+        for launch in self.launches:
+            launch()
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,20 @@ class KernelLaunch:
     registers: int | None = None  # that a thread may use
 
     def __call__(self) -> None:
+        options = self._all_options()
+        if gpu_of(self.args[0].device):
+            self._launch(options, options.pop("num_stages"))
+            return
+        with _interpreting():
+            _interpreted(self.kernel.fn)[self.grid](*self.args, **options)
+
+    def compile(self) -> None:
+        """Any error comes again with the launch."""
+        with suppress(Exception), torch.cuda.device(self.args[0].device):
+            compiled = self.kernel.warmup(*self.args, grid=self.grid, **self._all_options())
+            compiled[self.grid]  # which builds its launcher in C
+
+    def _all_options(self) -> dict[str, Any]:
         options = {"enable_fp_fusion": False, **self.options}  # formulas say `fma`
         gpu = gpu_of(self.args[0].device)
         if "OVERLAPS" in self.kernel.arg_names:  # it calls `wait_for_turn`
@@ -101,10 +116,8 @@ class KernelLaunch:
             # By default NVIDIA's sine and floor take a subnormal for zero.
             options["enable_reflect_ftz"] = self.flushes
             options["maxnreg"] = self.registers
-            self._launch(options, options.pop("num_stages", 3))
-            return
-        with _interpreting():
-            _interpreted(self.kernel.fn)[self.grid](*self.args, **options)
+            options.setdefault("num_stages", 3)
+        return options
 
     def _launch(self, options: Mapping[str, Any], stages: int) -> None:
         try:
@@ -113,6 +126,24 @@ class KernelLaunch:
             if stages == 1:
                 raise
             self._launch(options, stages - 1)
+
+
+def compile_together(launches: Iterable[Replay]) -> None:
+    """The first launch of each new kernel would compile it alone."""
+    new = {(each.kernel, *each.options.items()): each for each in _of_triton(launches)}
+    wanted = [each for key, each in new.items() if key not in _compiled]
+    _compiled.update(new)
+    if len(wanted) > 1:
+        with ThreadPoolExecutor(usable_cores(), "triton") as threads:
+            threads.map(KernelLaunch.compile, wanted)
+
+
+def _of_triton(launches: Iterable[Replay]) -> Iterator[KernelLaunch]:
+    for launch in launches:
+        if isinstance(launch, InTurn):
+            yield from _of_triton(launch.launches)
+        elif isinstance(launch, KernelLaunch):
+            yield launch
 
 
 @cache

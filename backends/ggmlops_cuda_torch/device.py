@@ -25,7 +25,7 @@ from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import Task
 
 from .attention_lowering import SplitAttention, TiledAttention
-from .compiler import DTYPES, in_turn
+from .compiler import DTYPES, InTurn
 from .graphs import capture_waves, time_on_gpu
 from .hardware import OLDEST_ARCHITECTURE, OTHERS, gpu_of, obstacle
 from .kernels import (
@@ -148,7 +148,7 @@ class CudaDevice(Device):
         works = works_of(steps, self._tasks)
         waves = [self._launches(wave) for wave in in_waves(_with_constants_marked(works))]
         if not (self._is_gpu and works):
-            return partial(self._guarded, in_turn([launch for wave in waves for launch in wave]))
+            return partial(self._guarded, InTurn([launch for wave in waves for launch in wave]))
         with self._failures():
             return partial(self._guarded, capture_waves(waves, self._device))
 

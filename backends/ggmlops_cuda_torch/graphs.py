@@ -10,6 +10,7 @@ import torch
 from ggmlops.runtime.backend import Replay
 
 from .cache import checked_cache
+from .compiler import compile_together
 
 _lock = threading.RLock()  # torch allows one capture at a time
 
@@ -44,7 +45,8 @@ def _pool_owner(device: torch.device) -> torch.cuda.CUDAGraph:
 
 def capture_waves(waves: Sequence[Sequence[Replay]], device: torch.device) -> Replay:
     """For launches that allocate nothing. Those of one wave become parallel branches."""
-    with _lock:
+    with _lock, checked_cache():
+        compile_together(launch for wave in waves for launch in wave)
         pool = _pool_owner(device).pool()
         try:
             return capture([partial(_side_by_side, wave) for wave in waves], device, pool)

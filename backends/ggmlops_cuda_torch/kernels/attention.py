@@ -12,7 +12,7 @@ from ggmlops.core.integers import ceil_div
 from ggmlops.runtime.backend import Call, Replay
 
 from ..attention_lowering import TiledAttention, padded
-from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
+from ..compiler import InTurn, KernelLaunch, dot_options, index_type, jit, typed
 from . import careful_attention, map, map_tiles
 from .access import converted, hidden, revealed, wait_for_turn
 from .scores import LIFT, LOG2_E, LOWEST, exp, mask_factor, narrowed_queries, numbers, scaled
@@ -196,9 +196,9 @@ def launch(tiled: TiledAttention, call: Call) -> Replay:
     )
     mend = careful_attention.launch(tiled, call)
     if not tiled.marks:
-        return in_turn([attend, mend])
+        return InTurn([attend, mend])
     blocks = tiled.marks.operand.size
     run = 16 if blocks >= _MANY_BLOCKS else 1
     args = [memory[5], memory[4], hidden(keys, queries, mask_heads, blocks), mask_steps, formula_args]
     mark = KernelLaunch(_mark_blocks, (ceil_div(blocks, run),), args, shared | {"RUN": run})
-    return in_turn([mark, attend, mend])
+    return InTurn([mark, attend, mend])

@@ -12,7 +12,7 @@ from ggmlops.core.integers import ceil_div, power_of_two
 from ggmlops.runtime.backend import Call, Replay
 
 from ..attention_lowering import SplitAttention
-from ..compiler import KernelLaunch, dot_options, in_turn, index_type, jit, typed
+from ..compiler import InTurn, KernelLaunch, dot_options, index_type, jit, typed
 from . import careful_attention
 from .access import converted, hidden, revealed, wait_for_turn
 from .careful_attention import attend_row
@@ -166,4 +166,4 @@ def launch(split: SplitAttention, call: Call) -> Replay:
     attend = KernelLaunch(_attend, (programs,), args, shared | options)
     joining = {"SPLITS": power_of_two(splits, 8), "num_warps": 1 if splits <= 8 else 4}
     args = [dst, parts, sinks, widths[1], sizes, steps[0], steps[-1], given]
-    return in_turn([attend, KernelLaunch(_join, (rows,), args, shared | constants | joining)])
+    return InTurn([attend, KernelLaunch(_join, (rows,), args, shared | constants | joining)])
