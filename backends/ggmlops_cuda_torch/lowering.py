@@ -29,7 +29,7 @@ from .kernels.map_tiles import Ored
 DECODING = Decoding("f32", panel=2**26, few_columns=4, wide=True)
 CHUNK = 256  # elements of a row that mmvq and mmq take at a time
 _UNPACKED_COLUMNS = 4  # that each block of mmvq converts for itself
-_UNPACKED_LENGTH = 4096  # and so long may more columns be
+_UNPACKED_ELEMENTS = 2**15  # or more columns, with so many elements in all
 _MMVQ_COLUMNS = 16
 _LONGEST_ROW = 2**22  # elements or bytes: within a tile, mmvq and mmq count in 32 bits
 _LONG_SUM, _LEAST_PART = 1024, 256  # terms
@@ -106,7 +106,8 @@ def out_prod(node: Tensor) -> list[Task]:
 
 
 def lightning_indexer(node: Tensor) -> list[Task]:
-    return _for_tensor_cores(indexer.lightning_indexer(node, DECODING, _is_read_in_place(views(node)[2])))
+    takes_blocks = _is_read_in_place(views(node)[2])
+    return _for_tensor_cores(indexer.lightning_indexer(node, DECODING, takes_blocks, few_results=2**14))
 
 
 def _is_read_in_place(a: Strided) -> bool:
@@ -165,7 +166,7 @@ def _on_blocks(tasks: Steps, task: MatMul) -> BlockProduct:
         b = tasks.copied(b, "f32")
     product = BlockProduct(task.dst, task.a, b, "f16", task.epilogue, task.routes)
     is_for_mmvq = b.sizes[1] <= _MMVQ_COLUMNS and not task.routes
-    if b.sizes[1] <= _UNPACKED_COLUMNS or (is_for_mmvq and b.sizes[0] <= _UNPACKED_LENGTH):
+    if b.sizes[1] <= _UNPACKED_COLUMNS or (is_for_mmvq and b.sizes[0] * b.sizes[1] <= _UNPACKED_ELEMENTS):
         return product
     columns = product.all_columns
     k, *counts = columns.sizes

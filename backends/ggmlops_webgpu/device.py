@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ggmlops.core.parallel import on_a_large_stack
 from ggmlops.core.types import TYPES, Array
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
-from ggmlops.runtime.task import DST, Operand
+from ggmlops.runtime.task import DST, Operand, Task
 from ggmlops.runtime.threads import Lock
 
 from .kernels.dispatch import program_for
@@ -73,7 +73,6 @@ class WebGpuDevice(Device):
         super().__init__(backend, info)
         self._require_own_process = backend.require_own_process
         self._tasks = backend.launches
-        self._program_for = partial(program_for, shared_memory=info.capabilities.shared_memory)
         self._lock = Lock()  # wgpu's errors belong to the device, and not to a thread
         self._pipelines: dict[str, Any] = {}
         adapter = _adapters()[int(info.which)]
@@ -136,6 +135,9 @@ class WebGpuDevice(Device):
     def wait(self) -> None:
         with self._failures():
             self._queue.wait()
+
+    def _program_for(self, task: Task) -> Program:
+        return program_for(task, self.info.capabilities.shared_memory)
 
     def _copy(self, step: Copy) -> Launch:
         """As a kernel, since WebGPU copies neither within a buffer nor parts of words."""

@@ -4,7 +4,7 @@ import math
 
 from ..codegen.elementwise import elementwise
 from ..codegen.expr import COLUMN, ROW, arg, fma, real, to_float
-from ..codegen.functions import cos, exp, sin
+from ..codegen.functions import cos_sin_of_turns, exp
 from ..codegen.map import Map
 from ..codegen.strided import views
 from ..core.tensor import Tensor
@@ -30,7 +30,8 @@ def timestep_embedding(node: Tensor) -> list[Map]:
     half, odd = divmod(node.params.dim, 2)
     tasks = [elementwise(dst.part(0, 2 * half, 1), [], lambda: 0.0)] if odd else []
     if half:
-        angle = timesteps.load([ROW]) * exp(to_float(COLUMN) * real(-math.log(node.params.max_period) / half))
-        stores = dst.store([COLUMN, ROW], cos(angle)), dst.store([COLUMN + arg(half), ROW], sin(angle))
+        frequency = exp(to_float(COLUMN) * real(-math.log(node.params.max_period) / half)) * (1 / math.tau)
+        cosine, sine = cos_sin_of_turns(timesteps.load([ROW]) * frequency)
+        stores = dst.store([COLUMN, ROW], cosine), dst.store([COLUMN + arg(half), ROW], sine)
         tasks.append(Map([half, dst.sizes[1]], *stores))
     return tasks

@@ -17,7 +17,7 @@ from .table import lowers
 MAGNITUDES = {"f32": (0x7FFFFFFF, 0x7F800000), "f16": (0x7FFF, 0x7C00), "bf16": (0x7FFF, 0x7F80)}
 _ONE_STAGE = 256
 _FIRST_RUN = 32
-_RUNS_MERGED = 4
+_RUNS_MERGED = 5
 ARGMAX_PART = 4096
 _LAST = 2**31 - 1  # after every key and every index
 _OUTER = INDEX[1:4]

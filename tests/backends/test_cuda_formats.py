@@ -31,8 +31,8 @@ u32 permute(u32 low, u32 high, u32 nibbles) {
     u32 picked = 0;
     for (int k = 0; k < 4; k++) {
         u32 nibble = nibbles >> 4 * k & 15;
-        if (nibble > 7) __builtin_trap();
-        picked |= (((u64)high << 32 | low) >> 8 * nibble & 255) << 8 * k;
+        u32 byte = ((u64)high << 32 | low) >> nibble % 8 * 8 & 255;
+        picked |= (nibble < 8 ? byte : byte / 128 * 255) << 8 * k;
     }
     return picked;
 }

@@ -114,7 +114,7 @@ def test_products_of_other_types_and_heights_side_by_side(gpu, columns):
 
 
 @pytest.mark.parametrize(
-    ("k", "columns", "launches"), [(512, 1, 1), (512, 11, 1), (4352, 3, 1), (4352, 11, 2), (512, 20, 3)]
+    ("k", "columns", "launches"), [(512, 1, 1), (512, 11, 1), (4096, 8, 1), (4096, 11, 2), (512, 20, 3)]
 )
 def test_a_gate_and_its_value_share_a_launch_for_few_columns(cuda, k, columns, launches):
     node = gated("q5_K", k, 21, columns)
@@ -191,7 +191,7 @@ def test_the_kernels_compile_and_fit(architecture, types):
         mmvq.program([replace(few, second_a=few.a.operand), tasks("q6_K", 16, 8192)[1]], [2, 16], target)[0],
         mmq.program(many, target, 2),
         mmq.program(tasks("q4_K", 32)[1], target, 16),
-        *(mmvq.program(tasks("q5_K", columns), [16], target)[0] for columns in (3, 16)),
+        *(mmvq.program(tasks("q5_K", columns), [16], target)[0] for columns in (3, 8)),
         pack.program(packing),
         mmvq.program(backend.tasks(experts), [16], target)[0],
     ]

@@ -204,7 +204,7 @@ def test_a_kernel_that_fails_to_build_is_a_device_error(device, monkeypatch):
     with monkeypatch.context() as patch:
         if device == "webgpu":
             whole = package.program_for
-            patch.setattr(package, "program_for", lambda task: whole(task)._replace(code="no kernel"))
+            patch.setattr(package, "program_for", lambda *args: whole(*args)._replace(code="no kernel"))
         elif hasattr(package, "program_for"):
             whole = package.program_for
             patch.setattr(package, "program_for", lambda *args: replace(whole(*args), source="no kernel"))

@@ -213,25 +213,23 @@ struct tq2_0 : Format<66, 256, 32, 1> {
     }
 };
 
-// Sixteen levels, each raised by 128.
-template <u32 A, u32 B, u32 C, u32 D> struct Levels {
-    // Those of a word's low nibbles, or of its high ones.
+// Sixteen levels, of which the first eight have the sign SIGN and the others have the other. A to D are their sizes.
+template <int SIGN, u32 A, u32 B, u32 C, u32 D> struct Levels {
+    // Those of a word's low nibbles, or of its high ones, raised by 128. Each nibble picks a 0 from one of the tables.
     __device__ static u32 of(u32 word, int is_high) {
-        u32 within = pinned(word & 0x77777777);
-        u32 choice = pinned(word >> 1 & 0x44444444 | 0x32103210);
-        auto four = [&](int start) {
-            u32 low = permute(in_register(A), B, within >> start);
-            return permute(low, permute(in_register(C), D, within >> start), choice >> start);
+        auto four = [&](u32 nibbles) {
+            u32 first = permute(in_register(A), B, nibbles);
+            return 128 * ONES + SIGN * (first - permute(in_register(C), D, nibbles ^ 0x8888));
         };
-        return permute(four(0), four(16), is_high ? 0x7531 : 0x6420);
+        return permute(four(word), four(word >> 16), is_high ? 0x7531 : 0x6420);
     }
 
     __device__ static Group group(float scale, Words<4> codes, int half) {
         return group_of(scale, [&](int k) { return of(codes[k], half); });
     }
 };
-using Iq4 = Levels<0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5>;
-using DoubledF4 = Levels<0x83828180, 0x8C888684, 0x7D7E7F80, 0x74787A7C>;
+using Iq4 = Levels<-1, 0x4153687F, 0x0A162331, 0x26190D01, 0x71594535>;
+using DoubledF4 = Levels<1, 0x03020100, 0x0C080604, 0x03020100, 0x0C080604>;
 
 struct iq4_nl : Format<18, 32, 32, 128> {
     DECODER {
@@ -300,8 +298,9 @@ struct iq2_xxs : Format<66, 256, 32, 128, 8> {
 
 struct iq3_xxs : Format<98, 256, 32, 128, 4> {
     DECODER {
+        u32 entries = WORDS(4, 2)(even / 2)[2 * odd + half];
         Words<4> levels;
-        for (int k = 0; k < 4; k++) levels.w[k] = __ldg(x.codebook + x.byte(2 + 4 * group + k));
+        for (int k = 0; k < 4; k++) levels.w[k] = __ldg(x.codebook + (entries >> 8 * k & 255));
         return scaled_by_word(x.f16(0), WORD(66)(span), half, levels);
     }
 };

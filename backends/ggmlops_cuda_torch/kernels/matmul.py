@@ -39,9 +39,10 @@ _GROUP = tl.constexpr(8)
 
 
 def _precision(task: MatMul) -> str:
-    """An operand that is not f16 in memory may be beyond f16's range."""
-    is_wide = {task.a.operand.type, task.b.operand.type} != {"f16"}
-    return "tf32" if task.precision == "f16" and is_wide else task.precision
+    """An operand that is not f16 in memory may be beyond f16's range. Tensor cores cannot transpose tf32."""
+    if task.precision != "f16" or {task.a.operand.type, task.b.operand.type} == {"f16"}:
+        return task.precision
+    return "tf32" if task.a.strides[0] == task.b.strides[0] == 1 else "bf16x3"
 
 
 def choose_tile(task: MatMul, gpu: Gpu | None) -> Tile:
@@ -133,7 +134,8 @@ def _product(
         from_b = converted(tl.load(b, in_k[None, :] & (ns < n), other=0), OPERAND)
         if TILE_N == 1:
             total = tl.fma(from_a, tl.reshape(from_b, (TILE_K, 1)), total)
-        elif METHOD == "bf16x6":  # halved, since the first piece of f32's largest values would round to inf
+        elif METHOD == "bf16x6" or METHOD == "bf16x3":
+            # Halved, since the first piece of f32's largest values would round to inf.
             total = tl.dot(from_b * 0.5, from_a * 0.5, total, input_precision=METHOD)
         else:
             total = tl.dot(from_b, from_a, total, input_precision=METHOD)
@@ -147,7 +149,7 @@ def _product(
         b += tl.cast(b_steps[0], INT) * TILE_K
     if TILE_N == 1:
         total, second_total = tl.sum(total, 0)[None, :], tl.sum(second_total, 0)[None, :]
-    elif METHOD == "bf16x6":
+    elif METHOD == "bf16x6" or METHOD == "bf16x3":
         total *= 4
     EPILOGUE(total, second_total, ms, ns, head, image, ms < m, ns < n, *epilogue_args)
 

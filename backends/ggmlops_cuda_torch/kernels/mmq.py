@@ -11,6 +11,8 @@ from ..lowering import CHUNK, BlockProduct
 from . import nvrtc, weights
 from .nvrtc import Program, source_of, text_of
 
+_MANY_ROWS = 8192
+
 
 class Tile(NamedTuple):
     warps: int  # with 16 rows each
@@ -38,14 +40,19 @@ def choose_tile(task: BlockProduct, gpu: Gpu, tile_bytes: int) -> Tile:
     """Few columns are bound by memory, and want many small blocks. Many want the widest tile."""
     columns = min(power_of_two(task.dst.sizes[1], 16), 256 if gpu.has_wgmma else 128)
     tile = Tile(8, columns, 1, 4)
-    if columns <= 64 or 3 * _tiles(task, tile) < gpu.multiprocessors:
-        is_narrow = columns <= 32 and gpu.has_clusters
-        tile = Tile(4, columns, 4, 3) if is_narrow else Tile(4, min(columns, 128), 1, 4)
+    is_narrow = columns <= 32 and gpu.has_clusters
+    if is_narrow:
+        tile = Tile(8 if task.dst.sizes[0] >= _MANY_ROWS and not task.routes else 4, columns, 4, 3)
+    elif columns <= 64 or 3 * _tiles(task, tile) < gpu.multiprocessors:
+        tile = Tile(4, min(columns, 128), 1, 4)
     while _shared_bytes(tile, tile_bytes) > gpu.shared_bytes:
         tile = tile._replace(warps=4) if tile.warps > 4 else tile._replace(columns=tile.columns // 2)
     if not gpu.has_clusters:
         return tile
-    most_blocks = gpu.multiprocessors * (1 if tile.warps > 4 else {128: 2, 64: 4}.get(tile.columns, 8))
+    resident = 1 if tile.warps > 4 else {128: 2, 64: 4}.get(tile.columns, 8)
+    if is_narrow and not task.routes:  # a second wave of blocks would be mostly empty
+        resident = min(gpu.shared_bytes // _shared_bytes(tile, tile_bytes), 16 // tile.warps)
+    most_blocks = gpu.multiprocessors * resident
     fewest_chunks = 2 if tile.columns <= 32 else 7
     most = min(8, most_blocks // _tiles(task, tile), ceil_div(task.a.sizes[0], CHUNK) // fewest_chunks)
     return tile._replace(splits=1 << max(most, 1).bit_length() - 1)

@@ -60,7 +60,7 @@ __device__ inline u32 pinned(u32 value) {
     return value;
 }
 
-// Four of the eight bytes, each picked by a nibble below 8. `__byte_perm` would mask the nibbles first.
+// Four of the eight bytes, each picked by a nibble. From 8 on it picks eight copies of the byte's highest bit.
 __device__ inline u32 permute(u32 low, u32 high, u32 nibbles) {
     u32 picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(nibbles));

@@ -23,8 +23,8 @@ _MANY_STEPS = 4
 _WIDEST = 512
 _EACH = 16  # columns of a lane
 _ENOUGH_LANES = 2**14  # with fewer, each takes fewer columns
-_HELD_LOADS = 140  # registers
-_THREADS = 64
+_HELD_LOADS = 200  # registers
+_THREADS = 32
 _ENTRY = """extern "C" __global__ __launch_bounds__(THREADS) void kernel(Operands operands) {
     wait_for_turn();
     scan(operands, blockIdx.x * THREADS + threadIdx.x);
@@ -42,8 +42,8 @@ class _Printer(ScanPrinter, CudaPrinter):
         super().__init__(task)
         width = power_of_two(task.sizes[0])
         self._aligned = aligned
-        # With few steps a transposed state is the cost, and eight rows to a warp read it in whole sectors.
-        wanted = power_of_two(task.rows * width // _ENOUGH_LANES, 4) if task.steps >= _MANY_STEPS else _EACH
+        # With few steps a transposed state is the cost, and several rows to a warp share its sectors.
+        wanted = power_of_two(task.rows * width // _ENOUGH_LANES, 4) if task.steps >= _MANY_STEPS else 8
         self._each = min(max(wanted, width // 32), _EACH, width)
         self.lanes = width // self._each
         self._is_whole = width == task.sizes[0]

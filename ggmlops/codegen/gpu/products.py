@@ -20,8 +20,8 @@ from .words import in_blocks, quad
 _FEW_COLUMNS = 12
 _MOST_SUMS = 8  # of an item in mmvq
 _TOGETHER = 2  # of them at once
-_ENOUGH_GROUPS = 256
-_TEAM = 64
+_ENOUGH_GROUPS = 512
+_TEAM = 32
 _FEW_ROWS = 2**15
 _LONG_SUM = 16 * RUN  # a longer one goes in runs, which takes twice the registers
 _TILES = ((8, 8, 256), (8, 4, 128), (4, 4, 0))  # an item's sums across and down, and the groups that it needs
@@ -112,7 +112,7 @@ def _mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     has_spans = task.a.block > 1
     parts = ceil_div(task.a.sizes[0], SPAN if has_spans else 4)
     columns = min(power_of_two(n), 4)
-    team = min(_TEAM // columns if parts > 32 else 16, kernel.items)
+    team = min(_TEAM if parts > 32 and columns <= 2 else 16, kernel.items)
     teams = kernel.items // team
     operands = [task.a.operand, *filter(None, [task.second_a])]
     each = len(operands) * columns  # sums for a row
