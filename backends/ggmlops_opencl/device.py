@@ -20,6 +20,7 @@ from ggmlops.runtime.task import Task
 from ggmlops_clc.dispatch import launches_on, program_for
 from ggmlops_clc.kernels.program import ENTRY, Tuning, tuning_for
 
+from .enqueue import Launch
 from .pocl import name_unknown_cpu
 
 _BUILDING = threading.Lock()  # the warning filters belong to the whole process
@@ -140,8 +141,7 @@ class OpenClDevice(Device):
         places = [arg for buffer, offset in regions for arg in (buffer, np.int64(offset))]
         for position, arg in enumerate([*places, *program.numbers]):
             kernel.set_arg(position, arg)
-        sizes = (program.groups * program.local_size,), (program.local_size,)
-        return partial(cl.enqueue_nd_range_kernel, self._queue, kernel, *sizes)
+        return Launch(self._queue, kernel, program.groups, program.local_size)
 
     def _built(self, source: str) -> Any:
         """PoCL and NVIDIA's driver cache binaries on disk, and pyopencl does so for the others."""
