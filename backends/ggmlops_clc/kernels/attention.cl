@@ -1,4 +1,4 @@
-// Attention: a group takes WIDTH queries, and PARTS * HEIGHT elements of their results, past one block of
+// Attention on a CPU: a work item takes WIDTH queries, and PARTS * HEIGHT elements of their results, past one block of
 // HEIGHT keys at a time. Each lane of a vector is a query, so the softmax never reduces across lanes.
 
 #define DOWN (HEIGHT / ROWS)
@@ -26,7 +26,7 @@ HELPER lanes capped(lanes x, float cap) {
 
 // As `multiply`, but a block's terms are summed apart, and a weight of 0 hides a value that is not finite.
 HELPER void add_values(
-    lanes sums[TILES][ROWS], SHARED lanes *weights, SHARED lanes *values, int width, int length, int depth
+    lanes sums[TILES][ROWS], lanes *weights, lanes *values, int width, int length, int depth
 ) {
     EACH_TILE(tile, width, length) {
         lanes held[ROWS];
@@ -39,7 +39,7 @@ HELPER void add_values(
             EACH_ROW(row) held[row] = 0;
             for (int k = 0; k < depth; k++) {
                 lanes weight = LANES_AT(weights, k, COLUMN_OF(tile));
-                SHARED float *line = (SHARED float *)values + k * PITCH(HEIGHT) + ROW_OF(tile);
+                float *line = (float *)values + k * PITCH(HEIGHT) + ROW_OF(tile);
                 EACH_ROW(row) held[row] += weight == 0 ? weight : weight * line[row];
             }
         }
@@ -53,7 +53,6 @@ KERNEL void run(PARAMETERS) {
     STAGED(rows, HEIGHT, DEPTH);
     STAGED(weights, WIDTH, HEIGHT);  // first the block's mask
     STAGED(partial, WIDTH, DOWN);    // a line from each row of tiles
-    SHARED int is_live[1];
     long rest = get_group_id(0);
     long left = digit(&rest, (queries + WIDTH - 1) / WIDTH) * WIDTH;
     long top = digit(&rest, (value_size + PARTS * HEIGHT - 1) / (PARTS * HEIGHT)) * (PARTS * HEIGHT);
@@ -80,26 +79,19 @@ KERNEL void run(PARAMETERS) {
     for (long start = 0; start < keys; start += HEIGHT) {
         int height = min(keys - start, (long)HEIGHT);
 #ifdef mask_type
-        if (ITEM == 0) is_live[0] = 0;
         STAGE(weights, WIDTH, HEIGHT, mask, 1, left, start, width, height);
-        MEET();
         int sees = 0;
-        for (int y = ITEM / SIDE; y < height && !sees; y += SIDE)
-            for (int x = ITEM % SIDE; x < width; x += SIDE)
-                sees |= ((SHARED float *)weights)[y * PITCH(WIDTH) + x] != -INFINITY;
-        if (sees) is_live[0] = 1;
-        MEET();
-        if (!is_live[0]) height = 0;  // not `continue`: PoCL mishandles barriers that a branch skips
+        for (int y = 0; y < height && !sees; y++)
+            for (int x = 0; x < width; x++) sees |= ((float *)weights)[y * PITCH(WIDTH) + x] != -INFINITY;
+        if (!sees) continue;
 #endif
 
         clear(scores, width, height);
-        for (long first = 0; first < (height ? size : 0); first += DEPTH) {
+        for (long first = 0; first < size; first += DEPTH) {
             int depth = min(size - first, (long)DEPTH);
             STAGE(columns, WIDTH, DEPTH, q, 1, left, first, width, depth);
             STAGE(rows, HEIGHT, DEPTH, k, 1, start, first, height, depth);
-            MEET();
             multiply(scores, columns, rows, width, height, depth);
-            MEET();
         }
 
         EACH_TILE(tile, width, height) {
@@ -119,16 +111,15 @@ KERNEL void run(PARAMETERS) {
             }
             LANES_AT(partial, ROW_OF(tile) / ROWS, COLUMN_OF(tile)) = peak;
         }
-        MEET();
 
-        if (height) EACH_TILE(tile, width, HEIGHT) {
+        EACH_TILE(tile, width, HEIGHT) {
             lanes peak = peaks[tile];
             for (int line = 0; line * ROWS < height; line++)
                 peak = larger(LANES_AT(partial, line, COLUMN_OF(tile)), peak);
             lanes shift = shift_for(peak), keep = decay(peaks[tile] - shift), total = 0;
             peaks[tile] = peak;
             EACH_PART(part) EACH_ROW(row) results[part][tile][row] *= keep;
-            if (ROW_OF(tile) < REACH(height, HEIGHT)) EACH_ROW(row)
+            if (ROW_OF(tile) < height) EACH_ROW(row)
                 total += LANES_AT(weights, ROW_OF(tile) + row, COLUMN_OF(tile)) = decay(scores[tile][row] - shift);
             totals[tile] = totals[tile] * keep + total;
         }
@@ -138,15 +129,12 @@ KERNEL void run(PARAMETERS) {
             for (int first = 0; first < height; first += DEPTH) {
                 int depth = min(height - first, DEPTH);
                 STAGE(rows, HEIGHT, DEPTH, v, 0, top + part * HEIGHT, start + first, length, depth);
-                MEET();
                 add_values(results[part], &LANES_AT(weights, first, 0), rows, width, length, depth);
-                MEET();
             }
         }
     }
 
     EACH_TILE(tile, width, HEIGHT) LANES_AT(partial, ROW_OF(tile) / ROWS, COLUMN_OF(tile)) = totals[tile];
-    MEET();
     EACH_TILE(tile, width, HEIGHT) {
         lanes total = decay(sink - shift_for(peaks[tile]));
         for (int line = 0; line < DOWN; line++) total += LANES_AT(partial, line, COLUMN_OF(tile));

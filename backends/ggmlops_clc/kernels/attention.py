@@ -1,4 +1,4 @@
-"""The program for Attention, whose kernel is attention.cl."""
+"""A CPU's program for Attention, whose kernel is attention.cl."""
 
 import math
 from typing import Any
@@ -7,21 +7,16 @@ import numpy as np
 
 from ggmlops.codegen.attention import Attention
 
-from .matmul import GPU_SQUARE, Blocking, tiled_program
+from .matmul import Blocking, tiled_program
 from .program import Program, Tuning
 
-_GPU_NARROW = Blocking(16, 64, 32, lanes=4, rows=1, group=256)
+_BLOCKING = Blocking(128, 64, 64, lanes=16, rows=4, group=1)
 
 
-_CPU_ATTENTION = Blocking(128, 64, 64, lanes=16, rows=4, group=1)
-
-
-def attention(task: Attention, tuning: Tuning) -> Program:
+def attention(task: Attention, _: Tuning) -> Program:
     size, queries, heads, batch = task.q.sizes
     value_size, keys = task.v.sizes[:2]
-    blocking = _CPU_ATTENTION if not tuning.is_gpu else _GPU_NARROW if queries <= 16 else GPU_SQUARE
-    blocking = blocking.within(tuning)
-    parts = 1 if value_size <= blocking.height else 2
+    parts = 1 if value_size <= _BLOCKING.height else 2
     given = {name: getattr(task, name) for name in ("dst", "q", "k", "v", "mask", "sinks")}
     whole = 2 ** int(math.log2(heads))
     numbers: dict[str, Any] = {"size": size, "value_size": value_size, "queries": queries, "keys": keys}
@@ -29,8 +24,8 @@ def attention(task: Attention, tuning: Tuning) -> Program:
     if task.mask:
         numbers |= {"mask_heads": task.mask.sizes[2], "mask_batch": task.mask.sizes[3], "whole": whole}
         numbers["log_of_base"] = np.float32(-max(task.max_bias, 0) / whole)
-    groups = blocking.blocks(queries, math.ceil(value_size / parts)) * heads * batch
+    groups = _BLOCKING.blocks(queries, math.ceil(value_size / parts)) * heads * batch
     tensors = {name: tensor for name, tensor in given.items() if tensor}
     return tiled_program(
-        "attention.cl", blocking, groups, tensors, numbers, parts=parts, has_softcap=int(task.softcap != 0)
+        "attention.cl", _BLOCKING, groups, tensors, numbers, parts=parts, has_softcap=int(task.softcap != 0)
     )

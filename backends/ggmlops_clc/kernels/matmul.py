@@ -30,7 +30,7 @@ class Blocking(NamedTuple):
 
 
 _GPU_LARGE = Blocking(128, 128, 16, lanes=8, rows=8, group=256)
-GPU_SQUARE = Blocking(64, 64, 16, lanes=4, rows=4, group=256)
+_GPU_SQUARE = Blocking(64, 64, 16, lanes=4, rows=4, group=256)
 _CPU_PRODUCT = Blocking(192, 192, 64, lanes=16, rows=6, group=1)
 _ENOUGH_GROUPS = 256  # to fill a large GPU
 FEW_ROWS = 3
@@ -86,7 +86,7 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if routes := task.routes:
         tensors["routes"] = routes.table.with_axes([(3, 1), (1, 3), (1, 0), (1, 0)])
         numbers |= {"first_matrix": routes.first, "matrices": routes.matrices, "matrix_step": routes.step}
-    blocking = GPU_SQUARE.within(tuning) if tuning.is_gpu else _CPU_PRODUCT
+    blocking = _GPU_SQUARE.within(tuning) if tuning.is_gpu else _CPU_PRODUCT
     if is_thin:
         outputs = m * n * matrices
         groups = math.ceil(outputs / max(blocking.group // _TEAM, 1))
@@ -100,7 +100,7 @@ def product(task: MatMul, tuning: Tuning) -> Program:
     if (
         tuning.group == _GPU_LARGE.group
         and not is_long
-        and min(m, n) > GPU_SQUARE.width
+        and min(m, n) > _GPU_SQUARE.width
         and _GPU_LARGE.blocks(m, n) * matrices >= _ENOUGH_GROUPS
     ):
         blocking = _GPU_LARGE
