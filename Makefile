@@ -40,7 +40,7 @@ matrix: $(VENV)/.run  # make matrix DEVICES="cpu-numba opencl" ARGS="--op PAD"
 baseline: $(VENV)/.run  # accepts the results of the last `make matrix`
 	$(BIN)/ggmlops matrix $(RESULTS)/*.json --save-baseline $(BASELINE) > /dev/null || test $$? = 1
 
-PLATFORMS ?= wheels oclgrind windows arm
+PLATFORMS ?= wheels oclgrind naga windows arm
 platforms: $(VENV)/.dev  # make platforms PLATFORMS=arm ARGS="--op MUL_MAT"; see docs/platforms.md
 	for platform in $(PLATFORMS); do .ci/platforms $$platform $(ARGS) || exit; done
 
