@@ -42,7 +42,8 @@ class Queue:
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)  # staging buffers, by size
         self._waits = 0
         self._statuses: list[int] = []
-        self._on_mapped = ffi.callback("WGPUBufferMapCallback", self._note)
+        self._interrupt: BaseException | None = None
+        self._on_mapped = ffi.callback("WGPUBufferMapCallback", self._note, onerror=self._keep)
         fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
@@ -100,14 +101,21 @@ class Queue:
     def _map(self, buffers: Sequence[Any]) -> None:
         self._waits += 1
         self._statuses = []
+        self._interrupt = None
         self._mapping.userdata1 = ffi.cast("void *", self._waits)
         for buffer in buffers:
             libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, buffer.size, self._mapping[0])
         end = time.perf_counter() + self._spin_seconds
         while len(self._statuses) < len(buffers):
             libf.wgpuDevicePoll(self._device._internal, time.perf_counter() > end, ffi.NULL)
+            if self._interrupt:
+                raise self._interrupt
         if any(status != lib.WGPUMapAsyncStatus_Success for status in self._statuses):
             raise RuntimeError("a result could not be read; the device may be lost")
+
+    def _keep(self, _kind: object, error: BaseException, _traceback: object) -> None:
+        """A signal's handler may raise within the callback, where cffi would drop the exception."""
+        self._interrupt = error
 
     def _note(self, status: int, _message: Any, wait: Any, _: Any) -> None:
         if int(ffi.cast("intptr_t", wait)) == self._waits:  # and not one that was interrupted

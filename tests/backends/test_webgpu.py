@@ -1,5 +1,6 @@
 """What is particular to WGSL and to WebGPU's limits."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -110,3 +111,19 @@ def test_a_lost_device_is_a_device_error(webgpu):
     buffer.destroy()
     with pytest.raises(gg.DeviceError, match="webgpu"):
         lost.write(buffer, 0, np.zeros(16, np.uint8))
+
+
+def test_an_interrupt_within_the_callback_of_a_wait_is_raised(webgpu):
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == "_note":
+            raise KeyboardInterrupt
+
+    plan = gg.plan(gg.tensor([1.0, 2.0]) * 2, webgpu.name)
+    plan.run()
+    sys.settrace(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            plan.run()
+    finally:
+        sys.settrace(None)
+    assert plan.run().tolist() == [2, 4]

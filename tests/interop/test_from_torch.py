@@ -159,6 +159,20 @@ def test_attention_after_a_norm_takes_one_cast_of_its_projection():
     assert nmse(by_references(graph, {"x": x})[0], module(x).detach().numpy()) < 1e-6
 
 
+@pytest.mark.parametrize(("padding", "type"), [(None, "f16"), (-1e4, "f32")])
+def test_a_mask_with_a_constant_in_it_is_not_cast(padding, type):
+    def attend(x, norm, bias):
+        mask = bias(norm(x))
+        mask = mask + torch.full((256, 256), padding) if padding else mask
+        return nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3, attn_mask=mask)
+
+    torch.manual_seed(0)
+    module, x = Of(attend, norm=nn.LayerNorm(16), bias=nn.Linear(16, 256, bias=False)), torch.randn(256, 16)
+    graph = gg.from_torch(module, (x,), type="f16")
+    assert [each.src[3].type for each in graph.nodes if each.op.name == "FLASH_ATTN_EXT"] == [type]
+    assert nmse(by_references(graph, {"x": x})[0], module(x).detach().numpy()) < 1e-6
+
+
 def test_a_sum_of_two_orders_comes_in_the_plain_one():
     module, x = Of(lambda x: x.sin().t() + x.cos()), torch.rand(3, 3)
     graph = gg.from_torch(module, (x,))

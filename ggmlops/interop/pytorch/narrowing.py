@@ -1,8 +1,8 @@
 """The activations that a 16-bit `type` rounds too.
 
 Attention's keys and values always are, as in llama.cpp's cache. A large product with f16 weights may round
-its columns in any case, but must first find their range. Where the weights prove that they fit, a cast spares
-it that pass.
+its columns in any case, but must first find their range. Where the weights prove that they cannot overflow,
+a cast spares it that pass.
 """
 
 import math
@@ -64,6 +64,14 @@ def _is_large_product(node: Tensor) -> bool:
     return is_in_f16 and math.prod(node.ne[1:]) >= _MANY_COLUMNS
 
 
+def _is_of_products(x: Tensor) -> bool:
+    """Scores have such a mask's rounding anyway. A large constant would swamp their differences in f16."""
+    name = x.root.op.name
+    return name == "MUL_MAT" or (
+        name in ("ADD", "CONT", "REPEAT") and all(map(_is_of_products, x.root.parents))
+    )
+
+
 def with_activations_in(graph: Graph, type: str) -> tuple[Graph, dict[Tensor, Tensor]]:
     """And the copy of each node that is still there."""
     bounds = _bounds(graph) if any(map(_is_large_product, graph.nodes)) else {}
@@ -87,7 +95,8 @@ def with_activations_in(graph: Graph, type: str) -> tuple[Graph, dict[Tensor, Te
         made = with_sources(node, copies)
         slots = [1] if _is_large_product(node) and fits(node.src[1]) else []
         if is_attention := node.op.name == "FLASH_ATTN_EXT":
-            slots = [1, 2, *(slot for slot in (0, 3) if any(node.src[slot:][:1]) and fits(node.src[slot]))]
+            q, _, _, mask = (*node.src, None)[:4]
+            slots = [1, 2] + [0] * fits(q) + [3] * bool(mask and fits(mask) and _is_of_products(mask))
         if slots := [slot for slot in slots if made.src[slot].type == "f32"]:
             sources = [narrow(x) if slot in slots else x for slot, x in enumerate(made._sources)]
             if is_attention and 0 in slots:  # ggml's queries are f32
