@@ -72,7 +72,8 @@ a, b = gg.new_tensor("f16", [300, 150]), gg.new_tensor("f32", [300, 23])
 nodes += [gg.mul_mat(a, b), gg.flash_attn_ext(b, a, a, gg.new_tensor("f16", [150, 23]), 0.2)]
 for type in ("q4_0", "q5_1", "q6_K", "q8_0", "iq4_xs", "iq3_xxs") if has("avx2") else ():  # summed in 16 bits
     nodes.append(gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512, 23])))
-nodes.append(gg.mul_mat(gg.new_tensor("mxfp4", [512, 40]), gg.new_tensor("f32", [512])))
+for type in ("mxfp4", "q5_0", "q2_K", "q3_K", "iq4_xs", "iq2_xs")[: 6 if has("avx2") else 2]:
+    nodes.append(gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512])))
 for node in nodes:
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome

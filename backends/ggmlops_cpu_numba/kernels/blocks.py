@@ -8,9 +8,9 @@ from ggmlops.core.types import TYPES
 from ggmlops.quants.formats import IQ4_LEVELS
 
 from . import codebooks
-from .simd import BIT, F32, I16, I32
+from .simd import F32, I16, I32
 from .units import GROUP, UNIT, Unit, by_word, half_at, packed, quarters, times
-from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, looked_up
+from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, bits_of, looked_up
 
 _NIBBLES, _PAIRS = 0x0F0F0F0F, 0x03030303
 _TWICE = [*range(8)] * 2
@@ -48,7 +48,7 @@ def _nibbles(first: Bytes, second: Bytes, has_offsets: bool, has_fifth: bool) ->
     head = 4 if has_offsets else 2
     codes = _nibble_codes(first, second, head + 4 * has_fifth)
     if has_fifth:
-        is_set = first.load(I32, 1, head).joined(second.load(I32, 1, head)).view(BIT)
+        is_set = bits_of(first.load(I32, 1, head).joined(second.load(I32, 1, head)))
         codes |= (is_set.cast("sext", I8) & 16).view(I32)
     yield Unit(codes, _halves(first, second, 0), _halves(first, second, 2) if has_offsets else None)
 
@@ -103,7 +103,7 @@ def _q6_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
 
 def _q1_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
     for at in (2, 10):
-        yield Unit((block.load(I32, 2, at).view(BIT).cast("sext", I8) & 2).view(I32), half_at(block, 0))
+        yield Unit((bits_of(block.load(I32, 2, at)).cast("sext", I8) & 2).view(I32), half_at(block, 0))
 
 
 def _q2_0(block: Bytes, _: Bytes) -> Iterator[Unit]:

@@ -7,9 +7,9 @@ import numpy as np
 from ggmlops.codegen.decoders import codebook
 
 from ..compiler import has
-from .simd import BIT, I16, I32, llvm_call
+from .simd import I16, I32, llvm_call
 from .units import Unit, half_at, packed, quarters, times
-from .vectors import GATHERS, I8, Bytes, Vec, gathered, looked_up, picked
+from .vectors import GATHERS, I8, Bytes, Vec, bits_of, gathered, looked_up, picked
 
 ZERO = 64  # is added to the levels, which all lie within it
 
@@ -68,7 +68,7 @@ def _signed(name: str, entries: Vec, signs: Vec, scales: Vec) -> Iterator[Unit]:
 
     def codes(quarter: int) -> Vec:
         sizes = all_sizes[quarter]
-        return _quarter_of(signs, quarter).view(BIT).choose(sizes.filled(ZERO) - sizes, sizes + ZERO)
+        return bits_of(_quarter_of(signs, quarter)).choose(sizes.filled(ZERO) - sizes, sizes + ZERO)
 
     return quarters(codes, scales)
 

@@ -335,13 +335,12 @@ def transpose(_: Any, dst: Any, dst_pitch: Any, src: Any, src_pitch: Any, lines:
                 builder.icmp_signed("<", I64(line), count), inside, ir.Constant(wide(BIT), None)
             )
             rows.append(_load_run(builder, src, base, builder.mul(pitch, I64(line)), mask))
-        half = LANES // 2
-        zips = [
-            wide(I32)([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)
-        ]
-        for _ in range(4):  # interleaving the two halves four times over is a transpose
+        for side in (1, 2, 4, 8):  # squares of each side change places, which suits narrower registers too
+            early = [lane + (LANES - side if lane & side else 0) for lane in range(LANES)]
+            orders = wide(I32)(early), wide(I32)([lane + side for lane in early])
             rows = [
-                builder.shuffle_vector(rows[k], rows[k + half], order) for k in range(half) for order in zips
+                builder.shuffle_vector(rows[k & ~side], rows[k | side], orders[bool(k & side)])
+                for k in range(LANES)
             ]
         for line, row in enumerate(rows):
             converted = row if dst == src else _encoded(builder, dst, _decoded(builder, src, row))

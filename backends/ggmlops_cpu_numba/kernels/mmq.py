@@ -17,10 +17,10 @@ from . import neon
 from .blocks import FORMATS, has_signed_dots, step_sizes
 from .memory import load, pointer, stack, store, transpose
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
-from .simd import F32, I32, I64, LANES, builtin, ramp, wide
+from .simd import F32, I32, I64, LANES, builtin, llvm_call, ramp, repeated, wide
 from .tiles import ROWS
 from .units import GROUP, UNIT
-from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, byte_dots, several_byte_dots, signed_dots
+from .vectors import I8, IS_SIGNED, Bytes, Vec, byte_dots, in_order, several_byte_dots, signed_dots
 
 DEPTH = 768  # whole blocks of every type
 WIDEST = 576 if has("avx512f") else 192
@@ -134,11 +134,9 @@ def _noise_at(depth: int) -> int:
 
 def _sum_of_codes(codes: Bytes, count: int, zero: int) -> Vec:
     """In every lane."""
-    words = [codes.load(I32, 1, at)[[0] * LANES] for at in range(0, count, 4)]
-    ones = words[0].filled(0x01010101)
-    return several_byte_dots(ones.filled(-zero * count), [(word, ones) for word in words], 1).cast(
-        "sitofp", F32
-    )
+    each = codes.load(I8, count).cast("zext" if zero else "sext", I32)
+    total = llvm_call(codes.builder, f"llvm.vector.reduce.add.v{count}i32", I32, each.value)
+    return (each.made(repeated(codes.builder, total)) - zero * count).cast("sitofp", F32)
 
 
 def _dots_in_pairs(codes: Bytes, x: Bytes, group: int, columns: int) -> list[Vec]:
@@ -165,24 +163,26 @@ def _dots(
     format = FORMATS[type]
     if has("i8mm"):
         return dict(zip(pairs, _dots_in_pairs(codes[0], x, format.group, len(pairs)), strict=True))
-    dots = {(tile, column): extras[tile].load(I32, LANES) for tile, column in pairs}
-    if not _zero(type):
-        dots = {pair: start.filled(0) for pair, start in dots.items()}
-    together = format.group // 4 if SATURATES and _zero(type) else 1  # words
-    for early in range(0, format.group // 4, together):
-        for tile, column in pairs:
-            operands = [
-                (
-                    x.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES],
-                    codes[tile].load(I32, LANES, word * _VECTOR),
-                )
-                for word in range(early, early + together)
-            ]
-            if _zero(type):
-                dots[tile, column] = several_byte_dots(dots[tile, column], operands, format.largest)
-            else:
-                dots[tile, column] = signed_dots(dots[tile, column], *operands[0][::-1])
-    return dots
+    words = format.group // 4
+
+    def operands(word: int) -> list[tuple[Vec, Vec]]:
+        return [
+            (
+                x.load(I32, 1, column * DEPTH + 4 * word)[[0] * LANES],
+                codes[tile].load(I32, LANES, word * _VECTOR),
+            )
+            for tile, column in pairs
+        ]
+
+    dots = [extras[tile].load(I32, LANES) for tile, _ in pairs]
+    if _zero(type):
+        dots = several_byte_dots(dots, words, operands, format.largest)
+    else:
+        dots = [start.filled(0) for start in dots]
+        for word in range(words):
+            for k, (terms, weights) in enumerate(operands(word)):
+                dots[k] = in_order(signed_dots(dots[k], weights, terms))
+    return dict(zip(pairs, dots, strict=True))
 
 
 def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) -> None:

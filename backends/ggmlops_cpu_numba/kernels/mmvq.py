@@ -19,8 +19,8 @@ from .matrices import AHEAD, SUMS_PITCH, VECTOR_DEPTH, VECTOR_PITCH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, LANES, Vector, builtin, wide
-from .units import GROUP, UNIT, by_word
-from .vectors import I8, Bytes, Vec, byte_dots, signed_dots
+from .units import GROUP, UNIT, Unit, by_word
+from .vectors import I8, SATURATES, Bytes, Vec, byte_dots, signed_dots
 
 _STREAMS = 4
 _SCALES = VECTOR_DEPTH // GROUP
@@ -46,6 +46,14 @@ def _sum_words(_: Any, type: Any, codes: Any) -> Any:
     return types.void(type, codes), codegen
 
 
+def _dots(type: str, words: Vec, unit: Unit, codes: Vec) -> Vec:
+    """`words` make up for the weights' zero, where that is needed."""
+    zero = FORMATS[type].zero
+    if has_signed_dots(type):
+        return signed_dots(codes.filled(0), (unit.codes.view(I8) - zero).view(I32), codes)
+    return byte_dots(words if zero else words.filled(0), unit.codes, codes)
+
+
 def _add_step(
     type: str, sums: list[list[Vec]], blocks: Sequence[Bytes], columns: Sequence[_Column], is_half: bool
 ) -> None:
@@ -62,10 +70,7 @@ def _add_step(
                 codes, words = (x.load(I32, 16, UNIT * number + at) for at in (0, VECTOR_DEPTH))
                 scale = scales.load(F32, 2, 8 * number)[by_word(0, 1)]
             for row, unit in enumerate(units):
-                if has_signed_dots(type):
-                    dots = signed_dots(codes.filled(0), (unit.codes.view(I8) - format.zero).view(I32), codes)
-                else:
-                    dots = byte_dots(words if format.zero else words.filled(0), unit.codes, codes)
+                dots = _dots(type, words, unit, codes)
                 totals[row] = dots.cast("sitofp", F32).fma(unit.scales * scale, totals[row])
                 if unit.offsets:
                     totals[row] = unit.offsets.fma(words.cast("sitofp", F32) * scale, totals[row])
@@ -104,6 +109,44 @@ def _add_k_block(
             totals[row] = total
 
 
+def _of_sixteens(quarters: Sequence[Vec]) -> Vec:
+    """The sum of each four words. Lane 4i + k has the i-th of quarter k, so shuffles stay within 16 bytes."""
+
+    def folded(a: Vec, b: Vec, *order: int) -> Vec:
+        early = [first + lane for first in range(0, LANES, 4) for lane in order]
+        return a.joined(b, early) + a.joined(b, [lane + 2 for lane in early])
+
+    a, b, c, d = quarters
+    return folded(folded(a, b, 0, 16, 1, 17), folded(c, d, 0, 16, 1, 17), 0, 1, 16, 17)
+
+
+def _for_sixteens(floats: Sequence[Vec]) -> Vec:
+    """From a float for each word of the quarters, one for each of those sums."""
+    a, b, c, d = floats
+    return a.joined(b).joined(c.joined(d), [lane % 4 * LANES + lane // 4 * 4 for lane in range(LANES)])
+
+
+def _add_block(type: str, sums: list[list[Vec]], blocks: Sequence[Bytes], columns: Sequence[_Column]) -> None:
+    """Of 256 elements. With AVX2, gathering the sums is cheaper than spreading the scales."""
+    format = FORMATS[type]
+    quarters = range(0, 4 * UNIT, UNIT)
+    words = [_of_sixteens([x.load(I32, 16, VECTOR_DEPTH + at) for at in quarters]) for x, _ in columns]
+    scales = [each.load(F32, 8)[[lane % 4 * 2 + lane // 8 for lane in range(LANES)]] for _, each in columns]
+    for row, block in enumerate(blocks):
+        units = list(format.units(block, block))
+        own = _for_sixteens([unit.scales for unit in units])
+        offsets = [unit.offsets for unit in units if unit.offsets]
+        for totals, (x, _), of_words, scale in zip(sums, columns, words, scales, strict=True):
+            pairs = zip(units, (x.load(I32, 16, at) for at in quarters), strict=True)
+            dots = _of_sixteens([_dots(type, codes.filled(0), unit, codes) for unit, codes in pairs])
+            if format.zero and not has_signed_dots(type):
+                dots += of_words
+            added = dots.cast("sitofp", F32) * own
+            if offsets:
+                added = _for_sixteens(offsets).fma(of_words.cast("sitofp", F32), added)
+            totals[row] = added.fma(scale, totals[row])
+
+
 def _by_column(builder: Any, sums: Any) -> list[list[Vec]]:
     found = [Vec(builder, each) for each in cgutils.unpack_tuple(builder, sums)]
     return [found[first : first + _STREAMS] for first in range(0, len(found), _STREAMS)]
@@ -132,6 +175,8 @@ def _step(_: Any, type: Any, halves: Any, sums: Any, lines: Any, at: Any, x: Any
         columns = [(codes + 4 * k * VECTOR_PITCH, scales + 4 * k * VECTOR_PITCH) for k in range(len(totals))]
         if type.literal_value in _K_TYPES:
             _add_k_block(type.literal_value, totals, blocks, columns)
+        elif SATURATES and TYPES[type.literal_value].block == 4 * UNIT:
+            _add_block(type.literal_value, totals, blocks, columns)
         elif halves.literal_value == 4:
             _add_four_blocks(type.literal_value, totals, blocks, columns)
         else:

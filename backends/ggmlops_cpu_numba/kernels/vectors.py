@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -148,6 +148,15 @@ def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
     return _chosen([picks.filled(level) for level in levels], picks).view(I32)
 
 
+def bits_of(numbers: Vec) -> Vec:
+    """The 64 bits of eight bytes. Without mask registers LLVM would take them one by one."""
+    if has("avx512bw"):
+        return numbers.view(BIT)
+    places = [1 << lane % 8 for lane in range(64)]
+    kept = numbers.view(I8)[[lane // 8 for lane in range(64)]] & places
+    return kept.made(kept.builder.icmp_unsigned("==", kept.value, kept.value.type(places)))
+
+
 def _chosen(choices: Sequence[Vec], numbers: Vec, bit: int = 0) -> Vec:
     """In each lane, the choice that the number's bits name, from that one up."""
     if len(choices) == 1:
@@ -211,15 +220,31 @@ def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
     return _widened(total, _pair_sums(unsigned, signed))
 
 
-def several_byte_dots(total: Vec, operands: Sequence[tuple[Vec, Vec]], largest: int) -> Vec:
-    """`byte_dots` of each pair, whose signed bytes are at most that large. Small ones add up in 16 bits."""
+def several_byte_dots(
+    totals: Sequence[Vec], words: int, operands: Callable[[int], Sequence[tuple[Vec, Vec]]], largest: int
+) -> list[Vec]:
+    """`byte_dots` for each total and word. Signed bytes with a small `largest` add up in 16 bits."""
+    together = 2**15 // (2 * 255 * largest) if SATURATES else 1
+    for first in range(0, words, together):
+        if not SATURATES:
+            totals = [byte_dots(total, *pair) for total, pair in zip(totals, operands(first), strict=True)]
+            continue
+        shorts: list[Vec] = []
+        for word in range(first, min(first + together, words)):
+            halves = [half for pair in operands(word) for half in _pair_sums(*pair)]
+            shorts = [*map(in_order, map(Vec.__add__, shorts, halves) if shorts else halves)]
+        totals = [_widened(total, shorts[2 * k : 2 * k + 2]) for k, total in enumerate(totals)]
+    return list(totals)
+
+
+def in_order(total: Vec) -> Vec:
+    """With AVX2, LLVM would finish one sum before the next, and keep all their operands on the stack."""
+    shape = total.value.type
     if not SATURATES:
-        return reduce(lambda so_far, pair: byte_dots(so_far, *pair), operands, total)
-    together = 2**15 // (2 * 255 * largest)
-    for first in range(0, len(operands), together):
-        sums = [_pair_sums(*pair) for pair in operands[first : first + together]]
-        total = _widened(total, [reduce(Vec.__add__, half) for half in zip(*sums, strict=True)])
-    return total
+        return total
+    if shape.element == I32 and shape.count == 16:
+        return in_order(total[range(8)]).joined(in_order(total[range(8, 16)]))
+    return total.made(total.builder.asm(ir.FunctionType(shape, [shape]), "", "=x,0", [total.value], True))
 
 
 def _pair_sums(unsigned: Vec, signed: Vec) -> list[Vec]:

@@ -66,10 +66,9 @@ def _is_large_product(node: Tensor) -> bool:
 
 def _is_of_products(x: Tensor) -> bool:
     """Scores have such a mask's rounding anyway. A large constant would swamp their differences in f16."""
-    name = x.root.op.name
-    return name == "MUL_MAT" or (
-        name in ("ADD", "CONT", "REPEAT") and all(map(_is_of_products, x.root.parents))
-    )
+    if x.root.op.name in ("ADD", "CONT", "REPEAT"):
+        return all(map(_is_of_products, x.root.parents))
+    return x.root.op.name == "MUL_MAT"
 
 
 def with_activations_in(graph: Graph, type: str) -> tuple[Graph, dict[Tensor, Tensor]]:
