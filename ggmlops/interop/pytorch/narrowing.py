@@ -94,7 +94,7 @@ def with_activations_in(graph: Graph, type: str) -> tuple[Graph, dict[Tensor, Te
         made = with_sources(node, copies)
         slots = [1] if _is_large_product(node) and fits(node.src[1]) else []
         if is_attention := node.op.name == "FLASH_ATTN_EXT":
-            q, _, _, mask = (*node.src, None)[:4]
+            q, mask = node.src[0], (*node.src, None)[3]
             slots = [1, 2] + [0] * fits(q) + [3] * bool(mask and fits(mask) and _is_of_products(mask))
         if slots := [slot for slot in slots if made.src[slot].type == "f32"]:
             sources = [narrow(x) if slot in slots else x for slot, x in enumerate(made._sources)]
