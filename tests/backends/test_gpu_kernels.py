@@ -41,6 +41,11 @@ def test_each_type_is_read_from_words(type):
     assert_exact(device, product(type, 768, 5, 1))
 
 
+@pytest.mark.slow
+def test_a_whole_group_takes_a_long_row_of_floats():
+    assert_exact(open_device(need_device("webgpu")), product("f16", 70_001, 3, 5))
+
+
 def masked_attention(queries, size):
     q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, 400, 1])
     return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [400, queries]), 0.5)

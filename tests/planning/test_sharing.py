@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import ggmlops as gg
-from ggmlops.runtime.threads import InTurn
+from ggmlops.runtime.threads import in_turn
 from support import INTERPRETER, TOKENS, python, write_gguf
 
 
@@ -101,7 +101,7 @@ def test_threads_that_write_one_tensor_take_turns(device, is_mixed, quick_switch
 def test_threads_that_share_only_what_they_read_run_at_once():
     meeting = threading.Barrier(2, timeout=30)
     with ThreadPoolExecutor(2) as pool:
-        met = pool.map(lambda own: InTurn(meeting.wait, {0, own}, {own}), [1, 2])
+        met = pool.map(lambda own: in_turn(meeting.wait, {0, own}, {own}), [1, 2])
     assert sorted(met) == [0, 1]
 
 

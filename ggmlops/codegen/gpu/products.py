@@ -113,6 +113,8 @@ def _mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     parts = ceil_div(task.a.sizes[0], SPAN if has_spans else 4)
     columns = min(power_of_two(n), 4)
     team = min(_TEAM if parts > 32 and columns <= 2 else 16, kernel.items)
+    if not has_spans and task.a.sizes[0] > _LONG_SUM:  # or each item's own sum would grow too long
+        team = kernel.items
     teams = kernel.items // team
     operands = [task.a.operand, *filter(None, [task.second_a])]
     each = len(operands) * columns  # sums for a row
