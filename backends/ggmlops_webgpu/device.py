@@ -122,13 +122,10 @@ class WebGpuDevice(Device):
                     task, call = step
                     program = self._program_for(task)
                     launches.append(self._launch(program, [each.region(call) for each in program.operands]))
-        ready: list[Any] = []
 
         def replay(_pointed_to: object = steps) -> None:
-            """A command buffer can be submitted only once. The next is recorded while this one runs."""
             with self._failures():
-                self._queue.submit(ready.pop() if ready else self._queue.recorded(launches))
-                ready.append(self._queue.recorded(launches))
+                self._queue.submit(launches)
 
         return replay
 

@@ -21,6 +21,7 @@ Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the 
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
 _SPIN_SECONDS = 0.005
+_FIRST_PIECE = 16  # launches
 
 
 class _Read(NamedTuple):
@@ -47,7 +48,7 @@ class Queue:
         fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
-    def recorded(self, launches: Sequence[Launch]) -> Any:
+    def _recorded(self, launches: Sequence[Launch]) -> Any:
         """`finish` raises the errors of the commands before it."""
         encoder = self._device.create_command_encoder()
         commands = encoder.begin_compute_pass()
@@ -59,10 +60,17 @@ class Queue:
         commands.end()
         return encoder.finish()
 
-    def submit(self, commands: Any) -> None:
+    def submit(self, launches: Sequence[Launch]) -> None:
+        """In growing pieces, each recorded while the last one runs.
+
+        A command buffer serves only once, and wgpu never frees one that is recorded ahead and not submitted.
+        """
         self._submit_reads()
         self._is_ahead = True
-        self._device.queue.submit([commands])
+        start, stop = 0, _FIRST_PIECE
+        while start < len(launches):
+            self._device.queue.submit([self._recorded(launches[start:stop])])
+            start, stop = stop, 4 * stop
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
         self._submit_reads()
