@@ -5,6 +5,7 @@ binding's number and an offset, which is an argument.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -162,7 +163,7 @@ class WgslPrinter(Printer):
 
     def program(self, items: int, groups: int) -> Program:
         entry = _ENTRY.format(items=items, across=GROUPS_ACROSS)
-        code = "\n".join([*self.declarations, entry, *self.lines, "}"])
+        code = sys.intern("\n".join([*self.declarations, entry, *self.lines, "}"]))  # many sizes share it
         return Program(code, self.operands, self._written, self.numbers, groups, self.loop_turns)
 
     def number(self, value: int) -> str:
