@@ -38,12 +38,7 @@ def within(table: KernelTable, limits: Capabilities) -> KernelTable:
         precisions = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
         fitted.relower("MUL_MAT", _mul_mat, hint=("none", "hadamard"), **precisions)
         fitted.relower("FLASH_ATTN_EXT", attention.in_groups, prec_acc=_ACCUMULATORS)
-        fitted.relower(
-            "ROPE ROPE_BACK",
-            rope.on_a_gpu,
-            mode=("normal", "neox", "mrope", "vision", "imrope"),
-            no_trunc=(False, True),
-        )
+        fitted.relower("ROPE ROPE_BACK", rope.on_a_gpu, **rope.MODES)
     return fitted
 
 

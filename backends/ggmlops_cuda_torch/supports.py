@@ -51,12 +51,7 @@ table.relower("ARGMAX", lowering.argmax)
 table.relower("ARGSORT TOP_K", sort_lowering.sort, order=("asc", "desc"))
 table.relower("TOP_K_MASK", lowering.top_k_mask)
 table.relower("SSM_CONV", partial(ssm.ssm_conv, packs_weights=False))
-table.relower(
-    "ROPE ROPE_BACK",
-    rope.on_a_gpu,
-    mode=("normal", "neox", "mrope", "vision", "imrope"),
-    no_trunc=(False, True),
-)
+table.relower("ROPE ROPE_BACK", rope.on_a_gpu, **rope.MODES)
 table.relower(
     "UPSCALE",
     lowering.upscale,

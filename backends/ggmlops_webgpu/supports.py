@@ -46,12 +46,7 @@ _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4
 table.relower("MUL_MAT", matmul.in_groups, hint=("none", "hadamard"), **_PRECISIONS)
 table.relower("MUL_MAT_ID", partial(moe.mul_mat_id, takes_blocks=True, for_many=True), **_PRECISIONS)
 table.relower("FLASH_ATTN_EXT", attention.in_groups, prec_acc=_ACCUMULATORS)
-table.relower(
-    "ROPE ROPE_BACK",
-    rope.on_a_gpu,
-    mode=("normal", "neox", "mrope", "vision", "imrope"),
-    no_trunc=(False, True),
-)
+table.relower("ROPE ROPE_BACK", rope.on_a_gpu, **rope.MODES)
 
 
 def within(base: KernelTable, limits: Capabilities) -> KernelTable:

@@ -21,14 +21,10 @@ from .table import lowers
 
 _ELEMENTS_WORTH_A_TABLE = 2**19
 _TOKEN = INDEX[2]
+MODES = {"mode": ("normal", "neox", "mrope", "vision", "imrope"), "no_trunc": (False, True)}
 
 
-@lowers(
-    "ROPE ROPE_BACK",
-    (*FLOATS, "i32"),
-    mode=("normal", "neox", "mrope", "vision", "imrope"),
-    no_trunc=(False, True),
-)
+@lowers("ROPE ROPE_BACK", (*FLOATS, "i32"), **MODES)
 def rope(node: Tensor, tabulate: bool = True) -> list[Map]:
     """With `tabulate`, a first task works out the cosines and sines that all heads share."""
     dst, src, *_ = views(node)

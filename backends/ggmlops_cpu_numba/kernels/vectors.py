@@ -224,11 +224,12 @@ def several_byte_dots(
     totals: Sequence[Vec], words: int, operands: Callable[[int], Sequence[tuple[Vec, Vec]]], largest: int
 ) -> list[Vec]:
     """`byte_dots` for each total and word. Signed bytes with a small `largest` add up in 16 bits."""
-    together = 2**15 // (2 * 255 * largest) if SATURATES else 1
+    if not SATURATES:
+        for word in range(words):
+            totals = [byte_dots(total, *pair) for total, pair in zip(totals, operands(word), strict=True)]
+        return list(totals)
+    together = 2**15 // (2 * 255 * largest)
     for first in range(0, words, together):
-        if not SATURATES:
-            totals = [byte_dots(total, *pair) for total, pair in zip(totals, operands(first), strict=True)]
-            continue
         shorts: list[Vec] = []
         for word in range(first, min(first + together, words)):
             halves = [half for pair in operands(word) for half in _pair_sums(*pair)]

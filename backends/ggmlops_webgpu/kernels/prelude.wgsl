@@ -5,7 +5,6 @@ fn bits_of(x: f32) -> i32 { return bitcast<i32>(x); }
 fn float_of(bits: i32) -> f32 { return bitcast<f32>(bits); }  // as a call, since a constant must be finite
 fn size_of(x: f32) -> i32 { return bits_of(x) & 0x7FFFFFFF; }
 fn is_nan(x: f32) -> bool { return size_of(x) > 0x7F800000; }
-fn is_hidden(bias: f32) -> bool { return bits_of(bias) == -0x800000; }  // -inf
 fn rank_of(x: f32) -> i32 { return select(size_of(x), -size_of(x), bits_of(x) < 0); }
 fn is_less(a: f32, b: f32) -> bool { return (rank_of(a) < rank_of(b)) & !is_nan(a) & !is_nan(b); }
 fn is_at_most(a: f32, b: f32) -> bool { return (rank_of(a) <= rank_of(b)) & !is_nan(a) & !is_nan(b); }
