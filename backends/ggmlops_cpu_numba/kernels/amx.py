@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from ..compiler import has, inline
-from .blocks import FORMATS
+from .blocks import FORMATS, units
 from .halves import narrow, widen
 from .memory import Address, fetch_into, load
 from .simd import F32, I32, I64, LANES, Vector, builtin, ramp
@@ -71,7 +71,7 @@ def decode_step(_: Any, type: Any, out: Any, first: Any, second: Any) -> Any:
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
         out, early, late = (Bytes(builder, each) for each in args[1:])
-        for number, unit in enumerate(format.units(early, late)):
+        for number, unit in enumerate(units(type.literal_value, early, late)):
             codes = unit.codes.view(I8)
             offsets = unit.offsets or unit.scales * -format.zero
             picks = ([lane + byte if lane % 4 == 0 else UNIT for lane in range(UNIT)] for byte in range(4))

@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import types
 
-from .blocks import FORMATS, step_sizes
+from .blocks import FORMATS, step_sizes, units
 from .memory import load, pointer, prefetch, stack, store
 from .simd import F32, I32, LANES, builtin, fma, lane_sum, ramp, splat
 from .units import UNIT
@@ -20,7 +20,8 @@ def _decode_step(_: Any, type: Any, out: Any, blocks: Any) -> Any:
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
         values, first = (Bytes(builder, each) for each in args[1:])
-        for number, unit in enumerate(format.units(first, first + step_sizes(type.literal_value)[1] // 2)):
+        second = first + step_sizes(type.literal_value)[1] // 2
+        for number, unit in enumerate(units(type.literal_value, first, second)):
             for start in range(0, UNIT, LANES):
                 lanes = range(start, start + LANES)
                 words = [lane // 4 for lane in lanes]

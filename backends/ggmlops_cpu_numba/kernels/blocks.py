@@ -1,6 +1,6 @@
 """Quantised blocks as vectors of bytes, for integer products. They are read where they lie."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,207 +8,227 @@ from ggmlops.core.types import TYPES
 from ggmlops.quants.formats import IQ4_LEVELS
 
 from . import codebooks
-from .simd import F32, I16, I32
-from .units import GROUP, UNIT, Unit, by_word, half_at, packed, quarters, times
-from .vectors import I8, IS_SIGNED, SATURATES, Bytes, Vec, bits_of, looked_up
+from .dots import IS_SIGNED, SATURATES
+from .simd import F32, I16, I32, LANES
+from .units import (
+    BY_EIGHTHS,
+    BY_HALVES,
+    BY_QUARTERS,
+    GROUP,
+    RUN,
+    STEP,
+    UNIT,
+    Along,
+    Lanes,
+    Unit,
+    Words,
+    by_word,
+    times,
+)
+from .vectors import I8, Bytes, Vec, concatenated, looked_up
 
-_NIBBLES, _PAIRS = 0x0F0F0F0F, 0x03030303
-_TWICE = [*range(8)] * 2
-_IQ4 = [int(level) + 128 for level in IQ4_LEVELS]
-_FP4 = [12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]  # doubled
+_NIBBLES = 0x0F0F0F0F
+_IQ4 = [int(level) for level in IQ4_LEVELS]
+_FP4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]  # doubled
 
 
 class Format(NamedTuple):
-    """`units` decodes one block, or two if they have 32 elements."""
-
-    units: Callable[[Bytes, Bytes], Iterator[Unit]]
+    stored: Callable[[Words], Vec]
+    scales: Callable[[Lanes], Vec]
     largest: int  # size of a code, less the zero
     zero: int = 0
-    has_offsets: bool = False
+    offsets: Callable[[Lanes], Vec] | None = None
     group: int = GROUP  # elements that share a scale
+    order: tuple[int, ...] = BY_QUARTERS  # of the runs, across
+    levels: Sequence[int] = ()  # which the stored codes pick
+
+    def codes(self, words: Words, is_signed: bool = False) -> Vec:
+        """Around the zero, or if signed around 0."""
+        zero = 0 if is_signed else self.zero
+        if self.levels:
+            return looked_up([level + zero for level in self.levels], self.stored(words))
+        return (self.stored(words).view(I8) + (zero - self.zero)).view(I32)
 
 
-def _halves(first: Bytes, second: Bytes, at: int) -> Vec:
-    """Whole heads are loaded, since spreading a number within 16 bytes takes one shuffle."""
-    return first.load(I16, 8).joined(second.load(I16, 8), by_word(at // 2, 8 + at // 2)).from_f16()
+def _half(at: int) -> Callable[[Lanes], Vec]:
+    return partial(Lanes.half, at=at)
 
 
-def _q8_0(first: Bytes, second: Bytes) -> Iterator[Unit]:
-    codes = first.load(I32, 8, 2).joined(second.load(I32, 8, 2))
-    yield Unit((codes.view(I8) + 128).view(I32), _halves(first, second, 0))
+def _q8_0(words: Words) -> Vec:
+    return (words.words(lambda run: 2 + 16 * run).view(I8) + 128).view(I32)
 
 
-def _nibble_codes(first: Bytes, second: Bytes, at: int) -> Vec:
-    """Of two groups. Byte j has element j in its low half, and element j + 16 in its high one."""
-    early, late = (block.load(I32, 4, at) for block in (first, second))
-    return early.joined(late, [0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2) >> by_word(0, 4, 0, 4) & _NIBBLES
+def _nibbles(at: int, words: Words) -> Vec:
+    """Byte j of a group has element j in its low half, and element j + 16 in its high one."""
+    return words.field(lambda run: at + 16 * (run // 2), lambda run: run % 2 * 4, 4)
 
 
-def _nibbles(first: Bytes, second: Bytes, has_offsets: bool, has_fifth: bool) -> Iterator[Unit]:
-    head = 4 if has_offsets else 2
-    codes = _nibble_codes(first, second, head + 4 * has_fifth)
-    if has_fifth:
-        is_set = bits_of(first.load(I32, 1, head).joined(second.load(I32, 1, head)))
-        codes |= (is_set.cast("sext", I8) & 16).view(I32)
-    yield Unit(codes, _halves(first, second, 0), _halves(first, second, 2) if has_offsets else None)
+def _with_fifth(at: int, words: Words) -> Vec:
+    """Bit j of the word before the nibbles is for element j."""
+    return _nibbles(at, words) | (words.bits(words.heads(I32, at - 4)).cast("sext", I8) & 16).view(I32)
 
 
-def k_factors(block: Bytes) -> Vec:
-    """The scales of the eight groups, then their offsets. They lie in twelve bytes, with six bits each."""
-    head = block.load(I8, 16)
-    low = head[[*range(4, 8), *range(12, 16), *range(8, 16)]].cast("zext", I32)
-    high = head[[*range(4, 8)] * 2 + [*range(8, 12)] * 2].cast("zext", I32)
-    small = low >> by_word(0, 0, 0, 4) & by_word(63, 15, 63, 15) | high >> 2 & by_word(0, 48, 0, 48)
-    return small.cast("sitofp", F32) * (head.view(I16)[by_word(0, 1)].from_f16() * by_word(1, -1))
+def _k_numbers(which: int, lanes: Lanes) -> Vec:
+    """The groups' scales (0) or offsets (1). They lie in twelve bytes, with six bits each."""
+    head = lanes.block.load(I32, 4)
+    low = head[[1, 3, 2, 3]] >> [0, 0, 0, 4] & [0x3F3F3F3F, _NIBBLES] * 2
+    high = head[[1, 1, 2, 2]] >> 2 & [0, 0x30303030] * 2
+    numbers = lanes.spread((low | high).view(I8)[range(8 * which, 8 * which + 8)]).cast("zext", I32)
+    factors = head.view(I16)[[0, 1]].from_f16() * [1, -1]
+    return times(factors[[which] * len(lanes.runs)], numbers)
 
 
-def _k_nibbles(block: Bytes, _: Bytes, has_fifth: bool) -> Iterator[Unit]:
-    factors = k_factors(block)
-    for pair in range(4):
-        codes = block.load(I32, 8, 16 + 32 * (has_fifth + pair))[_TWICE] >> by_word(0, 4) & _NIBBLES
-        groups = by_word(2 * pair, 2 * pair + 1)
-        if has_fifth:
-            codes |= (block.load(I32, 8, 16)[_TWICE] >> groups & 0x01010101) << 4
-        yield Unit(codes, factors[groups], factors[[8 + group for group in groups]])
+def _q4_K(words: Words, at: int = 16) -> Vec:
+    return words.field(lambda run: at + 32 * (run // 4) + run % 2 * 16, lambda run: run // 2 % 2 * 4, 4)
 
 
-def _pairs(block: Bytes, at: int, quarter: int) -> Vec:
+def _top_bit(at: int, to: int, words: Words) -> Vec:
+    """Byte j of 32 has a bit for element j of each group."""
+    return words.field(lambda run: at + run % 2 * 16, lambda run: run // 2, 1, to)
+
+
+def _pairs(at: int, words: Words, to: int = 0) -> Vec:
     """Two bits for each element. Byte j of 32 has the elements j, j + 32, j + 64 and j + 96."""
-    shift = quarter % 2 * 4
-    return block.load(I32, 8, at + 32 * (quarter // 2))[_TWICE] >> by_word(shift, shift + 2) & _PAIRS
+    return words.field(lambda run: at + 32 * (run // 8) + run % 2 * 16, lambda run: run // 2 % 4 * 2, 2, to)
 
 
-def _q2_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    both = block.load(I8, 16).cast("zext", I32)
-    offsets = times(half_at(block, 82) * -1, both >> 4)
-    return quarters(partial(_pairs, block, 16), times(half_at(block, 80), both & 15), offsets)
+def _q2_K_numbers(which: int, lanes: Lanes) -> Vec:
+    both = lanes.spread(lanes.block.load(I8, 16)).cast("zext", I32)
+    return times(lanes.half(82) * -1, both >> 4) if which else times(lanes.half(80), both & 15)
 
 
-def _q3_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    def codes(quarter: int) -> Vec:
-        third = block.load(I32, 8)[_TWICE] >> by_word(2 * quarter, 2 * quarter + 1) & 0x01010101
-        return _pairs(block, 32, quarter) | third << 2
-
-    scales = packed(block, 96, 8, 4, run=8) | packed(block, 104, 4, 2, run=4) << 4
-    return quarters(codes, times(half_at(block, 108), scales - 32))
+def _q3_K_scales(lanes: Lanes) -> Vec:
+    words = lanes.block.load(I32, 4, 92)
+    low = words[[1, 2, 1, 2]] >> [0, 0, 4, 4] & _NIBBLES
+    high = words[[3] * 4] >> [0, 2, 4, 6] & 0x03030303
+    return times(lanes.half(108), lanes.spread((low | high << 4).view(I8) - 32))
 
 
-def _q6_K(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    def codes(quarter: int) -> Vec:
-        low = block.load(I32, 16, 64 * (quarter // 2)) >> quarter % 2 * 4 & _NIBBLES
-        return low | _pairs(block, 128, quarter) << 4
-
-    return quarters(codes, times(half_at(block, 208), block.load(I8, 16, 192)))
+def _q6_K(words: Words) -> Vec:
+    low = words.field(lambda run: 64 * (run // 8) + run % 4 * 16, lambda run: run // 4 % 2 * 4, 4)
+    return low | _pairs(128, words, 4)
 
 
-def _q1_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    for at in (2, 10):
-        yield Unit((bits_of(block.load(I32, 2, at)).cast("sext", I8) & 2).view(I32), half_at(block, 0))
+def _q6_K_scales(lanes: Lanes) -> Vec:
+    return times(lanes.half(208), lanes.spread(lanes.block.load(I8, 16, 192)))
 
 
-def _q2_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
+def _q1_0(words: Words) -> Vec:
+    signs = concatenated([block.load(I32, 4, 2) for block in words.blocks])
+    return (words.bits(signs).cast("sext", I8) & 2).view(I32)
+
+
+def _q2_0(block: Bytes, _: int) -> Vec:
     """A byte holds four neighbours."""
     fours = block.load(I8, 16, 2).cast("zext", I32)
     twos = fours | fours << 12
-    yield Unit((twos | twos << 6) & _PAIRS, half_at(block, 0))
+    return (twos | twos << 6) & 0x03030303
 
 
-def _tq1_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
+def _tq1_0(block: Bytes, quarter: int) -> Vec:
     """A byte is a fraction of 256, whose digits in base 3 are the codes."""
     runs = (range(32), 5), (range(32, 48), 5), (range(48, 52), 4)
     places = [(byte, 3**digit) for run, digits in runs for digit in range(digits) for byte in run]
-
-    def codes(quarter: int) -> Vec:
-        which, powers = zip(*places[64 * quarter : 64 * quarter + 64], strict=True)
-        words = [byte // 2 + 6 * (byte >= 32) for byte in which[::2]]  # two neighbours have the same power
-        pairs = block.load(I16, 16).joined(block.load(I16, 16, 20), words)
-        factors = list(powers[::2])
-        fractions = (pairs * factors & 0xFF | (pairs & 0xFF00) * factors).view(I8)
-        digit = fractions.filled(0)
-        for third in (1, 2):
-            limit = fractions.filled(256 * third // 3)
-            is_over = fractions.made(block.builder.icmp_unsigned(">", fractions.value, limit.value))
-            digit = is_over.choose(digit.filled(third), digit)
-        return digit
-
-    return quarters(codes, half_at(block, 52))
+    which, powers = zip(*places[64 * quarter : 64 * quarter + 64], strict=True)
+    words = [byte // 2 + 6 * (byte >= 32) for byte in which[::2]]  # two neighbours have the same power
+    pairs = block.load(I16, 16).joined(block.load(I16, 16, 20), words)
+    factors = list(powers[::2])
+    fractions = (pairs * factors & 0xFF | (pairs & 0xFF00) * factors).view(I8)
+    digit = fractions.filled(0)
+    for third in (1, 2):
+        limit = fractions.filled(256 * third // 3)
+        is_over = fractions.made(block.builder.icmp_unsigned(">", fractions.value, limit.value))
+        digit = is_over.choose(digit.filled(third), digit)
+    return digit
 
 
-def _tq2_0(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    return quarters(partial(_pairs, block, 0), half_at(block, 64))
+def _iq4_xs_scales(lanes: Lanes) -> Vec:
+    low, high = lanes.packed(4, 4, lambda run: run // 2 * 4), lanes.packed(2, 2, lambda run: run // 2 * 2)
+    return times(lanes.half(0), (low | high << 4) - 32)
 
 
-def _iq4_nl(first: Bytes, second: Bytes) -> Iterator[Unit]:
-    yield Unit(looked_up(_IQ4, _nibble_codes(first, second, 2)), _halves(first, second, 0))
-
-
-def four_blocks(type: str, first: Bytes) -> tuple[Vec, Vec, Vec]:
-    """Of q4_0 or iq4_nl, with a block to four words: the early codes, the late ones, and the scales."""
-    words = first.load(I32, 16, 2).joined(
-        first.load(I32, 16, 8), [k + i for k in (0, 19, 9, 28) for i in range(4)]
+def _mxfp4_scales(lanes: Lanes) -> Vec:
+    """2 to the power of a byte less 128. The two smallest are below f32's normal numbers."""
+    exponents = lanes.spread(lanes.heads(I8, 0)).cast("zext", I32)
+    is_normal = exponents.made(
+        exponents.builder.icmp_unsigned(">", exponents.value, exponents.filled(1).value)
     )
-    early, late = words & _NIBBLES, words >> 4 & _NIBBLES
-    if type == "iq4_nl":
-        early, late = looked_up(_IQ4, early), looked_up(_IQ4, late)
-    return early, late, first.load(I16, 32)[by_word(0, 9, 18, 27)].from_f16()
+    return is_normal.choose(exponents - 1 << 23, exponents + 1 << 21).view(F32)
 
 
-def _iq4_xs(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    scales = packed(block, 4, 4, 4) | packed(block, 2, 2, 2) << 4
-    return quarters(
-        lambda quarter: looked_up(_IQ4, _nibble_codes(block, block + 16, 8 + 32 * quarter)),
-        times(half_at(block, 0), scales - 32),
-    )
-
-
-def _mxfp4(first: Bytes, second: Bytes) -> Iterator[Unit]:
-    """The scale is 2 to the power of a byte less 128. The two smallest are below f32's normal numbers."""
-    exponents = first.load(I8, 16).joined(second.load(I8, 16), by_word(0, 16)).cast("zext", I32)
-    is_normal = exponents.made(first.builder.icmp_unsigned(">", exponents.value, exponents.filled(1).value))
-    scales = is_normal.choose(exponents - 1 << 23, exponents + 1 << 21).view(F32)
-    yield Unit(looked_up(_FP4, _nibble_codes(first, second, 1)), scales)
-
-
-def _nvfp4(block: Bytes, _: Bytes) -> Iterator[Unit]:
-    """A scale is f8 with no sign, which shifts into an f16 that is 256 times smaller. 127 stands for 0."""
-    scales = block.load(I8, 4)[by_word(0, 1, 2, 3)].cast("zext", I16)
-    is_zero = scales.made(block.builder.icmp_unsigned("==", scales.value, scales.filled(127).value))
-    halves = is_zero.choose(scales.filled(0), (scales & 127) << 7)
+def _nvfp4(block: Bytes, _: int) -> Vec:
     words = block.load(I32, 8, 4)[[word // 4 * 2 + word % 2 for word in range(16)]]
-    yield Unit(looked_up(_FP4, words >> [0, 0, 4, 4] * 4 & _NIBBLES), halves.from_f16() * 128)
+    return words >> [0, 0, 4, 4] * 4 & _NIBBLES
 
 
+def _nvfp4_scales(lanes: Lanes) -> Vec:
+    """An f8 with no sign, which shifts into an f16 that is 256 times smaller. 127 stands for 0."""
+    scales = lanes.spread(lanes.heads(I32, 0).view(I8)).cast("zext", I16)
+    is_zero = scales.made(scales.builder.icmp_unsigned("==", scales.value, scales.filled(127).value))
+    return is_zero.choose(scales.filled(0), (scales & 127) << 7).from_f16() * 128
+
+
+def _by_units(codes: Callable[[Bytes, int], Vec]) -> Callable[[Words], Vec]:
+    return lambda words: words.of_units(codes)
+
+
+def _codebook(
+    codes: Callable[[Words, int], Vec], scales: Callable[[Lanes], Vec], largest: int, group: int = GROUP
+) -> Format:
+    return Format(lambda words: codes(words, largest), scales, largest, zero=largest, group=group)
+
+
+_K_SCALES, _K_OFFSETS = partial(_k_numbers, 0), partial(_k_numbers, 1)
 FORMATS = {
-    "q8_0": Format(_q8_0, 128, zero=128),
-    "q4_0": Format(partial(_nibbles, has_offsets=False, has_fifth=False), 8, zero=8),
-    "q5_0": Format(partial(_nibbles, has_offsets=False, has_fifth=True), 16, zero=16),
-    "q4_1": Format(partial(_nibbles, has_offsets=True, has_fifth=False), 15, has_offsets=True),
-    "q5_1": Format(partial(_nibbles, has_offsets=True, has_fifth=True), 31, has_offsets=True),
-    "q4_K": Format(partial(_k_nibbles, has_fifth=False), 15, has_offsets=True),
-    "q5_K": Format(partial(_k_nibbles, has_fifth=True), 31, has_offsets=True),
-    "q6_K": Format(_q6_K, 32, zero=32, group=16),
-    "q2_K": Format(_q2_K, 3, has_offsets=True, group=16),
-    "q3_K": Format(_q3_K, 4, zero=4, group=16),
-    "q1_0": Format(_q1_0, 1, zero=1),
-    "q2_0": Format(_q2_0, 2, zero=1),
-    "tq1_0": Format(_tq1_0, 1, zero=1),
-    "tq2_0": Format(_tq2_0, 2, zero=1),
-    "iq4_nl": Format(_iq4_nl, 128, zero=128),
-    "iq4_xs": Format(_iq4_xs, 128, zero=128),
-    "mxfp4": Format(_mxfp4, 12, zero=12),
-    "nvfp4": Format(_nvfp4, 12, zero=12, group=16),
-    "iq1_s": Format(codebooks.iq1_s, 9, zero=codebooks.ZERO),
-    "iq1_m": Format(codebooks.iq1_m, 9, zero=codebooks.ZERO, group=16),
-    "iq2_xxs": Format(codebooks.iq2_xxs, 43, zero=codebooks.ZERO),
-    "iq2_xs": Format(codebooks.iq2_xs, 43, zero=codebooks.ZERO, group=16),
-    "iq2_s": Format(codebooks.iq2_s, 43, zero=codebooks.ZERO, group=16),
-    "iq3_xxs": Format(codebooks.iq3_xxs, 62, zero=codebooks.ZERO),
-    "iq3_s": Format(codebooks.iq3_s, 15, zero=codebooks.ZERO),
+    "q8_0": Format(_q8_0, _half(0), 128, zero=128),
+    "q4_0": Format(partial(_nibbles, 2), _half(0), 8, zero=8, order=BY_HALVES),
+    "q5_0": Format(partial(_with_fifth, 6), _half(0), 16, zero=16, order=BY_HALVES),
+    "q4_1": Format(partial(_nibbles, 4), _half(0), 15, offsets=_half(2), order=BY_HALVES),
+    "q5_1": Format(partial(_with_fifth, 8), _half(0), 31, offsets=_half(2), order=BY_HALVES),
+    "q4_K": Format(_q4_K, _K_SCALES, 15, offsets=_K_OFFSETS),
+    "q5_K": Format(lambda x: _q4_K(x, 48) | _top_bit(16, 4, x), _K_SCALES, 31, offsets=_K_OFFSETS),
+    "q6_K": Format(_q6_K, _q6_K_scales, 32, zero=32, group=RUN, order=BY_EIGHTHS),
+    "q2_K": Format(
+        partial(_pairs, 16), partial(_q2_K_numbers, 0), 3, offsets=partial(_q2_K_numbers, 1), group=RUN
+    ),
+    "q3_K": Format(lambda x: _pairs(32, x) | _top_bit(0, 2, x), _q3_K_scales, 4, zero=4, group=RUN),
+    "q1_0": Format(_q1_0, _half(0), 1, zero=1),
+    "q2_0": Format(_by_units(_q2_0), _half(0), 2, zero=1),
+    "tq1_0": Format(_by_units(_tq1_0), _half(52), 1, zero=1),
+    "tq2_0": Format(partial(_pairs, 0), _half(64), 2, zero=1),
+    "iq4_nl": Format(partial(_nibbles, 2), _half(0), 128, zero=128, order=BY_HALVES, levels=_IQ4),
+    "iq4_xs": Format(partial(_nibbles, 8), _iq4_xs_scales, 128, zero=128, order=BY_HALVES, levels=_IQ4),
+    "mxfp4": Format(partial(_nibbles, 1), _mxfp4_scales, 12, zero=12, order=BY_HALVES, levels=_FP4),
+    "nvfp4": Format(_by_units(_nvfp4), _nvfp4_scales, 12, zero=12, group=RUN, levels=_FP4),
+    "iq1_s": _codebook(codebooks.iq1_s, codebooks.iq1_s_scales, 9),
+    "iq1_m": _codebook(codebooks.iq1_m, codebooks.iq1_m_scales, 9, RUN),
+    "iq2_xxs": _codebook(codebooks.iq2_xxs, codebooks.iq2_xxs_scales, 43),
+    "iq2_xs": _codebook(codebooks.iq2_xs, partial(codebooks.iq2_scales, 66), 43, RUN),
+    "iq2_s": _codebook(codebooks.iq2_s, partial(codebooks.iq2_scales, 74), 43, RUN),
+    "iq3_xxs": _codebook(codebooks.iq3_xxs, codebooks.iq3_xxs_scales, 62),
+    "iq3_s": _codebook(codebooks.iq3_s, codebooks.iq3_s_scales, 15),
 }
 
 
+def units(type: str, first: Bytes, second: Bytes, is_signed: bool = False) -> Iterator[Unit]:
+    """One block in order, or two if they have 32 elements."""
+    format, size = FORMATS[type], TYPES[type].block
+    blocks = [first, second] if size < UNIT else [first]
+    for start in range(0, max(size, UNIT) // RUN, 4):
+        words = Along(type, blocks, by_word(*range(start, start + 4)))
+        # The floats of a large block are worked out together.
+        lanes, picks = (
+            (Lanes(type, blocks, range(LANES)), words.runs) if size == STEP else (words, range(LANES))
+        )
+        yield Unit(
+            format.codes(words, is_signed),
+            format.scales(lanes)[picks],
+            format.offsets and format.offsets(lanes)[picks],
+        )
+
+
 def step_sizes(type: str) -> tuple[int, int]:
-    """The elements and the bytes that `Format.units` decodes."""
+    """The elements and the bytes that `units` decodes."""
     blocks = max(UNIT // TYPES[type].block, 1)
     return blocks * TYPES[type].block, blocks * TYPES[type].size
 

@@ -47,7 +47,7 @@ _LEAST_HEIGHT = 32 * ROWS  # of a band of `b`, which must repay the packing
 _TALLEST = 720  # and fit the room
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place, however it lies
 # And so many, of floats and of blocks, if its rows are packed and long.
-_SEVERAL_ROWS = 8 if has("avx2") and not has("avx512f") else 16, 8
+_SEVERAL_ROWS = 8 if has("avx2") and not has("avx512f") else 16, 8 if has("i8mm") else 16
 _LONG_ROW = 256
 _FEW_BYTES = 2**18  # of `a`, which stay in the second cache
 _LEAST_ITEM = 2**19  # elements of `a`

@@ -14,22 +14,24 @@ from numba.core import cgutils
 
 from ..compiler import has, inline
 from . import neon
-from .blocks import FORMATS, has_signed_dots, step_sizes
-from .memory import load, pointer, stack, store, transpose
+from .blocks import FORMATS, has_signed_dots, step_sizes, units
+from .dots import IS_SIGNED, Chain, in_order, signed_dots
+from .memory import load, pointer, prefetch, stack, store, transpose
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
-from .simd import F32, I32, I64, LANES, builtin, llvm_call, ramp, repeated, wide
+from .simd import F32, I32, I64, LANES, builtin, ramp, wide
 from .tiles import ROWS
 from .units import GROUP, UNIT
-from .vectors import I8, IS_SIGNED, Bytes, Vec, byte_dots, in_order, several_byte_dots, signed_dots
+from .vectors import Bytes, Vec, concatenated
 
 DEPTH = 768  # whole blocks of every type
 WIDEST = 576 if has("avx512f") else 192
 _STRIP_SUMS = ROWS * WIDEST
 _GROUPS = DEPTH // GROUP
+_NUMBERS = 3 * _GROUPS  # for a column: the scales of its groups, then a sum for each group of the weights
 _ZERO = 128
 _VECTOR = 64
 _STAGED = 4 * LANES * LANES  # words in a step of sixteen rows
-_STRIP_BYTES, _STRIP_NUMBERS = ROWS * DEPTH, 2 * ROWS * _GROUPS
+_STRIP_BYTES, _STRIP_NUMBERS = ROWS * DEPTH, ROWS * _NUMBERS
 # Each sum needs a register for its integers and one for its floats.
 _TILES, _COLUMNS = (2, ROWS) if has("avx512f") else (1, 2 if has("i8mm") else min(ROWS, 3))
 
@@ -39,6 +41,15 @@ def _zero(type: str) -> int:
     return 0 if IS_SIGNED or has_signed_dots(type) else _ZERO
 
 
+def _totals(type: str) -> int:
+    """How many sums the weights' offsets need of a column's group."""
+    return GROUP // FORMATS[type].group if FORMATS[type].offsets else 0
+
+
+def _chain(type: str) -> Chain:
+    return Chain(FORMATS[type].group // 4, _ZERO, 127, FORMATS[type].largest)
+
+
 @builtin
 def _unpack(_: Any, type: Any, first: Any, second: Any, codes: Any, extras: Any) -> Any:
     """One step of one row: a vector of codes for each unit, and this row's lane of each group's extras."""
@@ -46,8 +57,8 @@ def _unpack(_: Any, type: Any, first: Any, second: Any, codes: Any, extras: Any)
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
         early, late, staged, floats = (Bytes(builder, each) for each in args[1:])
-        for number, unit in enumerate(format.units(early, late)):
-            staged.store(unit.codes.view(I8) - format.zero, number * LANES * _VECTOR)
+        for number, unit in enumerate(units(type.literal_value, early, late, is_signed=True)):
+            staged.store(unit.codes, number * LANES * _VECTOR)
             for start in range(0, UNIT, format.group):
                 at = 3 * _VECTOR * ((number * UNIT + start) // format.group)
                 floats.store(unit.scales[[start // 4]], at + _VECTOR)
@@ -60,11 +71,9 @@ def _unpack(_: Any, type: Any, first: Any, second: Any, codes: Any, extras: Any)
 @builtin
 def _set_start(_: Any, type: Any, codes: Any, extras: Any) -> Any:
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
-        total = Vec(builder, wide(I32)(0))
-        for word in range(FORMATS[type.literal_value].group // 4):
-            vector = Bytes(builder, args[1]).load(I32, LANES, word * _VECTOR)
-            total = byte_dots(total, total.filled(0x01010101), vector)
-        Bytes(builder, args[2]).store(total * -_ZERO)
+        chain = _chain(type.literal_value)
+        words = [Bytes(builder, args[1]).load(I32, LANES, word * _VECTOR) for word in range(chain.pieces)]
+        Bytes(builder, args[2]).store(chain.start(words))
 
     return types.void(type, codes, extras), codegen
 
@@ -101,6 +110,8 @@ def packer(type: str) -> Callable[..., None]:
                 to_second = block_bytes if k + GROUP < depth else 0
                 for row in range(LANES):
                     block = src + (min(top + row, rows - 1) * pitch + step * nbytes)
+                    for line in range(0, nbytes, 64):
+                        prefetch(block + (LANES * pitch + line))
                     _unpack(
                         type,
                         block,
@@ -132,13 +143,6 @@ def _noise_at(depth: int) -> int:
     return LANES * depth - 1
 
 
-def _sum_of_codes(codes: Bytes, count: int, zero: int) -> Vec:
-    """In every lane."""
-    each = codes.load(I8, count).cast("zext" if zero else "sext", I32)
-    total = llvm_call(codes.builder, f"llvm.vector.reduce.add.v{count}i32", I32, each.value)
-    return (each.made(repeated(codes.builder, total)) - zero * count).cast("sitofp", F32)
-
-
 def _dots_in_pairs(codes: Bytes, x: Bytes, group: int, columns: int) -> list[Vec]:
     """One group's dot products for each of one or two columns. SMMLA takes two rows by two columns."""
     sums = []
@@ -149,10 +153,9 @@ def _dots_in_pairs(codes: Bytes, x: Bytes, group: int, columns: int) -> list[Vec
             weights = codes.load(I32, 4, k * LANES + 16 * rows)
             total = total.made(neon.byte_matrices(x.builder, total.value, both.value, weights.value))
         sums.append(total)
-    while len(sums) > 1:
-        sums = [early.joined(late) for early, late in zip(sums[::2], sums[1::2], strict=True)]
     return [
-        sums[0][[row // 2 * 4 + 2 * column + row % 2 for row in range(LANES)]] for column in range(columns)
+        concatenated(sums)[[row // 2 * 4 + 2 * column + row % 2 for row in range(LANES)]]
+        for column in range(columns)
     ]
 
 
@@ -176,7 +179,7 @@ def _dots(
 
     dots = [extras[tile].load(I32, LANES) for tile, _ in pairs]
     if _zero(type):
-        dots = several_byte_dots(dots, words, operands, format.largest)
+        dots = _chain(type).sums(dots, operands)
     else:
         dots = [start.filled(0) for start in dots]
         for word in range(words):
@@ -200,13 +203,14 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
         codes = [at(start, format.group // 4 * _VECTOR) for start in starts]
         extras = [at(start + extras_at, 3 * _VECTOR) for start in starts]
         words = at(Bytes(builder, x), format.group)
-        floats = Bytes(builder, numbers) + builder.shl(
+        scales = Bytes(builder, numbers) + builder.shl(
             builder.udiv(loop.index, I64(GROUP // format.group)), I64(2)
         )
+        weights = at(Bytes(builder, numbers) + 4 * _GROUPS, 4)
         dots = _dots(type, codes, extras, words, pairs)
         for tile, column in pairs:
             scale, weight = (
-                floats.load(F32, 1, 4 * _GROUPS * (2 * column + part))[[0] * LANES] for part in range(2)
+                each.load(F32, 1, 4 * _NUMBERS * column)[[0] * LANES] for each in (scales, weights)
             )
             total = Vec(builder, builder.load(sums[tile, column]))
             total = (
@@ -214,9 +218,7 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
                 .cast("sitofp", F32)
                 .fma(extras[tile].load(F32, LANES, _VECTOR) * scale, total)
             )
-            if format.has_offsets:
-                if format.group < GROUP:  # the column's own sums are of whole groups
-                    weight = _sum_of_codes(words + column * DEPTH, format.group, _zero(type)) * scale
+            if format.offsets:
                 total = extras[tile].load(F32, LANES, 2 * _VECTOR).fma(weight, total)
             builder.store(total.value, sums[tile, column])
     places = {
@@ -244,7 +246,7 @@ def _tile(_: Any, type: Any, columns: Any, width: Any, operands: Any) -> Any:
 
 def _refiner(type: str, zero: int) -> Callable[..., None]:
     per_group = GROUP // FORMATS[type].group
-    has_offsets = FORMATS[type].has_offsets
+    totals = _totals(type)
     is_coarse = coarse_test(zero)
 
     @inline
@@ -261,7 +263,7 @@ def _refiner(type: str, zero: int) -> Callable[..., None]:
                     continue
                 is_done = False
                 keep_rest(values, codes, scale, zero)
-                quantise(values, codes, scale, scale + _GROUPS, zero, has_offsets)
+                quantise(values, codes, scale, scales + (_GROUPS + group * totals), zero, totals)
                 terms = group * per_group, (group + 1) * per_group, x, scales
                 for left in range(0, width, LANES):
                     panel = panels + left * depth, 0, _extras_at(depth)
@@ -275,7 +277,7 @@ def _refiner(type: str, zero: int) -> Callable[..., None]:
 
 def multiplier(type: str) -> Callable[..., None]:
     """What `tiles.multiply` calls. It rounds the strip to bytes first, and uses it up."""
-    group, has_offsets = FORMATS[type].group, FORMATS[type].has_offsets
+    group, totals = FORMATS[type].group, _totals(type)
     zero = _zero(type)
     refine = _refiner(type, zero)
 
@@ -286,22 +288,22 @@ def multiplier(type: str) -> Callable[..., None]:
         adds = args[7] != 0
         rows = args[14]
         x = stack("i8", _STRIP_BYTES)
-        numbers = stack("f32", _STRIP_NUMBERS)  # for each column the scales of its groups, then their sums
+        numbers = stack("f32", _STRIP_NUMBERS)
         # These sums are judged by themselves, apart from those that they are added to.
         sums, pitch = (stack("f32", _STRIP_SUMS), WIDEST) if adds else (out, args[1])
         for row in range(ROWS):
             for number in range(depth // GROUP):
                 values, codes = strip + (row * args[3] + number * GROUP), x + (row * DEPTH + number * GROUP)
-                scale = numbers + (2 * row * _GROUPS + number)
-                quantise(values, codes, scale, scale + _GROUPS, zero, has_offsets)
+                scales = numbers + row * _NUMBERS
+                quantise(values, codes, scales + number, scales + (_GROUPS + number * totals), zero, totals)
         for left in range(0, width, _TILES * LANES):
             for row in range(0, rows, _COLUMNS):
                 panel = panels + left * depth, 4 * LANES * depth, _extras_at(depth)
                 place = sums + (row * pitch + left), pitch, False
-                terms = 0, depth // group, x + row * DEPTH, numbers + 2 * row * _GROUPS
+                terms = 0, depth // group, x + row * DEPTH, numbers + row * _NUMBERS
                 _tile(type, _COLUMNS, min(_TILES * LANES, width - left), place + panel + terms)
         for row in range(rows):
-            column = strip + row * args[3], x + row * DEPTH, numbers + 2 * row * _GROUPS
+            column = strip + row * args[3], x + row * DEPTH, numbers + row * _NUMBERS
             line, total = sums + row * pitch, out + row * args[1]
             refine(line, column, panels, width, depth)
             for left in range(0, width if adds else 0, LANES):

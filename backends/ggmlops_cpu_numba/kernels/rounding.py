@@ -13,7 +13,7 @@ from numba import types
 from ggmlops.core.types import TYPES
 
 from ..compiler import inline
-from .blocks import FORMATS
+from .blocks import FORMATS, units
 from .memory import Address, load
 from .simd import F32, I32, I64, LANES, Vector, builtin, fma, lane_sum, llvm_call, ramp, splat
 from .units import GROUP, UNIT
@@ -32,31 +32,37 @@ def _reduced(vector: Vec, how: str) -> Any:
     return llvm_call(vector.builder, name, I32, vector.value)
 
 
-def _quantised(values: Vec, zero: int) -> tuple[Vec, Vec, Vec]:
-    """A group as bytes around `zero`, their scale and their sum. One value that is not finite spoils it."""
+def _quantised(values: Vec, zero: int) -> tuple[Vec, Vec]:
+    """A group as bytes around `zero`, and their scale. One value that is not finite spoils it."""
     builder = values.builder
     top = _reduced(values.view(I32) & _SIZE, "umax")
     top = builder.bitcast(llvm_call(builder, "llvm.umax.i32", I32, top, I32(27 << 23)), F32)  # 2**-100
     pair = values.made(builder.insert_element(ir.VectorType(F32, 1)(0), top, I32(0)))
     inverse = pair.made(builder.fdiv(pair.filled(127).value, pair.value))
     codes = values.fma(inverse[[0] * GROUP], _ROUNDING + zero).view(I32).cast("trunc", I8)
-    # The sum is of the rounded values, whose errors then cancel in part.
+    return codes, pair * (1 / 127)
+
+
+def _sum(codes: Vec, zero: int) -> Vec:
     total = _reduced((codes + (128 - zero)).cast("zext", I32), "add")
-    total = pair.made(builder.insert_element(ir.VectorType(I32, 1)(0), total, I32(0))) - 128 * GROUP
-    return codes, pair * (1 / 127), total.cast("sitofp", F32) * (pair * (1 / 127))
+    alone = codes.made(codes.builder.insert_element(ir.VectorType(I32, 1)(0), total, I32(0)))
+    return (alone - 128 * int(codes.value.type.count)).cast("sitofp", F32)
 
 
 @builtin
-def quantise(_: Any, values: Any, codes: Any, scale: Any, total: Any, zero: Any, needs_total: Any) -> Any:
-    """One group of f32."""
+def quantise(_: Any, values: Any, codes: Any, scale: Any, totals: Any, zero: Any, parts: Any) -> Any:
+    """One group of f32, and the sums of so many parts. They are of rounded values, whose errors cancel."""
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
-        source, *places = (Bytes(builder, each) for each in args[: 3 + needs_total.literal_value])
-        made = _quantised(source.load(F32, GROUP), zero.literal_value)
-        for place, vector in zip(places, made, strict=False):
-            place.store(vector)
+        values, codes, scale, totals = (Bytes(builder, each) for each in args[:4])
+        rounded, step = _quantised(values.load(F32, GROUP), zero.literal_value)
+        codes.store(rounded)
+        scale.store(step)
+        for part in range(count := parts.literal_value):
+            lanes = range(part * GROUP // count, (part + 1) * GROUP // count)
+            totals.store(_sum(rounded[lanes], zero.literal_value) * step, 4 * part)
 
-    return types.void(values, codes, scale, total, zero, needs_total), codegen
+    return types.void(values, codes, scale, totals, zero, parts), codegen
 
 
 def _left_over(builder: Any, args: Any, zero: int) -> Vec:
@@ -112,7 +118,7 @@ def _squares(_: Any, type: Any, block: Any) -> Any:
     format = FORMATS[type.literal_value]
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        unit = next(format.units(Bytes(builder, args[1]), Bytes(builder, args[1])))
+        unit = next(units(type.literal_value, Bytes(builder, args[1]), Bytes(builder, args[1])))
         total = unit.scales.filled(0)
         for shift in range(0, 32, 8):
             codes = ((unit.codes >> shift & 255) - format.zero).cast("sitofp", F32)

@@ -13,12 +13,9 @@ from numba.core import cgutils
 from ..compiler import has
 from . import neon
 from .halves import widen
-from .simd import BIT, F32, I16, I32, I64, float_intrinsic, llvm_call
+from .simd import BIT, F32, F64, I16, I32, I64, float_intrinsic, llvm_call
 
 I8 = ir.IntType(8)
-_SHORTS = ir.VectorType(I16, 16)
-SATURATES = has("avx2") and not has("avx512vnni")  # see `byte_dots`
-IS_SIGNED = has("neon")  # likewise
 GATHERS = has("avx512fp16")  # from Sapphire Rapids on; those of AMD and of earlier Xeons are slow
 Operand = Any  # a Vec, a number for every lane, or a list with a number for each
 
@@ -83,9 +80,18 @@ class Vec:
         """Of a vector of bits."""
         return self.made(self.builder.select(self.value, if_set.value, otherwise.value))
 
+    def sealed(self) -> Vec:
+        """As it is. With AVX-512, LLVM would merge its shuffles with later ones, into many more."""
+        shape = self.value.type
+        if not has("avx512bw") or shape.count * _width(shape.element) not in (128, 256, 512):
+            return self
+        assembly = ir.InlineAsm(ir.FunctionType(shape, [shape]), "", "=v,0")
+        return self.made(self.builder.call(assembly, [self.value], attrs=("readnone", "nounwind")))
+
     def from_f16(self) -> Vec:
         count = self.value.type.count
-        return self.made(widen(self.builder, self[[lane % count for lane in range(16)]].value, "f16"))
+        wide = self.made(widen(self.builder, self[[lane % count for lane in range(16)]].value, "f16"))
+        return wide[range(count)]
 
     def fma(self, factor: Operand, addend: Operand) -> Vec:
         operands = self.value, self._other(factor), self._other(addend)
@@ -113,18 +119,46 @@ class Bytes:
         place = self.builder.bitcast((self + offset).pointer, ir.VectorType(element, count).as_pointer())
         return Vec(self.builder, self.builder.load(place, align=1))
 
+    def singly(self, element: Any, offsets: Sequence[int]) -> Vec:
+        found = ir.VectorType(element, max(len(offsets), 128 // element.width))(0)
+        for lane, offset in enumerate(offsets):
+            place = self.builder.bitcast((self + offset).pointer, element.as_pointer())
+            found = self.builder.insert_element(found, self.builder.load(place, align=1), I32(lane))
+        return Vec(self.builder, found).sealed()[range(len(offsets))]
+
     def store(self, vector: Vec, offset: int = 0) -> None:
         place = self.builder.bitcast((self + offset).pointer, vector.value.type.as_pointer())
         self.builder.store(vector.value, place, align=1)
 
 
-def _by_quarters(instruction: Callable[..., Any], *operands: Vec) -> Vec:
-    """Sixteen words, from an instruction that takes four."""
-    a, b, c, d = (
-        operands[0].made(instruction(*(each.view(I32)[range(first, first + 4)].value for each in operands)))
-        for first in range(0, 16, 4)
-    )
-    return a.joined(b).joined(c.joined(d))
+def in_pieces(words: int, instruction: Callable[..., Any], *operands: Vec) -> Vec:
+    """For an instruction that takes fewer words than the operands have."""
+    whole = [each.view(I32) for each in operands]
+    pieces = [
+        whole[0].made(instruction(*(each[range(first, first + words)].value for each in whole)))
+        for first in range(0, whole[0].value.type.count, words)
+    ]
+    return concatenated(pieces)
+
+
+def concatenated(pieces: Sequence[Vec]) -> Vec:
+    """Of a power of two."""
+    while len(pieces) > 1:
+        pieces = [*map(Vec.joined, pieces[::2], pieces[1::2])]
+    return pieces[0]
+
+
+def crossed(vectors: Sequence[Vec], word: int) -> Vec:
+    """In each sixteen bytes, that word of each of four vectors: a line of their transpose."""
+    a, b, c, d = vectors
+    count = a.value.type.count
+
+    def woven(early: Vec, late: Vec, *lanes: int) -> Vec:
+        return early.joined(late, [first + lane for first in range(0, count, 4) for lane in lanes])
+
+    pair, half = word // 2 * 2, word % 2 * 2
+    early, late = (woven(x, y, pair, count + pair, pair + 1, count + pair + 1) for x, y in ((a, b), (c, d)))
+    return woven(early, late, half, half + 1, count + half, count + half + 1)
 
 
 def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
@@ -144,7 +178,7 @@ def looked_up(levels: Sequence[int], nibbles: Vec) -> Vec:
         )
         return low.joined(high).view(I32)
     if has("neon"):
-        return _by_quarters(partial(neon.looked_up, builder, levels), nibbles)
+        return in_pieces(4, partial(neon.looked_up, builder, levels), nibbles)
     return _chosen([picks.filled(level) for level in levels], picks).view(I32)
 
 
@@ -152,9 +186,14 @@ def bits_of(numbers: Vec) -> Vec:
     """The 64 bits of eight bytes. Without mask registers LLVM would take them one by one."""
     if has("avx512bw"):
         return numbers.view(BIT)
-    places = [1 << lane % 8 for lane in range(64)]
-    kept = numbers.view(I8)[[lane // 8 for lane in range(64)]] & places
-    return kept.made(kept.builder.icmp_unsigned("==", kept.value, kept.value.type(places)))
+    return has_bits(
+        numbers.view(I8)[[lane // 8 for lane in range(64)]], [1 << lane % 8 for lane in range(64)]
+    )
+
+
+def has_bits(numbers: Vec, bits: list[int]) -> Vec:
+    kept = numbers & bits
+    return kept.made(kept.builder.icmp_unsigned("==", kept.value, kept.value.type(bits)))
 
 
 def _chosen(choices: Sequence[Vec], numbers: Vec, bit: int = 0) -> Vec:
@@ -166,25 +205,52 @@ def _chosen(choices: Sequence[Vec], numbers: Vec, bit: int = 0) -> Vec:
     return _chosen(halved, numbers, bit + 1)
 
 
-def gathered(name: str, table: bytes, entries: Vec) -> Vec:
-    """64 bytes, from as many entries of the table. Without GATHERS they are loaded singly."""
-    builder = entries.builder
-    count = entries.value.type.count
+def constant(builder: Any, name: str, table: bytes) -> Bytes:
     if name not in builder.module.globals:
         cgutils.global_constant(builder.module, name, cgutils.make_bytearray(table)).align = 8
+    return Bytes(builder, builder.module.globals[name]) + 0
+
+
+def gathered(table: Bytes, entries: Vec) -> Vec:
+    """64 bytes, from as many entries of the table, for a CPU that GATHERS."""
+    count = entries.value.type.count
     shape = ir.VectorType(ir.IntType(512 // count), count)
-    start = builder.bitcast(builder.module.globals[name], shape.element.as_pointer())
-    if GATHERS:
-        name = f"llvm.x86.avx512.mask.gather.dp{'q' if count == 8 else 'i'}.512"
-        table_at = builder.bitcast(start, cgutils.voidptr_t)
-        indices = entries.value if entries.value.type.element == I32 else entries.cast("zext", I32).value
-        operands = shape(0), table_at, indices, ir.VectorType(BIT, count)(1), I32(64 // count)
-        return entries.made(llvm_call(builder, name, shape, *operands)).view(I8)
+    name = f"llvm.x86.avx512.mask.gather.dp{'q' if count == 8 else 'i'}.512"
+    operands = (
+        shape(0),
+        table.pointer,
+        entries.cast("zext", I32).value,
+        ir.VectorType(BIT, count)(1),
+        I32(64 // count),
+    )
+    return entries.made(llvm_call(table.builder, name, shape, *operands)).view(I32)
+
+
+def fence(builder: Any, *escaping: Any) -> None:
+    """LLVM then keeps nothing that it has loaded."""
+    shape = ir.FunctionType(ir.VoidType(), [each.type for each in escaping])
+    builder.asm(shape, "", "r," * len(escaping) + "~{memory}", escaping, True)
+
+
+def in_memory(vector: Vec) -> Bytes:
+    """A copy on the stack. Its lanes are quicker to load than to extract, which LLVM would rather do."""
+    place = cgutils.alloca_once_value(vector.builder, vector.value)
+    fence(vector.builder, place)
+    return Bytes(vector.builder, place)
+
+
+def loaded_singly(table: Bytes, entries: Bytes, lanes: Sequence[int]) -> Vec:
+    """As `gathered`, by those of the 16-bit numbers at `entries`."""
+    builder = table.builder
+    shape = ir.VectorType(F64 if len(lanes) == 8 else I32, len(lanes))
+    start = builder.bitcast(table.pointer, shape.element.as_pointer())
     found = shape(0)
-    for lane in range(count):
-        entry = builder.zext(builder.extract_element(entries.value, I32(lane)), I64)
-        found = builder.insert_element(found, builder.load(builder.gep(start, [entry])), I32(lane))
-    return entries.made(found).view(I8)
+    for at, lane in enumerate(lanes):
+        entry = builder.extract_element(entries.load(I16, 1, 2 * lane).value, I32(0))
+        found = builder.insert_element(
+            found, builder.load(builder.gep(start, [builder.zext(entry, I64)])), I32(at)
+        )
+    return Vec(builder, builder.bitcast(found, ir.VectorType(I32, 16)))
 
 
 def picked(table: Sequence[int], entries: Vec) -> Vec:
@@ -196,84 +262,3 @@ def picked(table: Sequence[int], entries: Vec) -> Vec:
         name = "llvm.x86.avx512.vpermi2var.hi.512"
         choices.append(entries.made(llvm_call(builder, name, shape, early, entries.value, late)))
     return _chosen(choices, entries, bit=6)
-
-
-def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
-    """`total` plus the dot product of the four bytes in each of sixteen words.
-
-    If the CPU `SATURATES`, two neighbouring products must add up within 16 bits. If it `IS_SIGNED`, it takes
-    the first bytes for signed too.
-    """
-    builder = total.builder
-    shape = total.value.type
-    if IS_SIGNED:
-        return _by_quarters(partial(neon.byte_dots, builder), total, unsigned, signed)
-    if has("avx512vnni"):
-        return total.made(
-            llvm_call(
-                builder, "llvm.x86.avx512.vpdpbusd.512", shape, total.value, unsigned.value, signed.value
-            )
-        )
-    if not has("avx2"):
-        products = unsigned.view(I8).cast("zext", I32) * signed.view(I8).cast("sext", I32)
-        return sum((products[range(first, 64, 4)] for first in range(4)), total)
-    return _widened(total, _pair_sums(unsigned, signed))
-
-
-def several_byte_dots(
-    totals: Sequence[Vec], words: int, operands: Callable[[int], Sequence[tuple[Vec, Vec]]], largest: int
-) -> list[Vec]:
-    """`byte_dots` for each total and word. Signed bytes with a small `largest` add up in 16 bits."""
-    if not SATURATES:
-        for word in range(words):
-            totals = [byte_dots(total, *pair) for total, pair in zip(totals, operands(word), strict=True)]
-        return list(totals)
-    together = 2**15 // (2 * 255 * largest)
-    for first in range(0, words, together):
-        shorts: list[Vec] = []
-        for word in range(first, min(first + together, words)):
-            halves = [half for pair in operands(word) for half in _pair_sums(*pair)]
-            shorts = [*map(in_order, map(Vec.__add__, shorts, halves) if shorts else halves)]
-        totals = [_widened(total, shorts[2 * k : 2 * k + 2]) for k, total in enumerate(totals)]
-    return list(totals)
-
-
-def in_order(total: Vec) -> Vec:
-    """With AVX2, LLVM would finish one sum before the next, and keep all their operands on the stack."""
-    shape = total.value.type
-    if not SATURATES:
-        return total
-    if shape.element == I32 and shape.count == 16:
-        return in_order(total[range(8)]).joined(in_order(total[range(8, 16)]))
-    return total.made(total.builder.asm(ir.FunctionType(shape, [shape]), "", "=x,0", [total.value], True))
-
-
-def _pair_sums(unsigned: Vec, signed: Vec) -> list[Vec]:
-    """Each half's sums of two neighbouring products, in 16 bits."""
-    halves = []
-    for lanes in (range(8), range(8, 16)):
-        operands = (each[lanes].view(I8).value for each in (unsigned, signed))
-        halves.append(signed.made(llvm_call(signed.builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *operands)))
-    return halves
-
-
-def _widened(total: Vec, halves: Sequence[Vec]) -> Vec:
-    name = "llvm.x86.avx2.pmadd.wd"
-    shape = ir.VectorType(I32, 8)
-    low, high = (total.made(llvm_call(total.builder, name, shape, x.value, _SHORTS(1))) for x in halves)
-    return total + low.joined(high)
-
-
-def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
-    """`byte_dots` of signed bytes, for a CPU that `SATURATES` or `IS_SIGNED`. No `x` may be -128."""
-    if IS_SIGNED:
-        return byte_dots(total, weights, x)
-    builder = total.builder
-    shape = ir.VectorType(I8, 32)
-    halves = []
-    for lanes in (range(8), range(8, 16)):
-        operands = (each[lanes].view(I8).value for each in (x, weights))
-        halves.append(total.made(llvm_call(builder, "llvm.x86.avx2.psign.b", shape, *operands)).view(I32))
-    codes = weights.view(I8).value
-    sizes = total.made(llvm_call(builder, "llvm.abs.v64i8", codes.type, codes, BIT(0)))
-    return byte_dots(total, sizes.view(I32), halves[0].joined(halves[1]))
