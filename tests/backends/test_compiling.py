@@ -70,10 +70,8 @@ nodes += [gg.cast(permuted("f32", [70, 67]), "f16"), gg.cont(permuted("f16", [70
 nodes += [gg.pad_circular(wide, 3), gg.repeat_back(gg.new_tensor("f16", [260, 3]), [1, 3])]
 a, b = gg.new_tensor("f16", [300, 150]), gg.new_tensor("f32", [300, 23])
 nodes += [gg.mul_mat(a, b), gg.flash_attn_ext(b, a, a, gg.new_tensor("f16", [150, 23]), 0.2)]
-for type in ("q4_0", "q5_1", "q6_K", "q8_0", "iq4_xs", "iq3_xxs") if has("avx2") else ():  # summed in 16 bits
-    nodes.append(gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512, 23])))
-for type in ("mxfp4", "q5_0", "q2_K", "q3_K", "iq4_xs", "iq2_xs")[: 6 if has("avx2") else 2]:
-    nodes.append(gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512])))
+for type in ("mxfp4", "q5_0"):
+    nodes.append(gg.mul_mat(gg.new_tensor(type, [608, 40]), gg.new_tensor("f32", [608])))
 for node in nodes:
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome
@@ -88,3 +86,46 @@ def test_cpus_with_fewer_instructions(name, features):
         pytest.skip("this CPU has no AVX2")
     done = python("-c", PORTABLE, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
     assert done.stdout.startswith(name), done.stderr
+
+
+# Rows of the largest codes, by columns of the largest, since AVX2 sums their products in 16 bits.
+BYTES = """
+import sys
+import numpy as np
+import ggmlops as gg
+from ggmlops.checking.reference import evaluate, nmse
+from ggmlops.core.types import TYPES
+from ggmlops.quants.noise import random_blocks
+
+random = np.random.default_rng(0)
+for type, columns in zip(sys.argv[1::2], map(int, sys.argv[2::2])):
+    info = TYPES[type]
+    blocks = random_blocks(type, (40, 256 // info.block + 3), random)
+    length = blocks.shape[1] * info.block
+    rows = [blocks.tobytes()]
+    if not type.startswith(("iq1", "iq2", "iq3")):  # which cannot be written
+        for first in (1, 0, -1):
+            rows.append(gg.tensor(np.where(np.arange(length) % 16, 1.0, first), type).tobytes())
+    weights = gg.tensor_from_bytes(b"".join(rows), type, [length, 39 + len(rows)])
+    for x in (random.normal(size=(columns, length)), np.ones((columns, length)), -np.ones((columns, length))):
+        node = gg.mul_mat(weights, gg.tensor(x, "f32"))
+        assert nmse(gg.compute(node), evaluate([node])[0]) < 2e-4, (type, columns)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("feature", "cases"),
+    [
+        ("avx2", "q4_0 23 q4_K 23 q5_0 23 q5_1 23 q6_K 23 q8_0 23 iq3_xxs 23"),
+        ("avx2", "q4_1 1 q5_0 1 q5_K 1 q6_K 1 q2_K 3 q3_K 1 iq4_xs 1 iq2_s 1 iq3_xxs 1"),
+        ("avxvnni", "q8_0 1 q4_K 23"),
+    ],
+    ids=["avx2-mmq", "avx2-mmvq", "avxvnni"],
+)
+def test_bytes_are_multiplied_without_avx512(feature, cases):
+    if not get_host_cpu_features().get(feature):
+        pytest.skip(f"this CPU has no {feature}")
+    features = f"+avx,+avx2,+fma,+f16c,+{feature}"
+    done = python("-c", BYTES, *cases.split(), NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
+    assert done.returncode == 0, done.stderr

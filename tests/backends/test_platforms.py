@@ -13,6 +13,7 @@ import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.core import host
+from ggmlops.core.types import TYPES
 from ggmlops.runtime.discovery import open_device
 from ggmlops_libggml import library
 from ggmlops_libggml.worker import bindings
@@ -137,12 +138,13 @@ def test_arm_multiplies_bytes_with_the_best_instruction_that_it_has():
     features = host.arm_features()
     few = "sdot" if "dotprod" in features else "smull"
     many = "smmla" if "i8mm" in features else few
-    for kernel, wanted in ((mmvq.applier("iq4_nl"), few), (mmq.multiplier("q4_0"), many)):
+    for kernel, wanted in ((mmvq.applier("iq4_nl", 1), few), (mmq.multiplier("q4_0"), many)):
         assembly = compiler.machine().emit_assembly(compiler.optimised(kernel, "kernel"))
         used = {line.split()[0].partition(".")[0] for line in assembly.splitlines() if line.strip()}
         assert used & {"smull", "sdot", "smmla"} == {wanted}
-    for type in ("q8_0", "q5_1", "q2_K", "iq4_xs"):
-        for columns in (1, 7):
-            node = gg.mul_mat(gg.new_tensor(type, [512, 40]), gg.new_tensor("f32", [512, columns]))
+    for type in ("q8_0", "q5_1", "q2_K", "iq4_xs", "iq3_xxs"):
+        for columns in (2, 19):
+            length = 256 + 3 * TYPES[type].block
+            node = gg.mul_mat(gg.new_tensor(type, [length, 40]), gg.new_tensor("f32", [length, columns]))
             outcome = check_case(Case.of(node), open_device("cpu"))
             assert outcome.status == "passed", outcome

@@ -115,12 +115,14 @@ def test_narrow_weights_keep_their_bits_and_their_infinities_on_the_cpu(type):
     assert set(gg.compute(gg.mul_mat(gg.tensor(values, type), gg.tensor(x)))[:, 5]) == {np.inf}
 
 
+@pytest.mark.parametrize("length", [64, 256])
 @pytest.mark.parametrize(("type", "scales"), [("mxfp4", 1), ("nvfp4", 4)])
-def test_the_cpus_products_read_every_scale_of_one_byte(type, scales):
-    blocks = np.full((256, TYPES[type].size), 0x11, np.uint8)  # each level is 1
-    blocks[:, :scales] = np.arange(256)[:, None]
-    weights = gg.tensor_from_bytes(blocks.tobytes(), type, [TYPES[type].block, 256])
-    column = np.eye(TYPES[type].block)[0] * 127 / 128
+def test_the_cpus_products_read_every_scale_of_one_byte(type, scales, length):
+    blocks = np.full((256, length // TYPES[type].block, TYPES[type].size), 0x11, np.uint8)  # each level is 1
+    blocks[:, :, :scales] = 0
+    blocks[:, 0, :scales] = np.arange(256)[:, None]
+    weights = gg.tensor_from_bytes(blocks.tobytes(), type, [length, 256])
+    column = np.eye(length)[0] * 127 / 128
     got = gg.compute(gg.mul_mat(weights, gg.tensor(column)))
     np.testing.assert_allclose(got, weights.numpy()[:, 0] * column[0], rtol=1e-6, atol=1e-40)
 

@@ -3,8 +3,9 @@
 Each has a function for its codes, as levels around `zero`, and one for its scales.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +15,25 @@ from ggmlops.core.types import Array
 from ..compiler import has
 from .simd import I16, I32, llvm_call
 from .units import STEP, Lanes, Words, times
-from .vectors import GATHERS, I8, Bytes, Vec, constant, gathered, in_memory, loaded_singly, looked_up, picked
+from .vectors import GATHERS, I8, Bytes, Vec, constant, gathered, loaded_singly, looked_up, picked
 
-_Entries = Callable[[Bytes], Vec]  # of a block, in 16 bits
-
-
-def _bytes(block: Bytes, at: int, count: int) -> Vec:
-    return block.load(I8, count, at).cast("zext", I16)
+_Entries = Callable[[Bytes, Sequence[int]], Vec]  # some of a block's, by their places in it
 
 
-def _fields(numbers: Vec, count: int, bits: int) -> Vec:
-    """So many of each 16-bit number, each moved to bit 8. A product is a quick shift."""
-    spread = numbers[[lane for lane in range(numbers.value.type.count) for _ in range(count)]]
-    factors = [1 << 16 - bits * (k + 1) for k in range(count)] * numbers.value.type.count
-    moved: Vec = spread * factors
-    return moved >> 16 - bits << 8
+def _numbers(block: Bytes, element: Any, at: int, places: Sequence[int]) -> Vec:
+    """Some of those that lie from `at` on. One alone has 32 bits, and others 16."""
+    if len(places) == 1:
+        return block.load(element, 1, at + places[0] * element.width // 8).cast("zext", I32)
+    first = min(places)
+    found = block.load(element, max(places) + 1 - first, at + first * element.width // 8)
+    return found[[place - first for place in places]].cast("zext", I16)
+
+
+def _two_parts(low: int, high: int, count: int, bits: int, block: Bytes, places: Sequence[int]) -> Vec:
+    """A byte at `low`, and its higher bits at `high`, where each 16-bit number has `count` of them."""
+    tops = _numbers(block, I16, high, [place // count for place in places])
+    tops = tops >> [place % count * bits for place in places] & (1 << bits) - 1
+    return _numbers(block, I8, low, places) | tops << 8
 
 
 def _even_signs(sevens: Vec) -> Vec:
@@ -48,33 +53,25 @@ def _odd(lanes: Lanes, numbers: Vec, unit: float) -> Vec:
     return times(lanes.half(0) * unit, numbers * 2 + 1)
 
 
-@lru_cache(maxsize=1)
-def _stored(entries: _Entries, block: Bytes) -> Bytes:
-    """Once for all four units."""
-    return in_memory(entries(block))
-
-
 def _levels(words: Words, name: str, book: Array, entries: _Entries) -> Vec:
-    size = book.shape[-1]
-    if has("avx512bw") and name != "IQ1_S" and not (GATHERS and size == 8):  # more gathers would gain nothing
-        return words.of_units(lambda block, quarter: _from_registers(book, entries(block), quarter))
-    table = constant(words.block.builder, name, book.tobytes())
+    block, size = words.block, book.shape[-1]
+    if has("avx512bw") and size == 4:
+        return words.of_units(lambda _, quarter: _from_registers(book, partial(entries, block), quarter))
+    table = constant(block.builder, name, book.tobytes())
     if GATHERS:
-        numbers = entries(words.block)
-        return words.entries(lambda lanes: gathered(table, numbers[lanes]), size)
-    return words.entries(partial(loaded_singly, table, _stored(entries, words.block)), size)
+        return words.entries(
+            lambda places: gathered(table, entries(block, range(STEP // size))[places]), size
+        )
+    return words.entries(lambda places: loaded_singly(table, [entries(block, [k]) for k in places]), size)
 
 
-def _from_registers(book: Array, entries: Vec, quarter: int) -> Vec:
-    """An entry has so few levels that it fits 16 bits, and a codebook then fits registers."""
-    size = book.shape[-1]
-    bits = 16 // size
+def _from_registers(book: Array, entries: Callable[[range], Vec], quarter: int) -> Vec:
+    """Four levels fit 16 bits, and a codebook then fits registers."""
     levels, numbers = np.unique(book, return_inverse=True)
-    table = (numbers.reshape(-1, size) << [k % 2 * 8 + k // 2 * bits for k in range(size)]).sum(1).tolist()
-    first = quarter * STEP // 4 // size
-    found = picked(table, entries[range(first & -32, (first & -32) + 32)])
-    spread = found[[first % 32 + lane // (size // 2) for lane in range(32)]]
-    fields = spread >> [lane % (size // 2) * bits for lane in range(32)] & 0x101 * ((1 << bits) - 1)
+    table = (numbers.reshape(-1, 4) << [0, 8, 4, 12]).sum(1).tolist()
+    half, first = quarter // 2 * 32, quarter % 2 * 16
+    found = picked(table, entries(range(half, half + 32)))
+    fields = found[[first + lane // 2 for lane in range(32)]] >> [0, 4] * 16 & 0x0F0F
     return looked_up(np.resize(levels, 16).tolist(), fields)
 
 
@@ -84,96 +81,74 @@ def _signed(words: Words, name: str, entries: _Entries, signs: Vec, zero: int) -
     return words.bits(signs).choose(sizes.filled(zero) - sizes, sizes + zero).view(I32)
 
 
-def _iq2_xxs_words(block: Bytes, which: int) -> Vec:
-    """Of each group: its entries (0), or its signs and its scale (1)."""
-    return block.load(I32, 16, 2)[range(which, 16, 2)]
+def _iq2_xxs_rest(block: Bytes) -> Vec:
+    """Each group has a word of entries, and then this one, of signs and a scale."""
+    return block.load(I32, 16, 2)[range(1, 16, 2)]
 
 
-def _iq2_xxs_entries(block: Bytes) -> Vec:
-    return _iq2_xxs_words(block, 0).view(I8).cast("zext", I16)
+def _iq2_xxs_entries(block: Bytes, places: Sequence[int]) -> Vec:
+    return _numbers(block, I8, 2, [place // 4 * 8 + place % 4 for place in places])
 
 
 def iq2_xxs(words: Words, zero: int) -> Vec:
-    signs = _even_signs(_in_bytes(_iq2_xxs_words(words.block, 1)))
+    signs = _even_signs(_in_bytes(_iq2_xxs_rest(words.block)))
     return _signed(words, "IQ2_XXS", _iq2_xxs_entries, signs, zero)
 
 
 def iq2_xxs_scales(lanes: Lanes) -> Vec:
-    return _odd(lanes, lanes.spread(_iq2_xxs_words(lanes.block, 1)) >> 28, 1 / 8)
-
-
-def _iq2_xs_entries(block: Bytes) -> Vec:
-    return block.load(I16, 32, 2) & 511
+    return _odd(lanes, lanes.spread(_iq2_xxs_rest(lanes.block)) >> 28, 1 / 8)
 
 
 def iq2_xs(words: Words, zero: int) -> Vec:
     signs = _even_signs((words.block.load(I16, 32, 2) >> 9).cast("trunc", I8))
-    return _signed(words, "IQ2_XS", _iq2_xs_entries, signs, zero)
-
-
-def _iq2_s_entries(block: Bytes) -> Vec:
-    return _bytes(block, 2, 32) | _fields(block.load(I16, 4, 66), 8, 2)
+    return _signed(words, "IQ2_XS", lambda block, places: _numbers(block, I16, 2, places) & 511, signs, zero)
 
 
 def iq2_s(words: Words, zero: int) -> Vec:
-    return _signed(words, "IQ2_S", _iq2_s_entries, words.block.load(I32, 8, 34), zero)
+    return _signed(words, "IQ2_S", partial(_two_parts, 2, 66, 8, 2), words.block.load(I32, 8, 34), zero)
 
 
 def iq2_scales(at: int, lanes: Lanes) -> Vec:
     return _odd(lanes, lanes.packed(at, 4, lambda run: 4 * run), 1 / 8)
 
 
-def _iq3_xxs_entries(block: Bytes) -> Vec:
-    return _bytes(block, 2, 64)
-
-
 def iq3_xxs(words: Words, zero: int) -> Vec:
     signs = _even_signs(_in_bytes(words.block.load(I32, 8, 66)))
-    return _signed(words, "IQ3_XXS", _iq3_xxs_entries, signs, zero)
+    return _signed(words, "IQ3_XXS", lambda block, places: _numbers(block, I8, 2, places), signs, zero)
 
 
 def iq3_xxs_scales(lanes: Lanes) -> Vec:
     return _odd(lanes, lanes.spread(lanes.block.load(I32, 8, 66)) >> 28, 1 / 4)
 
 
-def _iq3_s_entries(block: Bytes) -> Vec:
-    return _bytes(block, 2, 64) | _fields(block.load(I16, 4, 66), 16, 1)
-
-
 def iq3_s(words: Words, zero: int) -> Vec:
-    return _signed(words, "IQ3_S", _iq3_s_entries, words.block.load(I32, 8, 74), zero)
+    return _signed(words, "IQ3_S", partial(_two_parts, 2, 66, 16, 1), words.block.load(I32, 8, 74), zero)
 
 
 def iq3_s_scales(lanes: Lanes) -> Vec:
     return _odd(lanes, lanes.packed(106, 4, lambda run: run // 2 * 4), 1)
 
 
-def _shifted(words: Words, entries: _Entries, zero: int) -> Vec:
-    """Each level is raised by an eighth, or by bit 11 lowered, so the codes count eighths."""
-    raised = codebook("IQ1_S").reshape(-1, 8) * 8 + (zero + 1)
-    return _levels(words, "IQ1_S", np.concatenate([raised, raised - 2]), entries)
-
-
-def _iq1_s_entries(block: Bytes) -> Vec:
-    high = block.load(I16, 8, 34)
-    is_lowered = high[[lane // 4 for lane in range(32)]] >> 15
-    return _bytes(block, 2, 32) | _fields(high, 4, 3) | is_lowered << 11
+def _eighths(zero: int) -> Array:
+    """The IQ1 formats raise or lower each level by an eighth. These are the raised ones."""
+    raised: Array = codebook("IQ1_S").reshape(-1, 8) * 8 + (zero + 1)
+    return raised
 
 
 def iq1_s(words: Words, zero: int) -> Vec:
-    return _shifted(words, _iq1_s_entries, zero)
+    is_lowered = words.spread(words.block.load(I16, 8, 34)).cast("sext", I32) >> 16 & 0x0202
+    raised = _levels(words, "IQ1_S", _eighths(zero), partial(_two_parts, 2, 34, 4, 3))
+    return raised - (is_lowered | is_lowered << 16)
 
 
 def iq1_s_scales(lanes: Lanes) -> Vec:
     return _odd(lanes, lanes.spread(lanes.block.load(I16, 8, 34)).cast("zext", I32) >> 12 & 7, 1 / 8)
 
 
-def _iq1_m_entries(block: Bytes) -> Vec:
-    return _bytes(block, 0, 32) | _fields(block.load(I16, 8, 32), 4, 4)
-
-
 def iq1_m(words: Words, zero: int) -> Vec:
-    return _shifted(words, _iq1_m_entries, zero)
+    """An entry's top bit lowers it."""
+    book = np.concatenate([_eighths(zero), _eighths(zero) - 2])
+    return _levels(words, "IQ1_M", book, partial(_two_parts, 0, 32, 4, 4))
 
 
 def iq1_m_scales(lanes: Lanes) -> Vec:

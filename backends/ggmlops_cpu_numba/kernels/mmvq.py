@@ -10,6 +10,7 @@ from functools import cache, reduce
 from itertools import product
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -23,7 +24,7 @@ from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
 from .simd import F32, I32, LANES, builtin, ramp
 from .units import BY_HALVES, GROUP, RUN, STEP, UNIT, Across, by_word
-from .vectors import Bytes, Vec, crossed, fence
+from .vectors import Bytes, Vec, crossed
 
 _STREAMS = 4
 # The cache that weights are fetched into, and how far ahead. On AMD's CPUs the first is slower.
@@ -130,7 +131,7 @@ def _add_step(_: Any, type: Any, columns: Any, sums: Any, weights: Any, step: An
                 total = dots.cast("sitofp", F32).fma(scales, total)
             place.store(in_order(_with_offsets(total, offsets, column + _RUN_SUMS) if offsets else total))
         if columns.literal_value > 2:  # the streams would share so many in registers, which are too few
-            fence(builder)
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
     return types.void(type, columns, sums, weights, step), codegen
 

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from ..compiler import has
 from . import neon
 from .halves import widen
-from .simd import BIT, F32, F64, I16, I32, I64, float_intrinsic, llvm_call
+from .simd import BIT, F32, F64, I32, I64, float_intrinsic, llvm_call
 
 I8 = ir.IntType(8)
 GATHERS = has("avx512fp16")  # from Sapphire Rapids on; those of AMD and of earlier Xeons are slow
@@ -226,30 +226,15 @@ def gathered(table: Bytes, entries: Vec) -> Vec:
     return entries.made(llvm_call(table.builder, name, shape, *operands)).view(I32)
 
 
-def fence(builder: Any, *escaping: Any) -> None:
-    """LLVM then keeps nothing that it has loaded."""
-    shape = ir.FunctionType(ir.VoidType(), [each.type for each in escaping])
-    builder.asm(shape, "", "r," * len(escaping) + "~{memory}", escaping, True)
-
-
-def in_memory(vector: Vec) -> Bytes:
-    """A copy on the stack. Its lanes are quicker to load than to extract, which LLVM would rather do."""
-    place = cgutils.alloca_once_value(vector.builder, vector.value)
-    fence(vector.builder, place)
-    return Bytes(vector.builder, place)
-
-
-def loaded_singly(table: Bytes, entries: Bytes, lanes: Sequence[int]) -> Vec:
-    """As `gathered`, by those of the 16-bit numbers at `entries`."""
+def loaded_singly(table: Bytes, entries: Sequence[Vec]) -> Vec:
+    """As `gathered`, by entries of one lane each."""
     builder = table.builder
-    shape = ir.VectorType(F64 if len(lanes) == 8 else I32, len(lanes))
+    shape = ir.VectorType(F64 if len(entries) == 8 else I32, len(entries))  # LLVM loads a float into place
     start = builder.bitcast(table.pointer, shape.element.as_pointer())
     found = shape(0)
-    for at, lane in enumerate(lanes):
-        entry = builder.extract_element(entries.load(I16, 1, 2 * lane).value, I32(0))
-        found = builder.insert_element(
-            found, builder.load(builder.gep(start, [builder.zext(entry, I64)])), I32(at)
-        )
+    for lane, entry in enumerate(entries):
+        number = builder.zext(builder.extract_element(entry.value, I32(0)), I64)
+        found = builder.insert_element(found, builder.load(builder.gep(start, [number])), I32(lane))
     return Vec(builder, builder.bitcast(found, ir.VectorType(I32, 16)))
 
 
