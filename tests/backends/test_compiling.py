@@ -120,12 +120,60 @@ for type, columns in zip(sys.argv[1::2], map(int, sys.argv[2::2])):
         ("avx2", "q4_0 23 q4_K 23 q5_0 23 q5_1 23 q6_K 23 q8_0 23 iq3_xxs 23"),
         ("avx2", "q4_1 1 q5_0 1 q5_K 1 q6_K 1 q2_K 3 q3_K 1 iq4_xs 1 iq2_s 1 iq3_xxs 1"),
         ("avxvnni", "q8_0 1 q4_K 23"),
+        ("avx512bw", "q5_0 1"),
     ],
-    ids=["avx2-mmq", "avx2-mmvq", "avxvnni"],
+    ids=["avx2-mmq", "avx2-mmvq", "avxvnni", "avx512-without-vnni"],
 )
-def test_bytes_are_multiplied_without_avx512(feature, cases):
+def test_bytes_are_multiplied_without_avx512vnni(feature, cases):
     if not get_host_cpu_features().get(feature):
         pytest.skip(f"this CPU has no {feature}")
-    features = f"+avx,+avx2,+fma,+f16c,+{feature}"
+    features = f"+avx,+avx2,+fma,+f16c,+{feature}" + ",+avx512f,+avx512vl" * (feature == "avx512bw")
     done = python("-c", BYTES, *cases.split(), NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
+    assert done.returncode == 0, done.stderr
+
+
+# Weights are often a mapped file, where a byte too many could end the process.
+LOADS = """
+from llvmlite import ir
+from ggmlops.core.types import TYPES
+from ggmlops_cpu_numba.kernels.blocks import FORMATS, units
+from ggmlops_cpu_numba.kernels.units import STEP, Across
+from ggmlops_cpu_numba.kernels.vectors import I8, Bytes
+
+def offset(place):
+    if isinstance(place, ir.CastInstr):
+        return offset(place.operands[0])
+    if isinstance(place, ir.GEPInstr) and (start := offset(place.pointer)) is not None:
+        return start + place.indices[0].constant
+    return 0 if isinstance(place, ir.Argument) else None
+
+def assert_within(type, nbytes, decode):
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [I8.as_pointer()]), "decode")
+    builder = ir.IRBuilder(function.append_basic_block())
+    decode(Bytes(builder, function.args[0]))
+    loads = [each for each in builder.block.instructions if isinstance(each, ir.LoadInstr)]
+    starts = {each: start for each in loads if (start := offset(each.operands[0])) is not None}
+    assert starts
+    for load, start in starts.items():
+        bits = getattr(load.type, "count", 1) * getattr(load.type, "element", load.type).width
+        assert 0 <= start <= nbytes - bits // 8, (type, start, bits)
+
+for type, format in FORMATS.items():
+    size, count = TYPES[type].size, STEP // TYPES[type].block
+
+    def across(first):
+        for word in range(4):
+            words = Across(type, [first + k * size for k in range(count)], format.order, word)
+            for part in filter(None, (format.codes, format.scales, format.offsets)):
+                part(words)
+
+    assert_within(type, size, lambda first: list(units(type, first, first)))
+    assert_within(type, count * size, across)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", ["+avx2", "+avx2,+avx512f,+avx512bw,+avx512fp16"])
+def test_no_format_is_read_beyond_its_blocks(features):
+    done = python("-c", LOADS, NUMBA_CPU_FEATURES=features)
     assert done.returncode == 0, done.stderr

@@ -86,12 +86,18 @@ def test_a_product_in_several_pieces_along_each_axis_on_the_cpu(type):
     assert_multiplies(open_device("cpu-numba"), type, 1120 if type == "q8_0" else 301, 530, 275)
 
 
-@pytest.mark.parametrize("columns", [3, 20])
-def test_a_large_mean_that_the_weights_cancel_leaves_the_rest_on_the_cpu(columns):
+@pytest.mark.parametrize(("columns", "length"), [(3, 256), (20, 256), (20, 1536), (3, 2**15)])
+@pytest.mark.parametrize("shared", ["mean", "values"])
+def test_what_the_weights_cancel_leaves_the_rest_on_the_cpu(shared, columns, length):
+    """In a long row, the halves lie in pieces that are multiplied apart."""
     random = np.random.default_rng(0)
-    half = gg.tensor(random.uniform(-1, 1, (40, 128)), "q8_0").numpy()
-    weights, x = gg.tensor(np.hstack([half, -half]), "q8_0"), gg.tensor(random.normal(1e3, 1, (columns, 256)))
-    assert nmse(gg.compute(gg.mul_mat(weights, x)), evaluate([gg.mul_mat(weights, x)])[0]) < 5e-4
+    half = gg.tensor(random.uniform(-1, 1, (40, length // 2)), "q8_0").numpy()
+    large = 1e3 if shared == "mean" else np.tile(random.normal(0, 100, (columns, length // 2)), 2)
+    x = random.normal(large, 1, (columns, length))
+    x[0] = random.normal(size=length)
+    node = gg.mul_mat(gg.tensor(np.hstack([half, -half]), "q8_0"), gg.tensor(x, "f32"))
+    for got, wanted in zip(gg.compute(node), evaluate([node])[0].reshape(columns, 40), strict=True):
+        assert nmse(got, wanted) < 5e-4
 
 
 def test_the_errors_of_values_that_repeat_do_not_add_up_on_the_cpu():

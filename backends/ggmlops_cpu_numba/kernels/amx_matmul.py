@@ -14,7 +14,7 @@ from ..compiler import Launch, inline, native
 from ..lowering import SPLIT_TERMS, AmxProduct
 from . import amx, mmvq
 from .amx import FETCHED_LINES, STRIP, TILE
-from .blocks import step_sizes
+from .blocks import decoded_sizes
 from .matmul import COUNT, INNER, TABLE, K, N, Pieces, block_of, launch_in, piece_size, run_epilogue
 from .matrices import (
     ALL_SUMS,
@@ -41,7 +41,7 @@ _ITEMS_PER_THREAD = 2
 
 
 def _of_blocks(type: str) -> Callable[..., None]:
-    elements, nbytes = step_sizes(type)
+    elements, nbytes = decoded_sizes(type)
 
     @inline
     def decode(out: Address, row: Matrix, depth: int, ahead: int) -> None:

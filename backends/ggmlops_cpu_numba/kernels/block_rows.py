@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import types
 
-from .blocks import FORMATS, step_sizes, units
+from .blocks import FORMATS, decoded_sizes, units
 from .memory import load, pointer, prefetch, stack, store
 from .simd import F32, I32, LANES, builtin, fma, lane_sum, ramp, splat
 from .units import UNIT
@@ -20,7 +20,7 @@ def _decode_step(_: Any, type: Any, out: Any, blocks: Any) -> Any:
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
         values, first = (Bytes(builder, each) for each in args[1:])
-        second = first + step_sizes(type.literal_value)[1] // 2
+        second = first + decoded_sizes(type.literal_value)[1] // 2
         for number, unit in enumerate(units(type.literal_value, first, second)):
             for start in range(0, UNIT, LANES):
                 lanes = range(start, start + LANES)
@@ -36,7 +36,7 @@ def _decode_step(_: Any, type: Any, out: Any, blocks: Any) -> Any:
 
 def keys_reader(type: str) -> Callable[..., None]:
     """Adds each row's dot product with the vector."""
-    elements, nbytes = step_sizes(type)
+    elements, nbytes = decoded_sizes(type)
 
     def add_dots(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, vector, row = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")
@@ -58,7 +58,7 @@ def keys_reader(type: str) -> Callable[..., None]:
 
 def values_reader(type: str) -> Callable[..., None]:
     """Adds the rows, each times its weight in the vector. One whose weight is 0 is not read."""
-    elements, nbytes = step_sizes(type)
+    elements, nbytes = decoded_sizes(type)
 
     def add_rows(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, weights, row = pointer(args[0], "f32"), pointer(args[1], "f32"), pointer(args[2], "i8")

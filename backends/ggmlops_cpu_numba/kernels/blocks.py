@@ -11,15 +11,15 @@ from . import codebooks
 from .dots import IS_SIGNED, SATURATES
 from .simd import F32, I16, I32, LANES
 from .units import (
-    BY_EIGHTHS,
-    BY_HALVES,
-    BY_QUARTERS,
+    BY_16,
+    BY_32,
+    BY_64,
     GROUP,
     RUN,
     STEP,
     UNIT,
     Along,
-    Lanes,
+    Runs,
     Unit,
     Words,
     by_word,
@@ -34,12 +34,12 @@ _FP4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]  
 
 class Format(NamedTuple):
     stored: Callable[[Words], Vec]
-    scales: Callable[[Lanes], Vec]
-    largest: int  # size of a code, less the zero
+    scales: Callable[[Runs], Vec]
+    largest: int  # distance of a code from the zero
     zero: int = 0
-    offsets: Callable[[Lanes], Vec] | None = None
+    offsets: Callable[[Runs], Vec] | None = None
     group: int = GROUP  # elements that share a scale
-    order: tuple[int, ...] = BY_QUARTERS  # of the runs, across
+    order: tuple[int, ...] = BY_32  # of the runs, across
     levels: Sequence[int] = ()  # which the stored codes pick
 
     def codes(self, words: Words, is_signed: bool = False) -> Vec:
@@ -50,8 +50,8 @@ class Format(NamedTuple):
         return (self.stored(words).view(I8) + (zero - self.zero)).view(I32)
 
 
-def _half(at: int) -> Callable[[Lanes], Vec]:
-    return partial(Lanes.half, at=at)
+def _half(at: int) -> Callable[[Runs], Vec]:
+    return partial(Runs.half, at=at)
 
 
 def _q8_0(words: Words) -> Vec:
@@ -68,14 +68,14 @@ def _with_fifth(at: int, words: Words) -> Vec:
     return _nibbles(at, words) | (words.bits(words.heads(I32, at - 4)).cast("sext", I8) & 16).view(I32)
 
 
-def _k_numbers(which: int, lanes: Lanes) -> Vec:
+def _k_numbers(which: int, runs: Runs) -> Vec:
     """The groups' scales (0) or offsets (1). They lie in twelve bytes, with six bits each."""
-    head = lanes.block.load(I32, 4)
+    head = runs.block.load(I32, 4)
     low = head[[1, 3, 2, 3]] >> [0, 0, 0, 4] & [0x3F3F3F3F, _NIBBLES] * 2
     high = head[[1, 1, 2, 2]] >> 2 & [0, 0x30303030] * 2
-    numbers = lanes.spread((low | high).view(I8)[range(8 * which, 8 * which + 8)]).cast("zext", I32)
+    numbers = runs.spread((low | high).view(I8)[range(8 * which, 8 * which + 8)]).cast("zext", I32)
     factors = head.view(I16)[[0, 1]].from_f16() * [1, -1]
-    return times(factors[[which] * len(lanes.runs)], numbers)
+    return times(factors[[which] * len(runs.numbers)], numbers)
 
 
 def _q4_K(words: Words, at: int = 16) -> Vec:
@@ -92,16 +92,16 @@ def _pairs(at: int, words: Words, to: int = 0) -> Vec:
     return words.field(lambda run: at + 32 * (run // 8) + run % 2 * 16, lambda run: run // 2 % 4 * 2, 2, to)
 
 
-def _q2_K_numbers(which: int, lanes: Lanes) -> Vec:
-    both = lanes.spread(lanes.block.load(I8, 16)).cast("zext", I32)
-    return times(lanes.half(82) * -1, both >> 4) if which else times(lanes.half(80), both & 15)
+def _q2_K_numbers(which: int, runs: Runs) -> Vec:
+    both = runs.spread(runs.block.load(I8, 16)).cast("zext", I32)
+    return times(runs.half(82) * -1, both >> 4) if which else times(runs.half(80), both & 15)
 
 
-def _q3_K_scales(lanes: Lanes) -> Vec:
-    words = lanes.block.load(I32, 4, 92)
+def _q3_K_scales(runs: Runs) -> Vec:
+    words = runs.block.load(I32, 4, 92)
     low = words[[1, 2, 1, 2]] >> [0, 0, 4, 4] & _NIBBLES
     high = words[[3] * 4] >> [0, 2, 4, 6] & 0x03030303
-    return times(lanes.half(108), lanes.spread((low | high << 4).view(I8) - 32))
+    return times(runs.half(108), runs.spread((low | high << 4).view(I8) - 32))
 
 
 def _q6_K(words: Words) -> Vec:
@@ -109,8 +109,8 @@ def _q6_K(words: Words) -> Vec:
     return low | _pairs(128, words, 4)
 
 
-def _q6_K_scales(lanes: Lanes) -> Vec:
-    return times(lanes.half(208), lanes.spread(lanes.block.load(I8, 16, 192)))
+def _q6_K_scales(runs: Runs) -> Vec:
+    return times(runs.half(208), runs.spread(runs.block.load(I8, 16, 192)))
 
 
 def _q1_0(words: Words) -> Vec:
@@ -142,14 +142,14 @@ def _tq1_0(block: Bytes, quarter: int) -> Vec:
     return digit
 
 
-def _iq4_xs_scales(lanes: Lanes) -> Vec:
-    low, high = lanes.packed(4, 4, lambda run: run // 2 * 4), lanes.packed(2, 2, lambda run: run // 2 * 2)
-    return times(lanes.half(0), (low | high << 4) - 32)
+def _iq4_xs_scales(runs: Runs) -> Vec:
+    low, high = runs.packed(4, 4, lambda run: run // 2 * 4), runs.packed(2, 2, lambda run: run // 2 * 2)
+    return times(runs.half(0), (low | high << 4) - 32)
 
 
-def _mxfp4_scales(lanes: Lanes) -> Vec:
+def _mxfp4_scales(runs: Runs) -> Vec:
     """2 to the power of a byte less 128. The two smallest are below f32's normal numbers."""
-    exponents = lanes.spread(lanes.heads(I8, 0)).cast("zext", I32)
+    exponents = runs.spread(runs.heads(I8, 0)).cast("zext", I32)
     is_normal = exponents.made(
         exponents.builder.icmp_unsigned(">", exponents.value, exponents.filled(1).value)
     )
@@ -161,9 +161,9 @@ def _nvfp4(block: Bytes, _: int) -> Vec:
     return words >> [0, 0, 4, 4] * 4 & _NIBBLES
 
 
-def _nvfp4_scales(lanes: Lanes) -> Vec:
+def _nvfp4_scales(runs: Runs) -> Vec:
     """An f8 with no sign, which shifts into an f16 that is 256 times smaller. 127 stands for 0."""
-    scales = lanes.spread(lanes.heads(I32, 0).view(I8)).cast("zext", I16)
+    scales = runs.spread(runs.heads(I32, 0).view(I8)).cast("zext", I16)
     is_zero = scales.made(scales.builder.icmp_unsigned("==", scales.value, scales.filled(127).value))
     return is_zero.choose(scales.filled(0), (scales & 127) << 7).from_f16() * 128
 
@@ -173,7 +173,7 @@ def _by_units(codes: Callable[[Bytes, int], Vec]) -> Callable[[Words], Vec]:
 
 
 def _codebook(
-    codes: Callable[[Words, int], Vec], scales: Callable[[Lanes], Vec], largest: int, group: int = GROUP
+    codes: Callable[[Words, int], Vec], scales: Callable[[Runs], Vec], largest: int, group: int = GROUP
 ) -> Format:
     return Format(lambda words: codes(words, largest), scales, largest, zero=largest, group=group)
 
@@ -181,13 +181,13 @@ def _codebook(
 _K_SCALES, _K_OFFSETS = partial(_k_numbers, 0), partial(_k_numbers, 1)
 FORMATS = {
     "q8_0": Format(_q8_0, _half(0), 128, zero=128),
-    "q4_0": Format(partial(_nibbles, 2), _half(0), 8, zero=8, order=BY_HALVES),
-    "q5_0": Format(partial(_with_fifth, 6), _half(0), 16, zero=16, order=BY_HALVES),
-    "q4_1": Format(partial(_nibbles, 4), _half(0), 15, offsets=_half(2), order=BY_HALVES),
-    "q5_1": Format(partial(_with_fifth, 8), _half(0), 31, offsets=_half(2), order=BY_HALVES),
+    "q4_0": Format(partial(_nibbles, 2), _half(0), 8, zero=8, order=BY_16),
+    "q5_0": Format(partial(_with_fifth, 6), _half(0), 16, zero=16, order=BY_16),
+    "q4_1": Format(partial(_nibbles, 4), _half(0), 15, offsets=_half(2), order=BY_16),
+    "q5_1": Format(partial(_with_fifth, 8), _half(0), 31, offsets=_half(2), order=BY_16),
     "q4_K": Format(_q4_K, _K_SCALES, 15, offsets=_K_OFFSETS),
     "q5_K": Format(lambda x: _q4_K(x, 48) | _top_bit(16, 4, x), _K_SCALES, 31, offsets=_K_OFFSETS),
-    "q6_K": Format(_q6_K, _q6_K_scales, 32, zero=32, group=RUN, order=BY_EIGHTHS),
+    "q6_K": Format(_q6_K, _q6_K_scales, 32, zero=32, group=RUN, order=BY_64),
     "q2_K": Format(
         partial(_pairs, 16), partial(_q2_K_numbers, 0), 3, offsets=partial(_q2_K_numbers, 1), group=RUN
     ),
@@ -196,9 +196,9 @@ FORMATS = {
     "q2_0": Format(_by_units(_q2_0), _half(0), 2, zero=1),
     "tq1_0": Format(_by_units(_tq1_0), _half(52), 1, zero=1),
     "tq2_0": Format(partial(_pairs, 0), _half(64), 2, zero=1),
-    "iq4_nl": Format(partial(_nibbles, 2), _half(0), 128, zero=128, order=BY_HALVES, levels=_IQ4),
-    "iq4_xs": Format(partial(_nibbles, 8), _iq4_xs_scales, 128, zero=128, order=BY_HALVES, levels=_IQ4),
-    "mxfp4": Format(partial(_nibbles, 1), _mxfp4_scales, 12, zero=12, order=BY_HALVES, levels=_FP4),
+    "iq4_nl": Format(partial(_nibbles, 2), _half(0), 128, zero=128, order=BY_16, levels=_IQ4),
+    "iq4_xs": Format(partial(_nibbles, 8), _iq4_xs_scales, 128, zero=128, order=BY_16, levels=_IQ4),
+    "mxfp4": Format(partial(_nibbles, 1), _mxfp4_scales, 12, zero=12, order=BY_16, levels=_FP4),
     "nvfp4": Format(_by_units(_nvfp4), _nvfp4_scales, 12, zero=12, group=RUN, levels=_FP4),
     "iq1_s": _codebook(codebooks.iq1_s, codebooks.iq1_s_scales, 9),
     "iq1_m": _codebook(codebooks.iq1_m, codebooks.iq1_m_scales, 9, RUN),
@@ -214,20 +214,18 @@ def units(type: str, first: Bytes, second: Bytes, is_signed: bool = False) -> It
     """One block in order, or two if they have 32 elements."""
     format, size = FORMATS[type], TYPES[type].block
     blocks = [first, second] if size < UNIT else [first]
+
+    def floats(of: Callable[[Runs], Vec], words: Words) -> Vec:
+        """Those of a large block are worked out together."""
+        return of(Runs(type, blocks, range(LANES)))[words.numbers] if size == STEP else of(words)
+
     for start in range(0, max(size, UNIT) // RUN, 4):
         words = Along(type, blocks, by_word(*range(start, start + 4)))
-        # The floats of a large block are worked out together.
-        lanes, picks = (
-            (Lanes(type, blocks, range(LANES)), words.runs) if size == STEP else (words, range(LANES))
-        )
-        yield Unit(
-            format.codes(words, is_signed),
-            format.scales(lanes)[picks],
-            format.offsets and format.offsets(lanes)[picks],
-        )
+        codes = format.codes(words, is_signed)
+        yield Unit(codes, floats(format.scales, words), format.offsets and floats(format.offsets, words))
 
 
-def step_sizes(type: str) -> tuple[int, int]:
+def decoded_sizes(type: str) -> tuple[int, int]:
     """The elements and the bytes that `units` decodes."""
     blocks = max(UNIT // TYPES[type].block, 1)
     return blocks * TYPES[type].block, blocks * TYPES[type].size

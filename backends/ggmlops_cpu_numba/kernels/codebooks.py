@@ -14,7 +14,7 @@ from ggmlops.core.types import Array
 
 from ..compiler import has
 from .simd import I16, I32, llvm_call
-from .units import STEP, Lanes, Words, times
+from .units import STEP, Runs, Words, times
 from .vectors import GATHERS, I8, Bytes, Vec, constant, gathered, loaded_singly, looked_up, picked
 
 _Entries = Callable[[Bytes, Sequence[int]], Vec]  # some of a block's, by their places in it
@@ -49,8 +49,8 @@ def _in_bytes(words: Vec) -> Vec:
     return halves + (halves & 0x3F803F80)
 
 
-def _odd(lanes: Lanes, numbers: Vec, unit: float) -> Vec:
-    return times(lanes.half(0) * unit, numbers * 2 + 1)
+def _odd(runs: Runs, numbers: Vec, unit: float) -> Vec:
+    return times(runs.half(0) * unit, numbers * 2 + 1)
 
 
 def _levels(words: Words, name: str, book: Array, entries: _Entries) -> Vec:
@@ -59,9 +59,8 @@ def _levels(words: Words, name: str, book: Array, entries: _Entries) -> Vec:
         return words.of_units(lambda _, quarter: _from_registers(book, partial(entries, block), quarter))
     table = constant(block.builder, name, book.tobytes())
     if GATHERS:
-        return words.entries(
-            lambda places: gathered(table, entries(block, range(STEP // size))[places]), size
-        )
+        numbers = entries(block, range(STEP // size))
+        return words.entries(lambda places: gathered(table, numbers[places]), size)
     return words.entries(lambda places: loaded_singly(table, [entries(block, [k]) for k in places]), size)
 
 
@@ -95,8 +94,8 @@ def iq2_xxs(words: Words, zero: int) -> Vec:
     return _signed(words, "IQ2_XXS", _iq2_xxs_entries, signs, zero)
 
 
-def iq2_xxs_scales(lanes: Lanes) -> Vec:
-    return _odd(lanes, lanes.spread(_iq2_xxs_rest(lanes.block)) >> 28, 1 / 8)
+def iq2_xxs_scales(runs: Runs) -> Vec:
+    return _odd(runs, runs.spread(_iq2_xxs_rest(runs.block)) >> 28, 1 / 8)
 
 
 def iq2_xs(words: Words, zero: int) -> Vec:
@@ -108,8 +107,8 @@ def iq2_s(words: Words, zero: int) -> Vec:
     return _signed(words, "IQ2_S", partial(_two_parts, 2, 66, 8, 2), words.block.load(I32, 8, 34), zero)
 
 
-def iq2_scales(at: int, lanes: Lanes) -> Vec:
-    return _odd(lanes, lanes.packed(at, 4, lambda run: 4 * run), 1 / 8)
+def iq2_scales(at: int, runs: Runs) -> Vec:
+    return _odd(runs, runs.packed(at, 4, lambda run: 4 * run), 1 / 8)
 
 
 def iq3_xxs(words: Words, zero: int) -> Vec:
@@ -117,16 +116,16 @@ def iq3_xxs(words: Words, zero: int) -> Vec:
     return _signed(words, "IQ3_XXS", lambda block, places: _numbers(block, I8, 2, places), signs, zero)
 
 
-def iq3_xxs_scales(lanes: Lanes) -> Vec:
-    return _odd(lanes, lanes.spread(lanes.block.load(I32, 8, 66)) >> 28, 1 / 4)
+def iq3_xxs_scales(runs: Runs) -> Vec:
+    return _odd(runs, runs.spread(runs.block.load(I32, 8, 66)) >> 28, 1 / 4)
 
 
 def iq3_s(words: Words, zero: int) -> Vec:
     return _signed(words, "IQ3_S", partial(_two_parts, 2, 66, 16, 1), words.block.load(I32, 8, 74), zero)
 
 
-def iq3_s_scales(lanes: Lanes) -> Vec:
-    return _odd(lanes, lanes.packed(106, 4, lambda run: run // 2 * 4), 1)
+def iq3_s_scales(runs: Runs) -> Vec:
+    return _odd(runs, runs.packed(106, 4, lambda run: run // 2 * 4), 1)
 
 
 def _eighths(zero: int) -> Array:
@@ -141,8 +140,8 @@ def iq1_s(words: Words, zero: int) -> Vec:
     return raised - (is_lowered | is_lowered << 16)
 
 
-def iq1_s_scales(lanes: Lanes) -> Vec:
-    return _odd(lanes, lanes.spread(lanes.block.load(I16, 8, 34)).cast("zext", I32) >> 12 & 7, 1 / 8)
+def iq1_s_scales(runs: Runs) -> Vec:
+    return _odd(runs, runs.spread(runs.block.load(I16, 8, 34)).cast("zext", I32) >> 12 & 7, 1 / 8)
 
 
 def iq1_m(words: Words, zero: int) -> Vec:
@@ -151,8 +150,8 @@ def iq1_m(words: Words, zero: int) -> Vec:
     return _levels(words, "IQ1_M", book, partial(_two_parts, 0, 32, 4, 4))
 
 
-def iq1_m_scales(lanes: Lanes) -> Vec:
+def iq1_m_scales(runs: Runs) -> Vec:
     """The top four bits of each word of scales are a quarter of `d`."""
-    parts = lanes.block.load(I16, 4, 48) >> 12 << [0, 4, 8, 12]
-    d = lanes.spread(parts[[0]] | parts[[1]] | parts[[2]] | parts[[3]]).from_f16()
-    return times(d * (1 / 8), lanes.packed(48, 3, lambda run: run // 4 * 16 + run % 4 * 3) * 2 + 1)
+    parts = runs.block.load(I16, 4, 48) >> 12 << [0, 4, 8, 12]
+    d = runs.spread(parts[[0]] | parts[[1]] | parts[[2]] | parts[[3]]).from_f16()
+    return times(d * (1 / 8), runs.packed(48, 3, lambda run: run // 4 * 16 + run % 4 * 3) * 2 + 1)

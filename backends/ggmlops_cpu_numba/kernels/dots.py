@@ -31,10 +31,10 @@ def byte_dots(total: Vec, unsigned: Vec, signed: Vec) -> Vec:
         return _widened(total, _pair_sums(unsigned, signed))
     if has("avx2"):
         words = words if has("avx512vnni") else 8
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * words}"
-        return in_pieces(
-            words, partial(llvm_call, builder, name, ir.VectorType(I32, words)), total, unsigned, signed
+        dots = partial(
+            llvm_call, builder, f"llvm.x86.avx512.vpdpbusd.{32 * words}", ir.VectorType(I32, words)
         )
+        return in_pieces(words, dots, total, unsigned, signed)
     products = unsigned.view(I8).cast("zext", I32) * signed.view(I8).cast("sext", I32)
     return sum((products[range(first, 4 * words, 4)] for first in range(4)), total)
 
@@ -52,13 +52,13 @@ class Chain(NamedTuple):
 
     pieces: int
     zero: int
-    unsigned: int  # the largest size of such a byte, less the zero
-    signed: int  # and of the others
+    largest_unsigned: int  # distance from the zero
+    largest_signed: int
 
     @property
     def _is_short(self) -> bool:
         """Whether the sum fits 16 bits once the zero is made up for, so that it may wrap on its way."""
-        return SATURATES and 2 * self.pieces * self.unsigned * self.signed < 2**15
+        return SATURATES and 2 * self.pieces * self.largest_unsigned * self.largest_signed < 2**15
 
     def start(self, signed: Sequence[Vec]) -> Vec:
         """What makes up for the zero."""
@@ -72,15 +72,13 @@ class Chain(NamedTuple):
         totals = list(starts)
         if not SATURATES:
             for piece in range(self.pieces):
-                totals = [
-                    in_order(byte_dots(total, *pair))
-                    for total, pair in zip(totals, operands(piece), strict=True)
-                ]
+                pairs = zip(totals, operands(piece), strict=True)
+                totals = [in_order(byte_dots(total, *pair)) for total, pair in pairs]
             return totals
         if self._is_short:
             shorts = _added([start.view(I16) for start in starts], map(operands, range(self.pieces)))
             return [_widened(start.filled(0), each) for start, each in zip(starts, shorts, strict=True)]
-        together = 2**15 // (2 * (self.zero + self.unsigned) * self.signed)
+        together = 2**15 // (2 * (self.zero + self.largest_unsigned) * self.largest_signed)
         for first in range(0, self.pieces, together):
             pieces = range(first, min(first + together, self.pieces))
             shorts = _added([start.filled(0).view(I16) for start in starts], map(operands, pieces))
@@ -98,30 +96,28 @@ def in_order(total: Vec) -> Vec:
     """With AVX2, LLVM would finish one sum before the next, and keep all their operands on the stack."""
     if not _FEW_REGISTERS:
         return total
-    pinned = in_pieces(
-        8, lambda x: total.builder.asm(ir.FunctionType(_WORDS, [_WORDS]), "", "=x,0", [x], True), total
-    )
-    return pinned.view(total.value.type.element)
+    pinned = partial(total.builder.asm, ir.FunctionType(_WORDS, [_WORDS]), "", "=x,0", side_effect=True)
+    return in_pieces(8, lambda piece: pinned([piece]), total).view(total.value.type.element)
 
 
-def _on_bytes(name: str, result: Any, *operands: Vec) -> Vec:
+def _avx2(name: str, takes: Any, gives: Any, *operands: Vec) -> Vec:
     builder = operands[0].builder
-    return in_pieces(
-        8, lambda *xs: llvm_call(builder, name, result, *(builder.bitcast(x, _BYTES) for x in xs)), *operands
-    )
+
+    def instruction(*pieces: Any) -> Any:
+        return llvm_call(
+            builder, f"llvm.x86.avx2.{name}", gives, *(builder.bitcast(x, takes) for x in pieces)
+        )
+
+    return in_pieces(8, instruction, *operands)
 
 
 def _pair_sums(unsigned: Vec, signed: Vec) -> Vec:
     """The sums of two neighbouring products, in 16 bits."""
-    return _on_bytes("llvm.x86.avx2.pmadd.ub.sw", _SHORTS, unsigned, signed)
+    return _avx2("pmadd.ub.sw", _BYTES, _SHORTS, unsigned, signed)
 
 
 def _widened(total: Vec, shorts: Vec) -> Vec:
-    builder = total.builder
-    name = "llvm.x86.avx2.pmadd.wd"
-    return total + in_pieces(
-        8, lambda x: llvm_call(builder, name, _WORDS, builder.bitcast(x, _SHORTS), _SHORTS(1)), shorts
-    )
+    return total + _avx2("pmadd.wd", _SHORTS, _WORDS, shorts, shorts.filled(1))
 
 
 def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
@@ -130,4 +126,4 @@ def signed_dots(total: Vec, weights: Vec, x: Vec) -> Vec:
         return byte_dots(total, weights, x)
     codes = weights.view(I8).value
     sizes = total.made(llvm_call(total.builder, f"llvm.abs.v{codes.type.count}i8", codes.type, codes, BIT(0)))
-    return byte_dots(total, sizes, _on_bytes("llvm.x86.avx2.psign.b", _BYTES, x, weights))
+    return byte_dots(total, sizes, _avx2("psign.b", _BYTES, _BYTES, x, weights))

@@ -37,8 +37,9 @@ from .matrices import (
     stager,
 )
 from .memory import Address, in_room, load, pointer
+from .rounding import is_swamped
 from .simd import LANES
-from .tiles import ROWS, WIDTH, clear, multiplier, multiply, pack, padded, soon
+from .tiles import ROWS, WIDTH, Strip, clear, multiplier, multiply, pack, padded, soon
 
 # The width and the depth of a packed block of `a`.
 _IN_FLOATS = (256, 384) if has("avx512f") else (128, 256)
@@ -58,7 +59,8 @@ _BYTE_ITEMS = 4  # times fewer: each item packs its `a` and rounds its `b` again
 _A = 0
 _B = RECORD
 K, M, N, COUNT, _SPAN, _BAND, INNER = range(2 * RECORD, 2 * RECORD + 7)
-TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _EPILOGUE = range(INNER + 1, INNER + 7)
+_AGAIN = INNER + 1
+TABLE, _ROUTES, _FIRST, _MATRICES, _STEP, _EPILOGUE = range(_AGAIN + 2, _AGAIN + 8)
 
 
 @inline
@@ -95,17 +97,35 @@ def run_epilogue(
     call_native(args[_EPILOGUE], address(args) + 8 * (_EPILOGUE + 1), spill(job), 0, 0)
 
 
+@inline
+def _take_swamped_again(
+    args: Any, room: Any, strip: Strip, operands: tuple[Matrix, Matrix], sizes: Any
+) -> None:
+    """By mmvq, the rows of a strip whose pieces cancelled."""
+    (sums, pitch), (a, b), (width, rows, block) = strip, operands, sizes
+    whole = Matrix(args[_AGAIN], a.address, a.pitch, a.step)
+    for row in range(rows):
+        line, vector = (
+            sums + row * pitch,
+            Matrix(args[_AGAIN + 1], b.address + row * b.pitch, b.step, b.pitch),
+        )
+        if is_swamped(line, width, load(line, padded(width), True)):
+            apply_to_several(line, room, whole, (vector, 1), args[K], width, block)
+
+
 def _by_tiles(block: int) -> Callable[..., None]:
     """`block` is the number of elements in a block of `a`."""
     widest, deepest = _IN_BYTES if block > 1 else _IN_FLOATS
     strip_pitch = deepest + LANES
     multiple = max(block, LANES)
-    panels_size, strip_size, band_size = widest * deepest, LANES * strip_pitch, _TALLEST * widest
+    panels_size, strip_size, band_size = widest * deepest, LANES * strip_pitch, _TALLEST * (widest + LANES)
+    rounds = block > 1
 
     def by_tiles(args: Any, begin: int, end: int, room: int) -> None:
         panels = in_room(room, "f32", panels_size)
         strip = in_room(room, "f32", strip_size)
         band = in_room(room, "f32", band_size)
+        room_to_apply = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
         clear(strip, ROWS * strip_pitch)
         blocks = (args[K] + deepest - 1) // deepest
         stride = max(
@@ -116,7 +136,7 @@ def _by_tiles(block: int) -> Callable[..., None]:
             if top >= bottom:
                 continue
             width = right - left
-            pitch = padded(right - left)
+            pitch = padded(width) + LANES * rounds
             for k in range(0, args[K], stride):
                 depth = min(stride, args[K] - k)
                 pack(panels, moved(a, left, k // block), width, depth)
@@ -137,8 +157,17 @@ def _by_tiles(block: int) -> Callable[..., None]:
                         ahead,
                         rows,
                     )
-                    if k + depth == args[K]:
-                        run_epilogue(args, sums, pitch, (left, right, row, row + rows), batch)
+                    if k + depth < args[K]:
+                        continue
+                    if rounds and k > 0:
+                        _take_swamped_again(
+                            args,
+                            room_to_apply,
+                            (sums, pitch),
+                            (moved(a, left, 0), moved(b, 0, row)),
+                            (width, rows, block),
+                        )
+                    run_epilogue(args, sums, pitch, (left, right, row, row + rows), batch)
 
     return by_tiles
 
@@ -188,6 +217,7 @@ class Pieces(NamedTuple):
     span: int  # rows of `a` in an item
     band: int  # and of `b`
     work: int
+    again: tuple[int, int] = 0, 0  # the readers for a row of `b` that is taken by itself
 
 
 def launch_in(pieces: Pieces, task: MatMul, is_transposed: bool = False, a: Strided | None = None) -> Launch:
@@ -196,8 +226,8 @@ def launch_in(pieces: Pieces, task: MatMul, is_transposed: bool = False, a: Stri
     b, m, n = (task.a, n, m) if is_transposed else (task.b, m, n)
     epilogue, numbers = map.epilogue_function(task.epilogue_or_store, is_transposed)
     args = [*record(a or task.a, pieces.readers[0], task.dst), *record(b, pieces.readers[1], task.dst)]
-    args += [task.a.sizes[0], m, n, batch[0], pieces.span, pieces.band, pieces.inner, *_routing(task)]
-    args += [epilogue, *task.epilogue_or_store.operands, *numbers]
+    args += [task.a.sizes[0], m, n, batch[0], pieces.span, pieces.band, pieces.inner, *pieces.again]
+    args += [*_routing(task), epilogue, *task.epilogue_or_store.operands, *numbers]
     matrices = math.prod(batch)
     items = ceil_div(m, pieces.span) * ceil_div(n, pieces.band) * matrices
     return Launch(pieces.function, args, items, pieces.work * matrices)
@@ -213,6 +243,7 @@ def launch(task: MatMul) -> Launch:
     matrices = math.prod(batch)
     pieces = math.ceil(wanted_items() / min(matrices, task.routes.matrices if task.routes else matrices))
     shares = a.strides[0] == 1 and k >= _LONG_ROW and not task.routes
+    again = 0, 0
     if n <= (_SEVERAL_ROWS[block > 1] if shares else _FEW_ROWS):
         function = native(_by_rows, is_transposed, block)
         inner = ceil_div(n, ceil_div(n, MOST_VECTORS)) if shares else 1
@@ -231,8 +262,10 @@ def launch(task: MatMul) -> Launch:
         function = native(_by_tiles, block)
         readers = native(mmq.packer, type) if block > 1 else stager(a), stager(b)
         inner = native(mmq.multiplier, type) if block > 1 else multiplier()
+        if block > 1 and k > mmq.DEPTH:
+            again = native(mmvq.applier, type, 1), row_stager(b)
         pieces = ceil_div(pieces, _BYTE_ITEMS) if block > 1 else pieces
         levels = max(min(math.ceil(pieces / across), n // _LEAST_HEIGHT), math.ceil(n / _TALLEST))
         span, band = piece_size(m, max(across, pieces // levels), WIDTH), piece_size(n, levels, ROWS)
         work = (k + LANES) * max(m, LANES) * (n + LANES) // 16
-    return launch_in(Pieces(function, readers, inner, span, band, work), task, is_transposed, a)
+    return launch_in(Pieces(function, readers, inner, span, band, work, again), task, is_transposed, a)

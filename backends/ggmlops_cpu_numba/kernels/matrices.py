@@ -16,6 +16,7 @@ from ggmlops.core.types import TYPES
 from ..compiler import Argument, inline, native
 from ..threadpool import call_native
 from .memory import Address, load, pointer, prefetch, stack, store, transpose
+from .rounding import is_swamped
 from .simd import I64, LANES, Lanes, builtin, fma, lane_sum, ramp, splat
 
 RECORD = 8  # words that `record` gives
@@ -176,8 +177,27 @@ def apply_to_several(
 
     `room` is for ALL_VECTORS, for ALL_SUMS, and then the depth that is taken at a time.
     """
+    noises = stack("f32", MOST_VECTORS)
+    for is_exact in range(2):
+        _apply_in_pieces(out, room, matrix, vectors, (columns, rows, block), (noises, is_exact))
+        is_done = True
+        for each in range(vectors[1] if block > 1 and columns > room[2] else 0):
+            is_done &= not is_swamped(out + each * SUMS_PITCH, rows, load(noises, each, True))
+        if is_done:
+            break
+
+
+@inline
+def _apply_in_pieces(
+    out: Address, room: Any, matrix: Matrix, vectors: tuple[Matrix, int], sizes: Any, rounding: Any
+) -> None:
+    """A reader that rounds gets where to add each vector's noise, and whether to take every pass."""
     staged, part, deepest = room
     vector, count = vectors
+    columns, rows, block = sizes
+    noises, is_exact = rounding
+    for each in range(count):
+        store(noises, each, 0.0, True)
     for first in range(0, columns, max(deepest, 1)):  # `range` must not be able to raise
         depth = min(deepest, columns - first)
         corner = moved(matrix, first // block, 0)
@@ -186,7 +206,8 @@ def apply_to_several(
             for row in range(0, rows, LANES):
                 store(sums + each * SUMS_PITCH, ramp(row), 0.0, True)
         stage(staged, VECTOR_PITCH, moved(vector, first, 0), depth, count)
-        invoke(matrix.reader, (sums, staged, corner.address, matrix.step, matrix.pitch, depth, rows))
+        words = sums, staged, corner.address, matrix.step, matrix.pitch, depth, rows, noises, is_exact
+        invoke(matrix.reader, words)
         for each in range(count if first else 0):
             for row in range(each * SUMS_PITCH, each * SUMS_PITCH + rows, LANES):
                 store(out, ramp(row), load(out, ramp(row), True) + load(part, ramp(row), True), True)

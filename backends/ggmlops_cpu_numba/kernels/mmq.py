@@ -14,12 +14,21 @@ from numba.core import cgutils
 
 from ..compiler import has, inline
 from . import neon
-from .blocks import FORMATS, has_signed_dots, step_sizes, units
+from .blocks import FORMATS, decoded_sizes, has_signed_dots, units
 from .dots import IS_SIGNED, Chain, in_order, signed_dots
 from .memory import load, pointer, prefetch, stack, store, transpose
-from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
+from .rounding import (
+    PASSES,
+    coarse_test,
+    coarsest_scale,
+    keep_rest,
+    may_be_coarse,
+    noise_gauge,
+    noise_left,
+    quantise,
+)
 from .simd import F32, I32, I64, LANES, builtin, ramp, wide
-from .tiles import ROWS
+from .tiles import ROWS, padded
 from .units import GROUP, UNIT
 from .vectors import Bytes, Vec, concatenated
 
@@ -89,7 +98,7 @@ def _interleave(_: Any, codes: Any) -> Any:
 
 def packer(type: str) -> Callable[..., None]:
     """The reader that `tiles.pack` calls. The last row fills a tile, and the last block a step."""
-    elements, nbytes = step_sizes(type)
+    elements, nbytes = decoded_sizes(type)
     group = FORMATS[type].group
     gauge = noise_gauge(type, samples=64)
     needs_start = _zero(type) != 0
@@ -206,11 +215,11 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
         scales = Bytes(builder, numbers) + builder.shl(
             builder.udiv(loop.index, I64(GROUP // format.group)), I64(2)
         )
-        weights = at(Bytes(builder, numbers) + 4 * _GROUPS, 4)
+        x_sums = at(Bytes(builder, numbers) + 4 * _GROUPS, 4)
         dots = _dots(type, codes, extras, words, pairs)
         for tile, column in pairs:
-            scale, weight = (
-                each.load(F32, 1, 4 * _NUMBERS * column)[[0] * LANES] for each in (scales, weights)
+            scale, x_sum = (
+                each.load(F32, 1, 4 * _NUMBERS * column)[[0] * LANES] for each in (scales, x_sums)
             )
             total = Vec(builder, builder.load(sums[tile, column]))
             total = (
@@ -219,7 +228,7 @@ def _sum_tile(builder: Any, type: str, tiles: int, columns: int, values: Any) ->
                 .fma(extras[tile].load(F32, LANES, _VECTOR) * scale, total)
             )
             if format.offsets:
-                total = extras[tile].load(F32, LANES, 2 * _VECTOR).fma(weight, total)
+                total = extras[tile].load(F32, LANES, 2 * _VECTOR).fma(x_sum, total)
             builder.store(total.value, sums[tile, column])
     places = {
         (tile, column): Bytes(builder, out) + builder.mul(pitch, I64(4 * column)) + tile * _VECTOR
@@ -255,7 +264,7 @@ def _refiner(type: str, zero: int) -> Callable[..., None]:
         vector, x, scales = column
         groups = depth // GROUP
         for _ in range(1, PASSES):
-            limit = coarsest_step(sums, width, load(panels, _noise_at(depth), True), scales, groups)
+            limit = coarsest_scale(sums, width, load(panels, _noise_at(depth), True), scales, groups)
             is_done = True
             for group in range(groups if may_be_coarse(x, groups, limit) else 0):
                 values, codes, scale = vector + group * GROUP, x + group * GROUP, scales + group
@@ -276,7 +285,10 @@ def _refiner(type: str, zero: int) -> Callable[..., None]:
 
 
 def multiplier(type: str) -> Callable[..., None]:
-    """What `tiles.multiply` calls. It rounds the strip to bytes first, and uses it up."""
+    """What `tiles.multiply` calls. It rounds the strip to bytes first, and uses it up.
+
+    After each row's sums it adds up their noise.
+    """
     group, totals = FORMATS[type].group, _totals(type)
     zero = _zero(type)
     refine = _refiner(type, zero)
@@ -306,6 +318,8 @@ def multiplier(type: str) -> Callable[..., None]:
             column = strip + row * args[3], x + row * DEPTH, numbers + row * _NUMBERS
             line, total = sums + row * pitch, out + row * args[1]
             refine(line, column, panels, width, depth)
+            noise = noise_left(load(panels, _noise_at(depth), True), column[2], depth // GROUP)
+            store(total, padded(width), noise + load(total, padded(width), adds), True)
             for left in range(0, width if adds else 0, LANES):
                 store(total, ramp(left), load(total, ramp(left), True) + load(line, ramp(left), True), True)
 

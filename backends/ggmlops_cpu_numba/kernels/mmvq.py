@@ -10,6 +10,7 @@ from functools import cache, reduce
 from itertools import product
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,22 +18,33 @@ from numba.core import cgutils
 from ggmlops.core.types import TYPES
 
 from ..compiler import has, inline
-from .blocks import FORMATS, has_signed_dots, step_sizes, units
+from .blocks import FORMATS, decoded_sizes, has_signed_dots, units
 from .dots import Chain, in_order, signed_dots, sums_of_words
 from .matrices import AHEAD, SUMS_PITCH, VECTOR_DEPTH, VECTOR_PITCH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
-from .rounding import PASSES, coarse_test, coarsest_step, keep_rest, may_be_coarse, noise_gauge, quantise
+from .rounding import (
+    PASSES,
+    coarse_test,
+    coarsest_scale,
+    keep_rest,
+    may_be_coarse,
+    noise_gauge,
+    noise_left,
+    quantise,
+)
 from .simd import F32, I32, LANES, builtin, ramp
-from .units import BY_HALVES, GROUP, RUN, STEP, UNIT, Across, by_word
+from .units import BY_16, GROUP, RUN, STEP, UNIT, Across, by_word
 from .vectors import Bytes, Vec, crossed
 
 _STREAMS = 4
-# The cache that weights are fetched into, and how far ahead. On AMD's CPUs the first is slower.
+# The level of cache that weights are fetched into, and how far ahead. AMD's CPUs, which alone have SSE4a,
+# stream up to a third faster through the second.
 _CACHE, _AHEAD = (2, 2 * AHEAD) if has("sse4a") else (1, AHEAD)
 _PER_STEP, _MOST_STEPS = STEP // GROUP, VECTOR_DEPTH // STEP
 # Bytes from a column's values to its codes, to its groups' scales, and to its steps.
 _CODES, _SCALES, _STEPS = 4 * VECTOR_DEPTH, 5 * VECTOR_DEPTH, 6 * VECTOR_DEPTH
-# A step has four units, the scale of each run, and what the sum of its codes adds to a row's.
+# A step has four units, the scale of each run, and sums of its codes: floats for the weights' offsets, or
+# else the start of a `Chain`.
 _RUN_SCALES, _RUN_SUMS, _STEP_BYTES = STEP, STEP + UNIT, STEP + 2 * UNIT
 _COLUMN_BYTES = 4 * VECTOR_PITCH
 _WIDTH = LANES if has("avx512f") else 8  # lanes that are summed at a time
@@ -42,7 +54,7 @@ _COLUMN_SUMS = _STREAMS * LANES
 def _alike(type: str) -> list[Sequence[int]]:
     """The first lane of each piece. Those that have the same scales are together, and add up as integers."""
     firsts = range(0, LANES, _WIDTH)
-    return [firsts] if FORMATS[type].order == BY_HALVES else [[first] for first in firsts]
+    return [firsts] if FORMATS[type].order == BY_16 else [[first] for first in firsts]
 
 
 def _pieces(units: Sequence[Vec], firsts: Sequence[int]) -> list[Vec]:
@@ -70,10 +82,9 @@ def _lay_out(_: Any, type: Any, step: Any, codes: Any, scales: Any) -> Any:
         if format.offsets and format.group == RUN:
             out.store(sums_of_words(across).cast("sitofp", F32) * of_runs, _RUN_SUMS)
         elif format.offsets:
-            early, late = (
-                sums_of_words(across)[[*map(format.order.index, range(k, LANES, 2))]] for k in range(2)
-            )
-            out.store((early + late).cast("sitofp", F32) * of_groups, _RUN_SUMS)
+            by_run = sums_of_words(across)[[format.order.index(run) for run in range(LANES)]]
+            by_group = by_run[range(0, LANES, 2)] + by_run[range(1, LANES, 2)]
+            out.store(by_group.cast("sitofp", F32) * of_groups, _RUN_SUMS)
         elif not has_signed_dots(name):
             for firsts in _alike(name):
                 pieces = _pieces(across, firsts)
@@ -130,15 +141,17 @@ def _add_step(_: Any, type: Any, columns: Any, sums: Any, weights: Any, step: An
                 scales = own[range(at, at + _WIDTH)] * column.load(F32, _WIDTH, _RUN_SCALES + 4 * at)
                 total = dots.cast("sitofp", F32).fma(scales, total)
             place.store(in_order(_with_offsets(total, offsets, column + _RUN_SUMS) if offsets else total))
-        if columns.literal_value > 2:  # the streams would share so many in registers, which are too few
+        if (
+            columns.literal_value > 2
+        ):  # or LLVM keeps the columns for the next stream, and runs out of registers
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
     return types.void(type, columns, sums, weights, step), codegen
 
 
 @builtin
-def _add_rest(_: Any, type: Any, columns: Any, sums: Any, blocks: Any, x: Any, scales: Any) -> Any:
-    """A block or two after the last step."""
+def _add_tail(_: Any, type: Any, columns: Any, sums: Any, blocks: Any, x: Any, scales: Any) -> Any:
+    """One block of a short last step, or two of 32."""
     name = type.literal_value
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -190,8 +203,8 @@ def _parts(column: int) -> tuple[Address, Address, Address, Address]:
 @cache
 def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
     block, size = TYPES[type].block, TYPES[type].size
-    elements = step_sizes(type)[0]
-    may_have_rest = block < STEP
+    elements = decoded_sizes(type)[0]
+    may_have_tail = block < STEP
     all_sums = vectors * _COLUMN_SUMS
 
     @inline
@@ -200,7 +213,7 @@ def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
         src, pitch, length, rows = matrix
         _, x, scales, steps = _parts(column)
         last = rows - 1
-        has_rest = may_have_rest and load(listed, count - 1, True) == length // STEP
+        has_tail = may_have_tail and load(listed, count - 1, True) == length // STEP
         quarter = last // _STREAMS + 1
         sums, lines = stack("f32", all_sums), stack("i64", _STREAMS)
         for row in range(quarter):
@@ -208,16 +221,16 @@ def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
                 store(lines, stream, min(row + stream * quarter, last) * pitch, True)
             for lane in range(0, all_sums, LANES):
                 store(sums, ramp(lane), 0.0, True)
-            for number in range(count - has_rest):
+            for number in range(count - has_tail):
                 step = load(listed, number, True)
                 for stream in range(_STREAMS):
                     weights = src + (load(lines, stream, True) + step * (STEP // block * size))
                     _add_step(type, vectors, sums + stream * LANES, weights, steps + step * _STEP_BYTES)
-            for k in range(length & -STEP, length if may_have_rest and has_rest else 0, elements):
+            for k in range(length & -STEP, length if may_have_tail and has_tail else 0, elements):
                 for stream in range(_STREAMS):
                     first = src + (load(lines, stream, True) + k // block * size)
                     blocks = first, first + (size if k + GROUP < length else 0)
-                    _add_rest(type, vectors, sums + stream * LANES, blocks, x + k, scales + k // GROUP)
+                    _add_tail(type, vectors, sums + stream * LANES, blocks, x + k, scales + k // GROUP)
             for each in range(vectors):
                 for stream, added in enumerate(_totals(sums + each * _COLUMN_SUMS)):
                     at = each * SUMS_PITCH + row + stream * quarter
@@ -247,15 +260,14 @@ def applier(type: str, vectors: int) -> Callable[..., None]:
             store(scales, groups, 0.0, True)  # an odd last block is read twice
 
     @inline
-    def refine(out: Address, matrix: Any, column: int, listed: Address, noise: float) -> None:
+    def refine(out: Address, matrix: Any, column: int, listed: Address, noise: Any) -> None:
         vector, x, scales, _ = _parts(column)
         groups, rows = matrix[2] // GROUP, matrix[3]
+        steps = (groups + _PER_STEP - 1) // _PER_STEP
         for _pass in range(1, PASSES):
-            limit = coarsest_step(out, rows, noise, scales, groups)
+            limit = coarsest_scale(out, rows, noise, scales, groups)
             count = 0
-            for step in range(
-                (groups + _PER_STEP - 1) // _PER_STEP if may_be_coarse(x, groups, limit) else 0
-            ):
+            for step in range(steps if may_be_coarse(x, groups, limit) else 0):
                 for group in range(step * _PER_STEP, min((step + 1) * _PER_STEP, groups)):
                     if is_coarse(vector + group * GROUP, x + group * GROUP, scales + group, limit):
                         round_step(column, step, groups, True)
@@ -280,8 +292,12 @@ def applier(type: str, vectors: int) -> Callable[..., None]:
                 store(listed, step, step, True)
         matrix = src, pitch, length, rows
         add_to_all(out, matrix, columns, listed, count)
+        noises, is_exact = pointer(args[7], "f32"), args[8] != 0
         noise = gauge(src, pitch, length, rows)
         for each in range(vectors):
-            refine(out + each * SUMS_PITCH, matrix, columns + each * _COLUMN_BYTES, listed, noise)
+            column = columns + each * _COLUMN_BYTES
+            refine(out + each * SUMS_PITCH, matrix, column, listed, np.float32(np.inf) if is_exact else noise)
+            left = noise_left(noise, _parts(column)[2], length // GROUP)
+            store(noises, each, load(noises, each, True) + left, True)
 
     return apply

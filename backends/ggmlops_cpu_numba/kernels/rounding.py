@@ -2,6 +2,7 @@
 
 A product adds further passes, over those groups only, while its sums are small beside the noise that the
 rounding is expected to add. That happens where the weights ignore an outlier, or the terms cancel.
+A long row is judged in pieces, and then as a whole, since the pieces may cancel too.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ from .vectors import I8, Bytes, Vec
 
 PASSES = 4  # each gains eight bits, which makes more than f32 has
 _ALLOWED = np.float32(1.5e-4)  # expected NMSE; the real one can be twice that, and MUL_MAT's limit is 5e-4
-_NOISE = np.float32(GROUP / 12)  # of a group, in squared steps
+_NOISE = np.float32(GROUP / 12)  # of a group, in squared scales
 _FLATTENED = 8  # elements of a group
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _SIZE = 0x7FFFFFFF
@@ -130,7 +131,7 @@ def _squares(_: Any, type: Any, block: Any) -> Any:
 
 
 def noise_gauge(type: str, samples: int) -> Any:
-    """A function for the noise in each sum of a quantised matrix, if one group's step were 1."""
+    """A function for the noise in each sum of a quantised matrix, if one group's scale were 1."""
     block, nbytes = TYPES[type].block, TYPES[type].size
 
     @inline
@@ -159,7 +160,7 @@ def _sum_of_squares(values: Address, count: int) -> Any:
 
 
 @inline
-def coarsest_step(sums: Address, count: int, noise: float, scales: Address, groups: int) -> Any:
+def coarsest_scale(sums: Address, count: int, noise: float, scales: Address, groups: int) -> Any:
     """The largest scale of a group that these sums can bear: inf if they bear all, 0 if that is unknown."""
     budget = _sum_of_squares(sums, count) * _ALLOWED / (noise * np.float32(count))
     if not budget < np.inf:
@@ -167,6 +168,18 @@ def coarsest_step(sums: Address, count: int, noise: float, scales: Address, grou
     if _sum_of_squares(scales, groups) < budget:
         return np.float32(np.inf)
     return np.sqrt(budget / np.float32(groups))
+
+
+@inline
+def noise_left(noise: float, scales: Address, groups: int) -> Any:
+    """In each sum, after the last pass. `noise` is from `noise_gauge`."""
+    return noise * _sum_of_squares(scales, groups)
+
+
+@inline
+def is_swamped(sums: Address, count: int, left: float) -> bool:
+    """By the noise left in all of a row's pieces. It has slack, since each may use up its own share."""
+    return bool(_sum_of_squares(sums, count) * np.float32(1.5 * _ALLOWED) < left * np.float32(count))
 
 
 @inline

@@ -19,12 +19,11 @@ UNIT, GROUP = 64, 32  # elements in a vector of bytes, and under one scale of th
 RUN, STEP = 16, 256
 ByRun = Callable[[int], int]  # from the number of a run in its block
 
-# The run that each lane has, across. Neither needs a shuffle that leaves its sixteen bytes.
-BY_QUARTERS = tuple(lane % 4 * 4 + lane // 4 for lane in range(LANES))
-BY_HALVES = tuple(
-    lane % 8 * 2 + lane // 8 for lane in range(LANES)
-)  # if a group's two runs share their bytes
-BY_EIGHTHS = tuple(lane % 2 * 2 + lane // 2 % 2 * 8 + lane // 4 % 2 + lane // 8 * 4 for lane in range(LANES))
+# The run that each lane has, across. No shuffle then leaves its sixteen bytes, and the second half of the
+# lanes can take the high nibbles of the first: they lie 32, 16 or 64 elements on.
+BY_32 = (0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
+BY_16 = (0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15)
+BY_64 = (0, 2, 8, 10, 1, 3, 9, 11, 4, 6, 12, 14, 5, 7, 13, 15)
 
 
 def by_word(*values: int) -> list[int]:
@@ -41,12 +40,12 @@ class Unit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lanes:
+class Runs:
     """Some blocks, and which of their runs each lane stands for."""
 
     type: str
     blocks: Sequence[Bytes]
-    runs: Sequence[int]
+    numbers: Sequence[int]
 
     @property
     def block(self) -> Bytes:
@@ -54,16 +53,16 @@ class Lanes:
         return block
 
     @property
-    def runs_in_block(self) -> int:
+    def in_block(self) -> int:
         return TYPES[self.type].block // RUN
 
     def each(self, number: ByRun) -> list[int]:
-        return [number(run % self.runs_in_block) for run in self.runs]
+        return [number(run % self.in_block) for run in self.numbers]
 
     def spread(self, numbers: Vec) -> Vec:
         """Each lane's, of numbers that share the blocks evenly."""
-        runs = len(self.blocks) * self.runs_in_block
-        return numbers[[run * numbers.value.type.count // runs for run in self.runs]]
+        runs = len(self.blocks) * self.in_block
+        return numbers[[run * numbers.value.type.count // runs for run in self.numbers]]
 
     def heads(self, element: Any, at: int) -> Vec:
         """A number of each block."""
@@ -83,7 +82,7 @@ class Lanes:
         return words[[bit // 32 for bit in firsts]] >> [bit % 32 for bit in firsts] & (1 << bits) - 1
 
 
-class Words(Lanes, ABC):
+class Words(Runs, ABC):
     """One unit's codes."""
 
     @abstractmethod
@@ -118,10 +117,10 @@ class Along(Words):
         return bits_of(self.spread(words)[[0, 8]])
 
     def entries(self, gather: Callable[[Sequence[int]], Vec], size: int) -> Vec:
-        return gather(range(self.runs[0] * RUN // size, (self.runs[0] * RUN + UNIT) // size))
+        return gather(range(self.numbers[0] * RUN // size, (self.numbers[0] * RUN + UNIT) // size))
 
     def of_units(self, codes: Callable[[Bytes, int], Vec]) -> Vec:
-        return codes(self.block, self.runs[0] // 4).view(I32)
+        return codes(self.block, self.numbers[0] // 4).view(I32)
 
 
 @dataclass(frozen=True)
@@ -133,15 +132,15 @@ class Across(Words):
     def heads(self, element: Any, at: int) -> Vec:
         size, width = TYPES[self.type].size, element.width // 8
         places = range(at, len(self.blocks) * size, size)
-        if has("avx512bw") and width > 1 and 64 < places[-1] < 128:
+        if has("avx512bw") and width > 1 and places[-1] < 128 <= len(self.blocks) * size and len(places) > 1:
             early, late = (self.blocks[0].load(element, 64 // width, first) for first in (0, 64))
             return early.joined(late, [place // width for place in places])
         return self.blocks[0].singly(element, places)
 
     def words(self, at: ByRun) -> Vec:
         size = TYPES[self.type].size
-        pairs = zip(self.runs, self.each(at), strict=True)
-        offsets = [run // self.runs_in_block * size + offset for run, offset in pairs]
+        pairs = zip(self.numbers, self.each(at), strict=True)
+        offsets = [run // self.in_block * size + offset for run, offset in pairs]
         distinct = sorted(set(offsets))
         if has("avx512f") and len(distinct) <= 8:  # one permute picks among two registers
             return _runs_at(self.blocks[0], distinct)[[4 * distinct.index(x) + self.word for x in offsets]]
@@ -154,7 +153,7 @@ class Across(Words):
         return low.joined(high)
 
     def bits(self, words: Vec) -> Vec:
-        picks = [4 * lane + run % 2 * 2 + self.word // 2 for lane, run in enumerate(self.runs)]
+        picks = [4 * lane + run % 2 * 2 + self.word // 2 for lane, run in enumerate(self.numbers)]
         spread = self.spread(words).view(I8)[[byte for byte in picks for _ in range(4)]]
         return has_bits(spread, [1 << self.word % 2 * 4 + k for k in range(4)] * LANES)
 
@@ -162,16 +161,13 @@ class Across(Words):
         numbers = self.each(lambda run: (run * RUN + 4 * self.word) // size)
         if size == 4:
             return gather(numbers)
-        early, late = (
-            gather([numbers[lane] for lane in range(LANES) if lane & 2 == half]) for half in (0, 2)
-        )
-        return early.joined(
-            late,
-            [lane // 2 % 2 * LANES + lane // 4 * 4 + lane % 2 * 2 + self.word % 2 for lane in range(LANES)],
-        )
+        # Two units share an entry of two words. In this order one shuffle parts them.
+        lanes = sorted(range(LANES), key=lambda lane: lane & 2)
+        early, late = (gather([numbers[lane] for lane in half]) for half in (lanes[:8], lanes[8:]))
+        return early.joined(late, [2 * lanes.index(lane) + self.word % 2 for lane in range(LANES)])
 
     def of_units(self, codes: Callable[[Bytes, int], Vec]) -> Vec:
-        assert self.runs == BY_QUARTERS
+        assert self.numbers == BY_32
         units = range(4 // len(self.blocks))
         return crossed([codes(block, k).view(I32) for block in self.blocks for k in units], self.word)
 
@@ -182,14 +178,12 @@ def _moved(words: Vec, first_bits: list[int], to: int) -> Vec:
         return words >> [bit - to for bit in first_bits]
     if has("avx512f"):
         turns = words.value.type([(bit - to) % 32 for bit in first_bits])
-        return words.made(
-            llvm_call(words.builder, "llvm.fshr.v16i32", turns.type, words.value, words.value, turns)
-        )
+        rotated = llvm_call(words.builder, "llvm.fshr.v16i32", turns.type, words.value, words.value, turns)
+        return words.made(rotated)
     early, late = first_bits[:8], first_bits[8:]
     if max(early) <= to <= min(late):
-        return (words[range(8)] << [to - bit for bit in early]).joined(
-            words[range(8, 16)] >> [bit - to for bit in late]
-        )
+        raised = words[range(8)] << [to - bit for bit in early]
+        return raised.joined(words[range(8, 16)] >> [bit - to for bit in late])
     if late == [bit + 1 for bit in early]:  # then the halves may share their first shift
         return words >> early * 2 << by_word(to, to - 1)
     return words >> first_bits << to
@@ -203,7 +197,7 @@ def _runs_at(start: Bytes, offsets: Sequence[int]) -> Vec:
         whole = start.load(I32, 4 * len(distinct), first)
         return whole[[(offset - first) // 4 + word for offset in offsets for word in range(4)]]
     late = max(offsets) - 48
-    if has("avx512f") and count == 4 and first < late:
+    if has("avx512f") and count == 4 and first < late:  # two loads, if each run is whole words of one
         places = [
             x - first if (x - first) % 4 == 0 and x - first <= 48 else x - late + 64 if x >= late else -1
             for x in offsets

@@ -81,7 +81,7 @@ class Vec:
         return self.made(self.builder.select(self.value, if_set.value, otherwise.value))
 
     def sealed(self) -> Vec:
-        """As it is. With AVX-512, LLVM would merge its shuffles with later ones, into many more."""
+        """Hides how it was made. With AVX-512, LLVM would merge its shuffles with later ones, into more."""
         shape = self.value.type
         if not has("avx512bw") or shape.count * _width(shape.element) not in (128, 256, 512):
             return self
