@@ -98,19 +98,15 @@ def run_epilogue(
 
 
 @inline
-def _take_swamped_again(
-    args: Any, room: Any, strip: Strip, operands: tuple[Matrix, Matrix], sizes: Any
-) -> None:
-    """By mmvq, the rows of a strip whose pieces cancelled."""
-    (sums, pitch), (a, b), (width, rows, block) = strip, operands, sizes
-    whole = Matrix(args[_AGAIN], a.address, a.pitch, a.step)
+def _take_swamped_again(args: Any, room: Any, strip: Strip, a: Matrix, b: Matrix, sizes: Any) -> None:
+    """By mmvq, the rows of a strip whose pieces cancelled. `a` comes transposed."""
+    (sums, pitch), (width, rows, block) = strip, sizes
+    weights = Matrix(args[_AGAIN], a.address, a.pitch, a.step)
+    vectors = Matrix(args[_AGAIN + 1], b.address, b.step, b.pitch)
     for row in range(rows):
-        line, vector = (
-            sums + row * pitch,
-            Matrix(args[_AGAIN + 1], b.address + row * b.pitch, b.step, b.pitch),
-        )
+        line = sums + row * pitch
         if is_swamped(line, width, load(line, padded(width), True)):
-            apply_to_several(line, room, whole, (vector, 1), args[K], width, block)
+            apply_to_several(line, room, weights, (moved(vectors, 0, row), 1), args[K], width, block)
 
 
 def _by_tiles(block: int) -> Callable[..., None]:
@@ -125,7 +121,7 @@ def _by_tiles(block: int) -> Callable[..., None]:
         panels = in_room(room, "f32", panels_size)
         strip = in_room(room, "f32", strip_size)
         band = in_room(room, "f32", band_size)
-        room_to_apply = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
+        spare = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
         clear(strip, ROWS * strip_pitch)
         blocks = (args[K] + deepest - 1) // deepest
         stride = max(
@@ -160,13 +156,8 @@ def _by_tiles(block: int) -> Callable[..., None]:
                     if k + depth < args[K]:
                         continue
                     if rounds and k > 0:
-                        _take_swamped_again(
-                            args,
-                            room_to_apply,
-                            (sums, pitch),
-                            (moved(a, left, 0), moved(b, 0, row)),
-                            (width, rows, block),
-                        )
+                        of_a, of_b = moved(a, left, 0), moved(b, 0, row)
+                        _take_swamped_again(args, spare, (sums, pitch), of_a, of_b, (width, rows, block))
                     run_epilogue(args, sums, pitch, (left, right, row, row + rows), batch)
 
     return by_tiles
