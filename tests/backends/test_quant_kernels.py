@@ -65,7 +65,7 @@ def assert_multiplies(device, type, length, rows, *columns):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("columns", [1, 20])
+@pytest.mark.parametrize("columns", [1, 26])
 @pytest.mark.parametrize("type", QUANTISED)
 def test_each_type_is_multiplied_on_the_cpu(type, columns):
     for device in (open_device("cpu-numba"), cpu_without_amx()):
@@ -74,7 +74,7 @@ def test_each_type_is_multiplied_on_the_cpu(type, columns):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("type", "columns"), [("q4_K", 2), ("q5_1", 5), ("q5_1", 7), ("f16", 11), ("f32", 4)]
+    ("type", "columns"), [("q4_K", 2), ("q5_1", 7), ("q5_1", 11), ("f16", 11), ("f32", 4)]
 )
 def test_a_few_columns_share_long_rows_on_the_cpu(type, columns):
     assert_multiplies(cpu_without_amx(), type, 2**14 + 3 * max(TYPES[type].block, 11), 37, columns)
@@ -86,7 +86,7 @@ def test_a_product_in_several_pieces_along_each_axis_on_the_cpu(type):
     assert_multiplies(open_device("cpu-numba"), type, 1120 if type == "q8_0" else 301, 530, 275)
 
 
-@pytest.mark.parametrize(("columns", "length"), [(3, 256), (20, 256), (20, 1536), (3, 2**15)])
+@pytest.mark.parametrize(("columns", "length"), [(3, 256), (26, 256), (26, 1536), (3, 2**15)])
 @pytest.mark.parametrize("shared", ["mean", "values"])
 def test_what_the_weights_cancel_leaves_the_rest_on_the_cpu(shared, columns, length):
     """In a long row, the halves lie in pieces that are multiplied apart."""
@@ -102,7 +102,7 @@ def test_what_the_weights_cancel_leaves_the_rest_on_the_cpu(shared, columns, len
 
 def test_the_errors_of_values_that_repeat_do_not_add_up_on_the_cpu():
     random, feature = np.random.default_rng(0), np.arange(4096) < 512
-    x = np.tile((feature - feature.mean()) / feature.std(), (20, 1))
+    x = np.tile((feature - feature.mean()) / feature.std(), (26, 1))
     node = gg.mul_mat(gg.tensor(random.uniform(0, 1, (64, 4096)), "q8_0"), gg.tensor(x))
     assert nmse(gg.compute(node), evaluate([node])[0]) < 5e-4
 

@@ -17,9 +17,9 @@ from .amx import FETCHED_LINES, STRIP, TILE
 from .blocks import decoded_sizes
 from .matmul import COUNT, INNER, TABLE, K, N, Pieces, block_of, launch_in, piece_size, run_epilogue
 from .matrices import (
-    ALL_SUMS,
-    ALL_VECTORS,
+    SUMS_PITCH,
     VECTOR_DEPTH,
+    VECTOR_PITCH,
     Matrix,
     applier,
     apply_to_several,
@@ -120,7 +120,7 @@ def _by_amx(type: str) -> Callable[..., None]:
     def by_amx(args: Any, begin: int, end: int, room: int) -> None:
         sums, strip = in_room(room, "f32", _SUMS), in_room(room, "i32", _STRIP_WORDS)
         turned = in_room(room, "f32", _TURNED)
-        spare = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
+        spare = in_room(room, "f32", VECTOR_PITCH), in_room(room, "f32", SUMS_PITCH), VECTOR_DEPTH
         pitch = LANES + (args[K] + UNIT - 1) // UNIT * 2 * terms * TILE
         amx.take_tiles()
         for item in range(begin, end):

@@ -24,6 +24,7 @@ from .matrices import (
     RECORD,
     SUMS_PITCH,
     VECTOR_DEPTH,
+    VECTOR_PITCH,
     Matrix,
     address,
     applier,
@@ -48,7 +49,8 @@ _LEAST_HEIGHT = 32 * ROWS  # of a band of `b`, which must repay the packing
 _TALLEST = 720  # and fit the room
 _FEW_ROWS = 3  # so few rows of `b` read `a` in place, however it lies
 # And so many, of floats and of blocks, if its rows are packed and long.
-_SEVERAL_ROWS = 8 if has("avx2") and not has("avx512f") else 16, 8 if has("i8mm") else 16
+_SEVERAL_ROWS = (8, 24) if has("avx2") and not has("avx512f") else (16, 8 if has("i8mm") else 16)
+_TOGETHER = 4, MOST_VECTORS  # of them, at a time
 _LONG_ROW = 256
 _FEW_BYTES = 2**18  # of `a`, which stay in the second cache
 _LEAST_ITEM = 2**19  # elements of `a`
@@ -121,7 +123,7 @@ def _by_tiles(block: int) -> Callable[..., None]:
         panels = in_room(room, "f32", panels_size)
         strip = in_room(room, "f32", strip_size)
         band = in_room(room, "f32", band_size)
-        spare = in_room(room, "f32", ALL_VECTORS), in_room(room, "f32", ALL_SUMS), VECTOR_DEPTH
+        spare = in_room(room, "f32", VECTOR_PITCH), in_room(room, "f32", SUMS_PITCH), VECTOR_DEPTH
         clear(strip, ROWS * strip_pitch)
         blocks = (args[K] + deepest - 1) // deepest
         stride = max(
@@ -237,11 +239,12 @@ def launch(task: MatMul) -> Launch:
     again = 0, 0
     if n <= (_SEVERAL_ROWS[block > 1] if shares else _FEW_ROWS):
         function = native(_by_rows, is_transposed, block)
-        inner = ceil_div(n, ceil_div(n, MOST_VECTORS)) if shares else 1
+        inner = ceil_div(n, ceil_div(n, _TOGETHER[block > 1])) if shares else 1
         readers = native(mmvq.applier, type, inner) if block > 1 else applier(a, vectors=inner), row_stager(b)
         row_bytes = k // block * TYPES[a.operand.type].size
-        # The rows of `b` after the first should find `a` in the cache.
-        span = min(_FEW_BYTES // row_bytes, MOST_ROWS) if a.strides[0] == 1 and n > inner else MOST_ROWS
+        # The later rows of `b` should find `a` in the cache, unless rounding them for each item costs more.
+        is_read_again = a.strides[0] == 1 and n > inner and not (shares and block > 1)
+        span = min(_FEW_BYTES // row_bytes, MOST_ROWS) if is_read_again else MOST_ROWS
         # An item starts its streams and stages `b` afresh, so a small matrix gets only one for each thread.
         pieces = min(pieces, max(k * m // _LEAST_ITEM // thread_count(), 1) * thread_count())
         span = piece_size(m, max(pieces, math.ceil(m / max(span, LANES))), LANES)

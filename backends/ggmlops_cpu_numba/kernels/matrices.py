@@ -24,7 +24,7 @@ AHEAD = 1024  # bytes; the hardware's own prefetching stops at each page
 VECTOR_DEPTH = 2**14  # at a time; a row that is read in pieces keeps breaking its stream
 _SHORT_DEPTH = 2**12  # for the stack
 MOST_ROWS = 1024  # of a matrix for `apply`
-MOST_VECTORS = 4  # that share the reading of a matrix
+MOST_VECTORS = 8  # that share the reading of a matrix
 VECTOR_PITCH = 2 * VECTOR_DEPTH + 17 * LANES  # a reader may use what follows a vector
 SUMS_PITCH = MOST_ROWS + LANES
 ALL_VECTORS, ALL_SUMS = MOST_VECTORS * VECTOR_PITCH, MOST_VECTORS * SUMS_PITCH
@@ -175,7 +175,7 @@ def apply_to_several(
 ) -> None:
     """As many as the reader takes. Their sums lie SUMS_PITCH apart.
 
-    `room` is for ALL_VECTORS, for ALL_SUMS, and then the depth that is taken at a time.
+    `room` is for the vectors, for their sums, and then the depth that is taken at a time.
     """
     noises = stack("f32", MOST_VECTORS)
     for is_exact in range(2):

@@ -2,7 +2,7 @@
 
 The blocks are read where they lie, in steps of 256 elements. A step's codes go `Across`, and the columns are
 laid out to match, so that one product of floats scales the whole step. A thread takes a range of rows, which
-it reads as four streams. `rounding` picks the steps that need another pass.
+it reads as four streams. `rounding` picks the blocks that need another pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ _STREAMS = 4
 # The level of cache that weights are fetched into, and how far ahead. AMD's CPUs, which alone have SSE4a,
 # stream up to a third faster through the second.
 _CACHE, _AHEAD = (2, 2 * AHEAD) if has("sse4a") else (1, AHEAD)
-_PER_STEP, _MOST_STEPS = STEP // GROUP, VECTOR_DEPTH // STEP
+_PER_STEP, _MOST_UNITS = STEP // GROUP, VECTOR_DEPTH // UNIT
 # Bytes from a column's values to its codes, to its groups' scales, and to its steps.
 _CODES, _SCALES, _STEPS = 4 * VECTOR_DEPTH, 5 * VECTOR_DEPTH, 6 * VECTOR_DEPTH
 # A step has four units, the scale of each run, and sums of its codes: floats for the weights' offsets, or
@@ -150,8 +150,8 @@ def _add_step(_: Any, type: Any, columns: Any, sums: Any, weights: Any, step: An
 
 
 @builtin
-def _add_tail(_: Any, type: Any, columns: Any, sums: Any, blocks: Any, x: Any, scales: Any) -> Any:
-    """One block of a short last step, or two of 32."""
+def _add_blocks(_: Any, type: Any, columns: Any, sums: Any, blocks: Any, x: Any, scales: Any) -> Any:
+    """One small block, or two of 32, in order: after the last step, or in a further pass."""
     name = type.literal_value
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -200,20 +200,24 @@ def _parts(column: int) -> tuple[Address, Address, Address, Address]:
     )
 
 
+@inline
+def _round(column: int, first: int) -> None:
+    """One group, whose sum is not needed."""
+    values, x, scales, _ = _parts(column)
+    quantise(values + first, x + first, scales + first // GROUP, scales, 0, 0)
+
+
 @cache
 def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
     block, size = TYPES[type].block, TYPES[type].size
-    elements = decoded_sizes(type)[0]
-    may_have_tail = block < STEP
     all_sums = vectors * _COLUMN_SUMS
 
     @inline
-    def add_rows(out: Address, matrix: Any, column: int, listed: Address, count: int) -> None:
-        """Add the listed steps of each row. The last may be short."""
+    def add_rows(out: Address, matrix: Any, column: int, firsts: Address, steps: int, count: int) -> None:
+        """Add some of each row, from the listed elements on: so many steps, and then small blocks."""
         src, pitch, length, rows = matrix
-        _, x, scales, steps = _parts(column)
+        _, x, scales, laid_out = _parts(column)
         last = rows - 1
-        has_tail = may_have_tail and load(listed, count - 1, True) == length // STEP
         quarter = last // _STREAMS + 1
         sums, lines = stack("f32", all_sums), stack("i64", _STREAMS)
         for row in range(quarter):
@@ -221,16 +225,18 @@ def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
                 store(lines, stream, min(row + stream * quarter, last) * pitch, True)
             for lane in range(0, all_sums, LANES):
                 store(sums, ramp(lane), 0.0, True)
-            for number in range(count - has_tail):
-                step = load(listed, number, True)
-                for stream in range(_STREAMS):
-                    weights = src + (load(lines, stream, True) + step * (STEP // block * size))
-                    _add_step(type, vectors, sums + stream * LANES, weights, steps + step * _STEP_BYTES)
-            for k in range(length & -STEP, length if may_have_tail and has_tail else 0, elements):
+            for number in range(steps):
+                k = load(firsts, number, True)
                 for stream in range(_STREAMS):
                     first = src + (load(lines, stream, True) + k // block * size)
-                    blocks = first, first + (size if k + GROUP < length else 0)
-                    _add_tail(type, vectors, sums + stream * LANES, blocks, x + k, scales + k // GROUP)
+                    _add_step(type, vectors, sums + stream * LANES, first, laid_out + k // STEP * _STEP_BYTES)
+            if block < STEP:
+                for number in range(steps, count):
+                    k = load(firsts, number, True)
+                    for stream in range(_STREAMS):
+                        first = src + (load(lines, stream, True) + k // block * size)
+                        blocks = first, first + (size if k + GROUP < length else 0)
+                        _add_blocks(type, vectors, sums + stream * LANES, blocks, x + k, scales + k // GROUP)
             for each in range(vectors):
                 for stream, added in enumerate(_totals(sums + each * _COLUMN_SUMS)):
                     at = each * SUMS_PITCH + row + stream * quarter
@@ -239,64 +245,73 @@ def _rows_adder(type: str, vectors: int) -> Callable[..., None]:
     return add_rows
 
 
-def applier(type: str, vectors: int) -> Callable[..., None]:
-    """The reader for `apply_to_several`. It uses up the columns, which share only their first pass."""
-    add_rows, add_to_all = _rows_adder(type, 1), _rows_adder(type, vectors)
-    gauge = noise_gauge(type, samples=8)
+def _refiner(type: str) -> Callable[..., None]:
+    elements = decoded_sizes(type)[0]
+    by_steps = elements == STEP
+    add_rows = _rows_adder(type, 1)
     is_coarse = coarse_test(0)
 
     @inline
-    def round_step(column: int, step: int, groups: int, is_again: bool) -> None:
-        vector, x, scales, steps = _parts(column)
-        first = step * _PER_STEP
-        for group in range(first, min(first + _PER_STEP, groups)):
-            values, codes, scale = vector + group * GROUP, x + group * GROUP, scales + group
-            if is_again:
-                keep_rest(values, codes, scale, 0)
-            quantise(values, codes, scale, scale, 0, 0)
-        if first + _PER_STEP <= groups:
-            _lay_out(type, steps + step * _STEP_BYTES, x + step * STEP, scales + first)
-        else:
-            store(scales, groups, 0.0, True)  # an odd last block is read twice
-
-    @inline
-    def refine(out: Address, matrix: Any, column: int, listed: Address, noise: Any) -> None:
-        vector, x, scales, _ = _parts(column)
-        groups, rows = matrix[2] // GROUP, matrix[3]
-        steps = (groups + _PER_STEP - 1) // _PER_STEP
-        for _pass in range(1, PASSES):
-            limit = coarsest_scale(out, rows, noise, scales, groups)
+    def refine(out: Address, matrix: Any, column: int, firsts: Address, noise: Any) -> None:
+        """Add to one column's sums what the rounding left in the blocks that have a coarse group."""
+        values, x, scales, laid_out = _parts(column)
+        length, rows = matrix[2], matrix[3]
+        for _ in range(1, PASSES):
+            limit = coarsest_scale(out, rows, noise, scales, length // GROUP)
             count = 0
-            for step in range(steps if may_be_coarse(x, groups, limit) else 0):
-                for group in range(step * _PER_STEP, min((step + 1) * _PER_STEP, groups)):
-                    if is_coarse(vector + group * GROUP, x + group * GROUP, scales + group, limit):
-                        round_step(column, step, groups, True)
-                        store(listed, count, step, True)
-                        count += 1
-                        break
+            for first in range(0, length if may_be_coarse(x, length // GROUP, limit) else 0, elements):
+                groups = range(first, min(first + elements, length), GROUP)
+                is_needed = False
+                for k in groups:
+                    is_needed = is_needed or is_coarse(values + k, x + k, scales + k // GROUP, limit)
+                if not is_needed:
+                    continue
+                for k in groups:
+                    keep_rest(values + k, x + k, scales + k // GROUP, 0)
+                    _round(column, k)
+                if by_steps:
+                    _lay_out(type, laid_out + first // STEP * _STEP_BYTES, x + first, scales + first // GROUP)
+                store(firsts, count, first, True)
+                count += 1
             if count == 0:
                 break
-            add_rows(out, matrix, column, listed, count)
+            add_rows(out, matrix, column, firsts, count if by_steps else 0, count)
+
+    return refine
+
+
+def applier(type: str, vectors: int) -> Callable[..., None]:
+    """The reader for `apply_to_several`. It uses up the columns, which share only their first pass."""
+    elements = decoded_sizes(type)[0]
+    add_rows, refine = _rows_adder(type, vectors), _refiner(type)
+    gauge = noise_gauge(type, samples=8)
 
     def apply(args: Any, _begin: int, _end: int, _room: int) -> None:
         out, columns, src = pointer(args[0], "f32"), args[1], pointer(args[2], "i8")
         pitch, length, rows = args[4], args[5], args[6]
-        listed = stack("i64", _MOST_STEPS)
-        for line in range(0, AHEAD, 64):  # the streams start while the columns are rounded
+        noises, is_exact = pointer(args[7], "f32"), args[8] != 0
+        for line in range(0, _AHEAD, 64):  # the streams start while the columns are rounded
             for stream in range(_STREAMS):
                 prefetch(src + (stream * ((rows - 1) // _STREAMS + 1) * pitch + line))
-        count = (length + STEP - 1) // STEP
+        steps = length // STEP
         for each in range(vectors):
-            for step in range(count):
-                round_step(columns + each * _COLUMN_BYTES, step, length // GROUP, False)
-                store(listed, step, step, True)
+            column = columns + each * _COLUMN_BYTES
+            _, x, scales, laid_out = _parts(column)
+            for k in range(0, length, GROUP):
+                _round(column, k)
+            store(scales, length // GROUP, 0.0, True)  # an odd last block is read twice
+            for step in range(steps):
+                _lay_out(type, laid_out + step * _STEP_BYTES, x + step * STEP, scales + step * _PER_STEP)
+        firsts = stack("i64", _MOST_UNITS)
+        count = steps + (length % STEP + elements - 1) // elements
+        for number in range(count):
+            store(firsts, number, min(number, steps) * STEP + max(number - steps, 0) * elements, True)
         matrix = src, pitch, length, rows
-        add_to_all(out, matrix, columns, listed, count)
-        noises, is_exact = pointer(args[7], "f32"), args[8] != 0
+        add_rows(out, matrix, columns, firsts, steps, count)
         noise = gauge(src, pitch, length, rows)
         for each in range(vectors):
             column = columns + each * _COLUMN_BYTES
-            refine(out + each * SUMS_PITCH, matrix, column, listed, np.float32(np.inf) if is_exact else noise)
+            refine(out + each * SUMS_PITCH, matrix, column, firsts, np.float32(np.inf) if is_exact else noise)
             left = noise_left(noise, _parts(column)[2], length // GROUP)
             store(noises, each, load(noises, each, True) + left, True)
 
