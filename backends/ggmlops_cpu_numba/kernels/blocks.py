@@ -8,7 +8,7 @@ from ggmlops.core.types import TYPES
 from ggmlops.quants.formats import IQ4_LEVELS
 
 from . import codebooks
-from .dots import IS_SIGNED, SATURATES
+from .dots import TAKES_ANY_BYTE
 from .simd import F32, I16, I32, LANES
 from .units import (
     BY_16,
@@ -19,6 +19,7 @@ from .units import (
     STEP,
     UNIT,
     Along,
+    Field,
     Runs,
     Unit,
     Words,
@@ -58,14 +59,14 @@ def _q8_0(words: Words) -> Vec:
     return (words.words(lambda run: 2 + 16 * run).view(I8) + 128).view(I32)
 
 
-def _nibbles(at: int, words: Words) -> Vec:
+def _nibbles(at: int) -> Field:
     """Byte j of a group has element j in its low half, and element j + 16 in its high one."""
-    return words.field(lambda run: at + 16 * (run // 2), lambda run: run % 2 * 4, 4)
+    return Field(lambda run: at + 16 * (run // 2), lambda run: run % 2 * 4, 4)
 
 
 def _with_fifth(at: int, words: Words) -> Vec:
     """Bit j of the word before the nibbles is for element j."""
-    return _nibbles(at, words) | (words.bits(words.heads(I32, at - 4)).cast("sext", I8) & 16).view(I32)
+    return _nibbles(at)(words) | (words.bits(words.heads(I32, at - 4)).cast("sext", I8) & 16).view(I32)
 
 
 def _k_numbers(which: int, runs: Runs) -> Vec:
@@ -78,23 +79,27 @@ def _k_numbers(which: int, runs: Runs) -> Vec:
     return times(factors[[which] * len(runs.numbers)], numbers)
 
 
-def _q4_K(words: Words, at: int = 16) -> Vec:
-    return words.field(lambda run: at + 32 * (run // 4) + run % 2 * 16, lambda run: run // 2 % 2 * 4, 4)
+def _k_nibbles(at: int) -> Field:
+    return Field(lambda run: at + 32 * (run // 4) + run % 2 * 16, lambda run: run // 2 % 2 * 4, 4)
 
 
-def _top_bit(at: int, to: int, words: Words) -> Vec:
+def _top_bit(at: int) -> Field:
     """Byte j of 32 has a bit for element j of each group."""
-    return words.field(lambda run: at + run % 2 * 16, lambda run: run // 2, 1, to)
+    return Field(lambda run: at + run % 2 * 16, lambda run: run // 2, 1)
 
 
-def _pairs(at: int, words: Words, to: int = 0) -> Vec:
+def _pairs(at: int) -> Field:
     """Two bits for each element. Byte j of 32 has the elements j, j + 32, j + 64 and j + 96."""
-    return words.field(lambda run: at + 32 * (run // 8) + run % 2 * 16, lambda run: run // 2 % 4 * 2, 2, to)
+    return Field(lambda run: at + 32 * (run // 8) + run % 2 * 16, lambda run: run // 2 % 4 * 2, 2)
 
 
 def _q2_K_numbers(which: int, runs: Runs) -> Vec:
     both = runs.spread(runs.block.load(I8, 16)).cast("zext", I32)
     return times(runs.half(82) * -1, both >> 4) if which else times(runs.half(80), both & 15)
+
+
+def _q3_K(words: Words) -> Vec:
+    return _pairs(32)(words) | _top_bit(0)(words, to=2)
 
 
 def _q3_K_scales(runs: Runs) -> Vec:
@@ -104,9 +109,13 @@ def _q3_K_scales(runs: Runs) -> Vec:
     return times(runs.half(108), runs.spread((low | high << 4).view(I8) - 32))
 
 
+def _q5_K(words: Words) -> Vec:
+    return _k_nibbles(48)(words) | _top_bit(16)(words, to=4)
+
+
 def _q6_K(words: Words) -> Vec:
-    low = words.field(lambda run: 64 * (run // 8) + run % 4 * 16, lambda run: run // 4 % 2 * 4, 4)
-    return low | _pairs(128, words, 4)
+    low = Field(lambda run: 64 * (run // 8) + run % 4 * 16, lambda run: run // 4 % 2 * 4, 4)
+    return low(words) | _pairs(128)(words, to=4)
 
 
 def _q6_K_scales(runs: Runs) -> Vec:
@@ -181,24 +190,22 @@ def _codebook(
 _K_SCALES, _K_OFFSETS = partial(_k_numbers, 0), partial(_k_numbers, 1)
 FORMATS = {
     "q8_0": Format(_q8_0, _half(0), 128, zero=128),
-    "q4_0": Format(partial(_nibbles, 2), _half(0), 8, zero=8, order=BY_16),
+    "q4_0": Format(_nibbles(2), _half(0), 8, zero=8, order=BY_16),
     "q5_0": Format(partial(_with_fifth, 6), _half(0), 16, zero=16, order=BY_16),
-    "q4_1": Format(partial(_nibbles, 4), _half(0), 15, offsets=_half(2), order=BY_16),
+    "q4_1": Format(_nibbles(4), _half(0), 15, offsets=_half(2), order=BY_16),
     "q5_1": Format(partial(_with_fifth, 8), _half(0), 31, offsets=_half(2), order=BY_16),
-    "q4_K": Format(_q4_K, _K_SCALES, 15, offsets=_K_OFFSETS),
-    "q5_K": Format(lambda x: _q4_K(x, 48) | _top_bit(16, 4, x), _K_SCALES, 31, offsets=_K_OFFSETS),
+    "q4_K": Format(_k_nibbles(16), _K_SCALES, 15, offsets=_K_OFFSETS),
+    "q5_K": Format(_q5_K, _K_SCALES, 31, offsets=_K_OFFSETS),
     "q6_K": Format(_q6_K, _q6_K_scales, 32, zero=32, group=RUN, order=BY_64),
-    "q2_K": Format(
-        partial(_pairs, 16), partial(_q2_K_numbers, 0), 3, offsets=partial(_q2_K_numbers, 1), group=RUN
-    ),
-    "q3_K": Format(lambda x: _pairs(32, x) | _top_bit(0, 2, x), _q3_K_scales, 4, zero=4, group=RUN),
+    "q2_K": Format(_pairs(16), partial(_q2_K_numbers, 0), 3, offsets=partial(_q2_K_numbers, 1), group=RUN),
+    "q3_K": Format(_q3_K, _q3_K_scales, 4, zero=4, group=RUN),
     "q1_0": Format(_q1_0, _half(0), 1, zero=1),
     "q2_0": Format(_by_units(_q2_0), _half(0), 2, zero=1),
     "tq1_0": Format(_by_units(_tq1_0), _half(52), 1, zero=1),
-    "tq2_0": Format(partial(_pairs, 0), _half(64), 2, zero=1),
-    "iq4_nl": Format(partial(_nibbles, 2), _half(0), 128, zero=128, order=BY_16, levels=_IQ4),
-    "iq4_xs": Format(partial(_nibbles, 8), _iq4_xs_scales, 128, zero=128, order=BY_16, levels=_IQ4),
-    "mxfp4": Format(partial(_nibbles, 1), _mxfp4_scales, 12, zero=12, order=BY_16, levels=_FP4),
+    "tq2_0": Format(_pairs(0), _half(64), 2, zero=1),
+    "iq4_nl": Format(_nibbles(2), _half(0), 128, zero=128, order=BY_16, levels=_IQ4),
+    "iq4_xs": Format(_nibbles(8), _iq4_xs_scales, 128, zero=128, order=BY_16, levels=_IQ4),
+    "mxfp4": Format(_nibbles(1), _mxfp4_scales, 12, zero=12, order=BY_16, levels=_FP4),
     "nvfp4": Format(_by_units(_nvfp4), _nvfp4_scales, 12, zero=12, group=RUN, levels=_FP4),
     "iq1_s": _codebook(codebooks.iq1_s, codebooks.iq1_s_scales, 9),
     "iq1_m": _codebook(codebooks.iq1_m, codebooks.iq1_m_scales, 9, RUN),
@@ -233,4 +240,4 @@ def decoded_sizes(type: str) -> tuple[int, int]:
 
 def has_signed_dots(type: str) -> bool:
     """Whether the type's codes are too large for this CPU's `byte_dots`."""
-    return FORMATS[type].zero == 128 and (SATURATES or IS_SIGNED)
+    return FORMATS[type].zero == 128 and not TAKES_ANY_BYTE

@@ -13,6 +13,7 @@ from .vectors import I8, Vec, in_pieces
 
 SATURATES = has("avx2") and not (has("avx512vnni") or has("avxvnni"))  # see `byte_dots`
 IS_SIGNED = has("neon")  # likewise
+TAKES_ANY_BYTE = not (SATURATES or IS_SIGNED)
 _FEW_REGISTERS = has("avx2") and not has("avx512vnni")
 _ONES = 0x01010101
 _SHORTS, _WORDS, _BYTES = ir.VectorType(I16, 16), ir.VectorType(I32, 8), ir.VectorType(I8, 32)

@@ -6,7 +6,7 @@ it reads as four streams. `rounding` picks the blocks that need another pass.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -19,7 +19,7 @@ from ggmlops.core.types import TYPES
 
 from ..compiler import has, inline
 from .blocks import FORMATS, decoded_sizes, has_signed_dots, units
-from .dots import Chain, in_order, signed_dots, sums_of_words
+from .dots import TAKES_ANY_BYTE, Chain, in_order, signed_dots, sums_of_words
 from .matrices import AHEAD, SUMS_PITCH, VECTOR_DEPTH, VECTOR_PITCH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import (
@@ -33,7 +33,7 @@ from .rounding import (
     quantise,
 )
 from .simd import F32, I32, LANES, builtin, ramp
-from .units import BY_16, GROUP, RUN, STEP, UNIT, Across, by_word
+from .units import BY_16, GROUP, RUN, STEP, UNIT, Across, Field, Runs, by_word
 from .vectors import Bytes, Vec, crossed
 
 _STREAMS = 4
@@ -61,6 +61,13 @@ def _pieces(units: Sequence[Vec], firsts: Sequence[int]) -> list[Vec]:
     return [unit[range(first, first + _WIDTH)] for first in firsts for unit in units]
 
 
+def _unmoved(type: str) -> Field | None:
+    """Codes that are only masked, and so too large by a power of two. The column's scales make up for it."""
+    format = FORMATS[type]
+    is_plain = TAKES_ANY_BYTE and not format.levels and len(_alike(type)[0]) == 1
+    return format.stored if is_plain and isinstance(format.stored, Field) else None
+
+
 def _chain(type: str, pieces: int) -> Chain:
     return Chain(pieces, FORMATS[type].zero, FORMATS[type].largest, 127)
 
@@ -69,7 +76,8 @@ def _chain(type: str, pieces: int) -> Chain:
 def _lay_out(_: Any, type: Any, step: Any, codes: Any, scales: Any) -> Any:
     """One step of a column, from its rounded groups."""
     name = type.literal_value
-    format = FORMATS[name]
+    format, field = FORMATS[name], _unmoved(name)
+    bits = Runs(name, (), format.order).each(field.first_bit) if field else [0] * LANES
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
         out, codes, scales = (Bytes(builder, each) for each in args[1:])
@@ -78,7 +86,7 @@ def _lay_out(_: Any, type: Any, step: Any, codes: Any, scales: Any) -> Any:
         for word, unit in enumerate(across):
             out.store(unit, word * UNIT)
         of_runs = of_groups[[run // 2 for run in format.order]]
-        out.store(of_runs, _RUN_SCALES)
+        out.store(of_runs * [2.0**-bit for bit in bits], _RUN_SCALES)
         if format.offsets and format.group == RUN:
             out.store(sums_of_words(across).cast("sitofp", F32) * of_runs, _RUN_SUMS)
         elif format.offsets:
@@ -88,7 +96,8 @@ def _lay_out(_: Any, type: Any, step: Any, codes: Any, scales: Any) -> Any:
         elif not has_signed_dots(name):
             for firsts in _alike(name):
                 pieces = _pieces(across, firsts)
-                out.store(_chain(name, len(pieces)).start(pieces), _RUN_SUMS + 4 * firsts[0])
+                start = _chain(name, len(pieces)).start(pieces) << bits[firsts[0] :][:_WIDTH]
+                out.store(start, _RUN_SUMS + 4 * firsts[0])
 
     return types.void(type, step, codes, scales), codegen
 
@@ -118,7 +127,8 @@ def _add_step(_: Any, type: Any, columns: Any, sums: Any, weights: Any, step: An
     """Of one row, to its sums for each column."""
     name = type.literal_value
     format, info = FORMATS[name], TYPES[name]
-    alike = _alike(name)
+    alike, field = _alike(name), _unmoved(name)
+    decode = field.unmoved if field else partial(format.codes, is_signed=has_signed_dots(name))
     by_offset = format.order if format.group == RUN else range(0, LANES, 2)
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -128,9 +138,7 @@ def _add_step(_: Any, type: Any, columns: Any, sums: Any, weights: Any, step: An
             fetch_into(builder, _CACHE, (weights + (_AHEAD + line)).pointer)
         own = format.scales(Across(name, blocks, format.order[: _WIDTH * len(alike)]))
         offsets = format.offsets and format.offsets(Across(name, blocks, by_offset))
-        codes = [
-            format.codes(Across(name, blocks, format.order, word), has_signed_dots(name)) for word in range(4)
-        ]
+        codes = [decode(Across(name, blocks, format.order, word)) for word in range(4)]
         for number in range(columns.literal_value):
             column, place = step + number * _COLUMN_BYTES, sums + 4 * number * _COLUMN_SUMS
             total = place.load(F32, _WIDTH)

@@ -101,9 +101,24 @@ class Words(Runs, ABC):
     def of_units(self, codes: Callable[[Bytes, int], Vec]) -> Vec:
         """For other layouts, from what decodes a block's n-th 64 elements."""
 
-    def field(self, at: ByRun, first_bit: ByRun, bits: int, to: int = 0) -> Vec:
-        """So many bits of each run's bytes, moved to bit `to`."""
-        return _moved(self.words(at), self.each(first_bit), to) & 0x01010101 * ((1 << bits) - 1 << to)
+
+@dataclass(frozen=True)
+class Field:
+    """So many bits of each of a run's sixteen bytes."""
+
+    at: ByRun
+    first_bit: ByRun
+    bits: int
+
+    def __call__(self, words: Words, to: int = 0) -> Vec:
+        """Moved to bit `to`."""
+        return _moved(words.words(self.at), words.each(self.first_bit), to) & self._mask(to)
+
+    def unmoved(self, words: Words) -> Vec:
+        return words.words(self.at) & [*map(self._mask, words.each(self.first_bit))]
+
+    def _mask(self, first_bit: int) -> int:
+        return 0x01010101 * ((1 << self.bits) - 1 << first_bit)
 
 
 class Along(Words):
