@@ -117,8 +117,8 @@ for type, columns in zip(sys.argv[1::2], map(int, sys.argv[2::2])):
 @pytest.mark.parametrize(
     ("feature", "cases"),
     [
-        ("avx2", "q4_0 29 q4_K 29 q5_0 29 q5_1 29 q6_K 29 q8_0 29 iq3_xxs 29"),
-        ("avx2", "q4_1 1 q5_0 1 q5_K 1 q6_K 1 q2_K 3 q3_K 1 iq4_xs 1 iq2_s 1 iq3_xxs 1"),
+        ("avx2", "q4_0 29 q4_K 29 q5_0 29 q5_1 29 q6_K 29 q8_0 29 iq4_xs 29 iq3_xxs 29"),
+        ("avx2", "q4_1 1 q5_0 1 q5_K 1 q6_K 1 q2_K 3 q3_K 1 iq4_xs 1 iq2_xs 1 iq2_s 1 iq3_xxs 1"),
         ("avxvnni", "q8_0 1 q4_K 29"),
         ("avx512bw", "q5_0 1"),
     ],

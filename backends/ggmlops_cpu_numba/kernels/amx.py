@@ -20,7 +20,7 @@ from .halves import narrow, widen
 from .memory import Address, fetch_into, load
 from .simd import F32, I32, I64, LANES, Vector, builtin, ramp
 from .units import UNIT
-from .vectors import I8, Bytes, Vec
+from .vectors import I8, Bytes, Vec, concatenated
 
 STRIP = 2 * LANES  # rows
 TILE = LANES * LANES  # words
@@ -103,7 +103,7 @@ def round_unit(_: Any, out: Any, values: Any) -> Any:
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
         a, b, c, d = (Vec(builder, each) for each in cgutils.unpack_tuple(builder, args[1]))
-        unit = a.joined(b).joined(c.joined(d))
+        unit = concatenated([a, b, c, d])
         _store_steps(Bytes(builder, args[0]), 64, [unit[range(first, UNIT, 4)] for first in range(4)])
         return (_lost(a) + _lost(b) + _lost(c) + _lost(d)).value
 

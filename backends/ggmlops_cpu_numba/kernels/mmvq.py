@@ -57,8 +57,8 @@ def _alike(type: str) -> list[Sequence[int]]:
     return [firsts] if FORMATS[type].order == BY_16 else [[first] for first in firsts]
 
 
-def _pieces(units: Sequence[Vec], firsts: Sequence[int]) -> list[Vec]:
-    return [unit[range(first, first + _WIDTH)] for first in firsts for unit in units]
+def _pieces(across: Sequence[Vec], firsts: Sequence[int]) -> list[Vec]:
+    return [unit[range(first, first + _WIDTH)] for first in firsts for unit in across]
 
 
 def _unmoved(type: str) -> Field | None:
@@ -149,9 +149,8 @@ def _add_step(_: Any, type: Any, columns: Any, sums: Any, weights: Any, step: An
                 scales = own[range(at, at + _WIDTH)] * column.load(F32, _WIDTH, _RUN_SCALES + 4 * at)
                 total = dots.cast("sitofp", F32).fma(scales, total)
             place.store(in_order(_with_offsets(total, offsets, column + _RUN_SUMS) if offsets else total))
-        if (
-            columns.literal_value > 2
-        ):  # or LLVM keeps the columns for the next stream, and runs out of registers
+        # Without this, LLVM keeps the columns for the next stream, and runs out of registers.
+        if columns.literal_value > 2:
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
     return types.void(type, columns, sums, weights, step), codegen

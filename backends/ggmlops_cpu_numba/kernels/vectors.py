@@ -212,22 +212,15 @@ def constant(builder: Any, name: str, table: bytes) -> Bytes:
 
 
 def gathered(table: Bytes, entries: Vec) -> Vec:
-    """64 bytes, from as many entries of the table, for a CPU that GATHERS."""
-    count = entries.value.type.count
-    shape = ir.VectorType(ir.IntType(512 // count), count)
-    name = f"llvm.x86.avx512.mask.gather.dp{'q' if count == 8 else 'i'}.512"
-    operands = (
-        shape(0),
-        table.pointer,
-        entries.cast("zext", I32).value,
-        ir.VectorType(BIT, count)(1),
-        I32(64 // count),
-    )
-    return entries.made(llvm_call(table.builder, name, shape, *operands)).view(I32)
+    """Eight entries of eight bytes, for a CPU that GATHERS."""
+    shape, lanes = ir.VectorType(I64, 8), ir.VectorType(BIT, 8)(1)
+    operands = shape(0), table.pointer, entries.cast("zext", I32).value, lanes, I32(8)
+    found = llvm_call(table.builder, "llvm.x86.avx512.mask.gather.dpq.512", shape, *operands)
+    return entries.made(found).view(I32)
 
 
 def loaded_singly(table: Bytes, entries: Sequence[Vec]) -> Vec:
-    """As `gathered`, by entries of one lane each."""
+    """64 bytes, from eight or sixteen entries of one lane each."""
     builder = table.builder
     shape = ir.VectorType(F64 if len(entries) == 8 else I32, len(entries))  # LLVM loads a float into place
     start = builder.bitcast(table.pointer, shape.element.as_pointer())
