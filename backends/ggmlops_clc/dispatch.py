@@ -7,7 +7,8 @@ from typing import Any
 from ggmlops.codegen.attention import Attention
 from ggmlops.codegen.gpu.attention import GroupAttention
 from ggmlops.codegen.gpu.attention import attention as attention_in_groups
-from ggmlops.codegen.gpu.products import GroupProduct, product
+from ggmlops.codegen.gpu.mmq import product
+from ggmlops.codegen.gpu.products import GroupProduct
 from ggmlops.codegen.gpu.together import Together, launches, together
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.matmul import MatMul

@@ -12,6 +12,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggmlops.codegen.elementwise import copy
 from ggmlops.codegen.gpu.together import launches as in_launches
+from ggmlops.codegen.gpu.words import SLACK
 from ggmlops.codegen.strided import Strided
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.integers import ceil_div, round_up
@@ -25,6 +26,7 @@ from ggmlops.runtime.threads import Lock
 from .kernels.dispatch import program_for
 from .kernels.printer import GROUPS_ACROSS, Features, Program
 from .queue import Launch, Queue
+from .shaders import shader_module
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU")  # the best first; any other may be software
 _LARGEST_BUFFER = 2**31 - 2**20  # a kernel counts its bytes in an i32
@@ -57,6 +59,7 @@ def discover() -> Iterator[DeviceInfo]:
             shared_memory=limits["max-compute-workgroup-storage-size"],
             most_buffers=limits["max-storage-buffers-per-shader-stage"],
             most_loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in info["device"] else 2**63,
+            has_integer_dots=info["backend_type"] != "Metal",  # where wgpu would multiply byte by byte
         )
         yield DeviceInfo(
             f"webgpu:{index}" if index else "webgpu",
@@ -87,7 +90,7 @@ class WebGpuDevice(Device):
         if nbytes > (limit := self.info.capabilities.largest_buffer):
             raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
         with self._failures():
-            return self._device.create_buffer(size=round_up(max(nbytes, 1), 4), usage=_USAGE)
+            return self._device.create_buffer(size=min(round_up(nbytes + SLACK, 4), limit), usage=_USAGE)
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         if offset % 4 or data.size % 4:  # the queue takes whole words only
@@ -178,7 +181,7 @@ class WebGpuDevice(Device):
             {"binding": k, "visibility": stage, "buffer": {"type": kind}} for k, kind in enumerate(kinds)
         ]
         layout = device.create_bind_group_layout(entries=entries)
-        compute = {"module": device.create_shader_module(code=source), "entry_point": "run"}
+        compute = {"module": shader_module(device, source), "entry_point": "run"}
         return device.create_compute_pipeline(
             layout=device.create_pipeline_layout(bind_group_layouts=[layout]), compute=compute
         ), layout

@@ -21,7 +21,8 @@ Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the 
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
 _SPIN_SECONDS = 0.005
-_FIRST_PIECE = 16  # launches
+_FIRST_PIECE = 8  # launches
+_GROWTH = 1.6
 
 
 class _Read(NamedTuple):
@@ -70,7 +71,7 @@ class Queue:
         start, stop = 0, _FIRST_PIECE
         while start < len(launches):
             self._device.queue.submit([self._recorded(launches[start:stop])])
-            start, stop = stop, 4 * stop
+            start, stop = stop, stop + int((stop - start) * _GROWTH)
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
         self._submit_reads()

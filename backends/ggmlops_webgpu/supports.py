@@ -1,7 +1,9 @@
 """What webgpu refuses, and why. It runs every other valid node that is within the adapter's limits."""
 
+from collections.abc import Sequence
 from functools import partial
 
+from ggmlops.codegen.gpu.integer_dots import with_integer_dots
 from ggmlops.core.descriptors import registry
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
@@ -11,7 +13,7 @@ from ggmlops.lowering.table import shared_table
 from ggmlops.lowering.upscale import upscale
 from ggmlops.runtime.backend import Capabilities
 from ggmlops.runtime.kernel_table import KernelTable, Limit
-from ggmlops.runtime.task import CONSTANT, scratch_used
+from ggmlops.runtime.task import CONSTANT, Lowering, Task, scratch_used
 
 from .kernels.dispatch import program_for
 
@@ -43,17 +45,24 @@ table.refuse(SCAN_OPS, when=wide_state, why="a row of state must fit one work gr
 
 _ACCUMULATORS = ("default", "f32", "bf16", "f16")
 _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
-table.relower("MUL_MAT", matmul.in_groups, hint=("none", "hadamard"), **_PRECISIONS)
-table.relower("MUL_MAT_ID", partial(moe.mul_mat_id, takes_blocks=True, for_many=True), **_PRECISIONS)
+_HINTS = ("none", "hadamard")
+_by_experts = partial(moe.mul_mat_id, takes_blocks=True, for_many=True)
+table.relower("MUL_MAT", matmul.in_groups, hint=_HINTS, **_PRECISIONS)
+table.relower("MUL_MAT_ID", _by_experts, **_PRECISIONS)
 table.relower("FLASH_ATTN_EXT", attention.in_groups, prec_acc=_ACCUMULATORS)
 table.relower("ROPE ROPE_BACK", rope.on_a_gpu, **rope.MODES)
+
+
+def _in_bytes(lower: Lowering, node: Tensor) -> Sequence[Task]:
+    tasks = lower(node)
+    return with_integer_dots(tasks) if node.params.prec_src in ("default", "q8", "q4") else tasks
 
 
 def within(base: KernelTable, limits: Capabilities) -> KernelTable:
     """For an adapter. These limits hold for any op."""
 
     def excess(node: Tensor) -> str | None:
-        kernel = base.kernel(node.op)
+        kernel = fitted.kernel(node.op)
         tasks = kernel.lower(node) if kernel and node.layout.count else ()
         nbytes = max(scratch_used(tasks), *(each.root.layout.nbytes for each in (node, *node.parents)))
         if nbytes > limits.largest_buffer:
@@ -71,4 +80,8 @@ def within(base: KernelTable, limits: Capabilities) -> KernelTable:
                 return f"could loop more than {limits.most_loop_turns:,} times, after which this driver stops"
         return _i64_values(node) and "has no 64-bit integers"
 
-    return KernelTable(base, excess)
+    fitted = KernelTable(base, excess)
+    if limits.has_integer_dots:
+        fitted.relower("MUL_MAT", partial(_in_bytes, matmul.in_groups), hint=_HINTS, **_PRECISIONS)
+        fitted.relower("MUL_MAT_ID", partial(_in_bytes, _by_experts), **_PRECISIONS)
+    return fitted

@@ -9,7 +9,7 @@ from ..core.types import TYPES, Array, dtype_of
 from ..runtime.backend import Call, Region
 from ..runtime.task import CONSTANT, Operand
 from .access import all_of, load_at, store_at
-from .expr import Expr, Value, apply, from_bits, lift
+from .expr import Expr, Value, apply, from_bits, lift, to_bits
 
 LANES = 16  # neighbours that share a scale, and whose codes mostly lie in one run of bytes
 SPAN = 2 * LANES  # every block is a whole number of these
@@ -81,3 +81,17 @@ def bits(value: Value, start: Value, count: int) -> Expr:
 def counted(code: Expr, lowest: int = 0) -> Expr:
     """`lowest + code` as a float, for a code of up to 22 bits. This is cheaper than a conversion."""
     return from_bits(code | 0x4B000000) - float(2**23 - lowest)
+
+
+def is_counted(level: Expr) -> bool:
+    """Whether the float is made straight from an integer."""
+    return level.op == "to_float" or (level.op == "sub" and level.args[0].op == "from_bits")
+
+
+def as_byte(level: Expr) -> tuple[Expr, int]:
+    """A whole float from -128 to 127, as a code and a number whose sum has its byte. It undoes `counted`."""
+    if not is_counted(level):
+        return to_bits(level + 1.5 * 2**23) & 255, 0
+    if level.op == "to_float":
+        return level.args[0] & 255, 0
+    return level.args[0].args[0].args[0], 2**23 - int(level.args[1].detail)

@@ -36,14 +36,27 @@ class Place(NamedTuple):
         return self.lane + self.half * LANES
 
 
-def _legacy(x: Block, at: Place, *, has_minimum: bool, has_fifth_bit: bool) -> Expr:
+class Scaled(NamedTuple):
+    """An element. Its level is a float that a signed byte could hold, and sixteen lanes share the rest."""
+
+    level: Expr
+    scale: Expr
+    offset: Expr | None = None
+
+    @property
+    def value(self) -> Expr:
+        """The product is exact where there is an offset, so fusing changes nothing."""
+        return self.level * self.scale if self.offset is None else fma(self.level, self.scale, self.offset)
+
+
+def _legacy(x: Block, at: Place, *, has_minimum: bool, has_fifth_bit: bool) -> Scaled:
     start = 4 if has_minimum else 2
     code = bits(x.u8(at.lane + (start + 4 * has_fifth_bit)), at.half * 4, 4)
     if has_fifth_bit:
         code |= bits(x.u16(at.half * 2 + start), at.lane, 1) << 4
     if has_minimum:
-        return fma(counted(code), x.f16(0), x.f16(2))  # the product is exact, so fusing changes nothing
-    return counted(code, -16 if has_fifth_bit else -8) * x.f16(0)
+        return Scaled(counted(code), x.f16(0), x.f16(2))
+    return Scaled(counted(code, -16 if has_fifth_bit else -8), x.f16(0))
 
 
 def _pair_of_bits(x: Block, at: Place, start: int) -> Expr:
@@ -51,21 +64,21 @@ def _pair_of_bits(x: Block, at: Place, start: int) -> Expr:
     return bits(x.u8((at.span >> 2) * SPAN + start + at.in_span), (at.span & 3) * 2, 2)
 
 
-def _q2_k(x: Block, at: Place) -> Expr:
+def _q2_k(x: Block, at: Place) -> Scaled:
     both = x.u8(at.group)
     scale, minimum = x.f16(80) * to_float(both & 15), x.f16(82) * to_float(both >> 4)
-    return fma(counted(_pair_of_bits(x, at, 16)), scale, -minimum)
+    return Scaled(counted(_pair_of_bits(x, at, 16)), scale, -minimum)
 
 
-def _q3_k(x: Block, at: Place) -> Expr:
+def _q3_k(x: Block, at: Place) -> Scaled:
     group = at.group
     low = bits(x.u8((group & 7) + 96), (group >> 3) * 4, 4)
     high = bits(x.u8((group & 3) + 104), (group >> 2) * 2, 2)
     code = _pair_of_bits(x, at, 32) | bits(x.u8(at.in_span), at.span, 1) << 2
-    return x.f16(108) * to_float((low | high << 4) - 32) * counted(code, -4)
+    return Scaled(counted(code, -4), x.f16(108) * to_float((low | high << 4) - 32))
 
 
-def _q4_or_q5_k(x: Block, at: Place, *, has_fifth_bit: bool) -> Expr:
+def _q4_or_q5_k(x: Block, at: Place, *, has_fifth_bit: bool) -> Scaled:
     def six_bits(which: int) -> Expr:
         """The first four spans have a byte each. Its two spare bits go to one of the last four."""
         own, shared = x.u8((at.span & 3) + (4 + 4 * which)), x.u8((at.span & 3) + 12)
@@ -75,23 +88,23 @@ def _q4_or_q5_k(x: Block, at: Place, *, has_fifth_bit: bool) -> Expr:
     code = bits(x.u8(start + at.in_span), (at.span & 1) * 4, 4)
     if has_fifth_bit:
         code |= bits(x.u8(at.in_span + 16), at.span, 1) << 4
-    return fma(counted(code), x.f16(0) * six_bits(0), -(x.f16(2) * six_bits(1)))
+    return Scaled(counted(code), x.f16(0) * six_bits(0), -(x.f16(2) * six_bits(1)))
 
 
-def _q6_k(x: Block, at: Place) -> Expr:
+def _q6_k(x: Block, at: Place) -> Scaled:
     low = bits(x.u8((at.span & 4) * 16 + (at.span & 1) * SPAN + at.in_span), (at.span & 2) * 2, 4)
     scale = x.f16(208) * to_float(x.load("i8", at.group + 192))
-    return scale * counted(low | _pair_of_bits(x, at, 128) << 4, -32)
+    return Scaled(counted(low | _pair_of_bits(x, at, 128) << 4, -32), scale)
 
 
-def _tq1_0(x: Block, at: Place) -> Expr:
+def _tq1_0(x: Block, at: Place) -> Scaled:
     """Runs of 32, 16 and 4 bytes. Each is a fraction of 256, whose digits in base 3 are the codes."""
     group = at.group
     in_run = x.u8(where(group < 10, at.half * LANES, 32) + at.lane)
     fraction = where(group < 15, in_run, bits(x.word(48), (at.lane & 3) * 8, 8))
     digit = where(group < 15, where(group < 10, at.span, group - 10), at.lane >> 2)
     power = where(digit < 4, bits(27 << 24 | 9 << 16 | 3 << 8 | 1, (digit & 3) * 8, 8), 81)
-    return counted((fraction * power & 255) * 3 >> 8, -1) * x.f16(52)
+    return Scaled(counted((fraction * power & 255) * 3 >> 8, -1), x.f16(52))
 
 
 # The codebook that each type takes its levels from, by its name in the `gguf` package.
@@ -137,58 +150,60 @@ def _signs_by_seven(first: Expr, second: Expr) -> Expr:
     return _eight_signs(first) | _eight_signs(second) << 8
 
 
-def _scaled_by_word(word: Expr, at: Place, unit: Expr, levels: Expr) -> Expr:
+def _scaled_by_word(word: Expr, at: Place, unit: Expr, levels: Expr) -> Scaled:
     """The word has seven signs for each eight elements of the span, and then its scale."""
     signs = _signs_by_seven(*(bits(word, at.half * 14 + 7 * k, 7) for k in range(2)))
-    return _signed(unit * _odd(bits(word, 28, 4)) * levels, signs, at.lane)
+    return Scaled(_signed(levels, signs, at.lane), unit * _odd(bits(word, 28, 4)))
 
 
-def _iq2_xxs(x: Block, at: Place) -> Expr:
+def _iq2_xxs(x: Block, at: Place) -> Scaled:
     entries = [x.u8(at.span * 8 + (at.half * 2 + 2 + k)) for k in range(2)]
     return _scaled_by_word(
         x.word(at.span * 8 + 6), at, x.f16(0) * 0.125, _levels("IQ2_XXS", 256, entries, at.lane)
     )
 
 
-def _iq3_xxs(x: Block, at: Place) -> Expr:
+def _iq3_xxs(x: Block, at: Place) -> Scaled:
     entries = [x.u8(at.group * 4 + (2 + k)) for k in range(4)]
     return _scaled_by_word(
         x.word(at.span * 4 + 66), at, x.f16(0) * 0.25, _levels("IQ3_XXS", 256, entries, at.lane)
     )
 
 
-def _iq2_xs(x: Block, at: Place) -> Expr:
+def _iq2_xs(x: Block, at: Place) -> Scaled:
     codes = [x.u16(at.group * 4 + (2 + 2 * k)) for k in range(2)]
     scale = x.f16(0) * 0.125 * _odd(bits(x.u8(at.span + 66), at.half * 4, 4))
     levels = _levels("IQ2_XS", 512, [code & 511 for code in codes], at.lane)
-    return _signed(scale * levels, _signs_by_seven(*(code >> 9 for code in codes)), at.lane)
+    return Scaled(_signed(levels, _signs_by_seven(*(code >> 9 for code in codes)), at.lane), scale)
 
 
-def _iq2_s(x: Block, at: Place) -> Expr:
+def _iq2_s(x: Block, at: Place) -> Scaled:
     high = x.u8(at.span + 66) >> at.half * 4
     entries = [x.u8(at.group * 2 + (2 + k)) | bits(high, 2 * k, 2) << 8 for k in range(2)]
     scale = x.f16(0) * 0.125 * _odd(bits(x.u8(at.span + 74), at.half * 4, 4))
-    return _signed(scale * _levels("IQ2_S", 1024, entries, at.lane), x.u16(at.group * 2 + 34), at.lane)
+    return Scaled(_signed(_levels("IQ2_S", 1024, entries, at.lane), x.u16(at.group * 2 + 34), at.lane), scale)
 
 
-def _iq3_s(x: Block, at: Place) -> Expr:
+def _iq3_s(x: Block, at: Place) -> Scaled:
     high = x.u8(at.span + 66) >> at.half * 4
     entries = [x.u8(at.group * 4 + (2 + k)) | bits(high, k, 1) << 8 for k in range(4)]
     scale = x.f16(0) * _odd(bits(x.u8((at.span >> 1) + 106), (at.span & 1) * 4, 4))
-    return _signed(scale * _levels("IQ3_S", 512, entries, at.lane), x.u16(at.group * 2 + 74), at.lane)
+    return Scaled(_signed(_levels("IQ3_S", 512, entries, at.lane), x.u16(at.group * 2 + 74), at.lane), scale)
 
 
-def _shifted(entries: Sequence[Expr], is_lowered: Expr, lane: Expr) -> Expr:
-    return _levels("IQ1_S", 2048, entries, lane) + where(is_lowered.equals(0), 0.125, -0.125)
+def _shifted(entries: Sequence[Expr], is_lowered: Expr, lane: Expr, scale: Expr) -> Scaled:
+    """Each level moves by an eighth, so they are counted in eighths."""
+    eighths = fma(_levels("IQ1_S", 2048, entries, lane), 8.0, where(is_lowered.equals(0), 1.0, -1.0))
+    return Scaled(eighths, scale * 0.125)
 
 
-def _iq1_s(x: Block, at: Place) -> Expr:
+def _iq1_s(x: Block, at: Place) -> Scaled:
     high = x.u16(at.span * 2 + 34)
     entries = [x.u8(at.group * 2 + (2 + k)) | bits(high, at.half * 6 + 3 * k, 3) << 8 for k in range(2)]
-    return x.f16(0) * _odd(bits(high, 12, 3)) * _shifted(entries, high >> 15, at.lane)
+    return _shifted(entries, high >> 15, at.lane, x.f16(0) * _odd(bits(high, 12, 3)))
 
 
-def _iq1_m(x: Block, at: Place) -> Expr:
+def _iq1_m(x: Block, at: Place) -> Scaled:
     """The top four bits of each of the last four pairs of bytes are a quarter of an f16 scale."""
     a, b, c, top = (x.u8(49 + 2 * k) >> 4 for k in range(4))
     code = a | b << 4 | c << 8 | (top & 7) << 12
@@ -197,16 +212,16 @@ def _iq1_m(x: Block, at: Place) -> Expr:
     high = x.u8(at.group + 32)
     entries = [x.u8(at.group * 2 + k) | bits(high, 4 * k, 3) << 8 for k in range(2)]
     is_lowered = high & where(at.lane < 8, 0x08, 0x80)
-    return where(top < 8, size, -size) * scale * _shifted(entries, is_lowered, at.lane)
+    return _shifted(entries, is_lowered, at.lane, where(top < 8, size, -size) * scale)
 
 
 def _nibble(x: Block, at: Place, start: Value) -> Expr:
     return bits(x.u8(at.lane + start), at.half * 4, 4)
 
 
-def _iq4_xs(x: Block, at: Place) -> Expr:
+def _iq4_xs(x: Block, at: Place) -> Scaled:
     scale = bits(x.word(4), at.span * 4, 4) | bits(x.u16(2), at.span * 2, 2) << 4
-    return x.f16(0) * to_float(scale - 32) * _iq4_level(_nibble(x, at, at.span * LANES + 8))
+    return Scaled(_iq4_level(_nibble(x, at, at.span * LANES + 8)), x.f16(0) * to_float(scale - 32))
 
 
 def _magnitude(code: Expr, mantissa_bits: int, bias: int) -> Expr:
@@ -216,18 +231,17 @@ def _magnitude(code: Expr, mantissa_bits: int, bias: int) -> Expr:
     return where(code < 2**mantissa_bits, subnormal, normal)
 
 
-def _mxfp4(x: Block, at: Place) -> Expr:
+def _mxfp4(x: Block, at: Place) -> Scaled:
     exponent = x.u8(0)
-    return from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23)) * _doubled_f4(
-        _nibble(x, at, 1)
-    )
+    scale = from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
+    return Scaled(_doubled_f4(_nibble(x, at, 1)), scale)
 
 
-def _nvfp4(x: Block, at: Place) -> Expr:
+def _nvfp4(x: Block, at: Place) -> Scaled:
     scale = x.u8(at.group)
     start = at.group * 8 + at.lane
     code = x.u8(start + 4, at.lane < 8) & 15 | x.u8(start - 4, at.lane >= 8) >> 4
-    return where(scale.equals(127), 0, _magnitude(scale & 127, 3, 8)) * _doubled_f4(code)
+    return Scaled(_doubled_f4(code), where(scale.equals(127), 0, _magnitude(scale & 127, 3, 8)))
 
 
 def from_f8_e4m3(byte: Expr) -> Expr:
@@ -236,14 +250,14 @@ def from_f8_e4m3(byte: Expr) -> Expr:
     return where(byte < 0, -size, size)
 
 
-DECODERS: dict[str, Callable[[Block, Place], Expr]] = {
-    "q1_0": lambda x, at: _signed(-x.f16(0), x.u16(at.group * 2 + 2), at.lane),
-    "q2_0": lambda x, at: counted(bits(x.word(at.group * 4 + 2), at.lane * 2, 2), -1) * x.f16(0),
+DECODERS: dict[str, Callable[[Block, Place], Scaled]] = {
+    "q1_0": lambda x, at: Scaled(counted(bits(x.u16(at.group * 2 + 2), at.lane, 1) << 1, -1), x.f16(0)),
+    "q2_0": lambda x, at: Scaled(counted(bits(x.word(at.group * 4 + 2), at.lane * 2, 2), -1), x.f16(0)),
     "q4_0": partial(_legacy, has_minimum=False, has_fifth_bit=False),
     "q4_1": partial(_legacy, has_minimum=True, has_fifth_bit=False),
     "q5_0": partial(_legacy, has_minimum=False, has_fifth_bit=True),
     "q5_1": partial(_legacy, has_minimum=True, has_fifth_bit=True),
-    "q8_0": lambda x, at: to_float(x.load("i8", at.in_span + 2)) * x.f16(0),
+    "q8_0": lambda x, at: Scaled(to_float(x.load("i8", at.in_span + 2)), x.f16(0)),
     "q2_K": _q2_k,
     "q3_K": _q3_k,
     "q4_K": partial(_q4_or_q5_k, has_fifth_bit=False),
@@ -256,10 +270,10 @@ DECODERS: dict[str, Callable[[Block, Place], Expr]] = {
     "iq2_s": _iq2_s,
     "iq3_xxs": _iq3_xxs,
     "iq3_s": _iq3_s,
-    "iq4_nl": lambda x, at: x.f16(0) * _iq4_level(_nibble(x, at, 2)),
+    "iq4_nl": lambda x, at: Scaled(_iq4_level(_nibble(x, at, 2)), x.f16(0)),
     "iq4_xs": _iq4_xs,
     "tq1_0": _tq1_0,
-    "tq2_0": lambda x, at: counted(_pair_of_bits(x, at, 0), -1) * x.f16(64),
+    "tq2_0": lambda x, at: Scaled(counted(_pair_of_bits(x, at, 0), -1), x.f16(64)),
     "mxfp4": _mxfp4,
     "nvfp4": _nvfp4,
 }

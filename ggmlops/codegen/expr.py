@@ -200,6 +200,11 @@ def as_f16(value: Expr) -> Expr:
     return Expr("as_f16", "float", value)
 
 
+def size_bits(value: Expr) -> Expr:
+    """In the order of the floats' sizes, with NaN on top."""
+    return to_bits(value) & _SIZE
+
+
 def from_bits(value: Expr) -> Expr:
     return Expr("from_bits", "float", value)
 

@@ -12,7 +12,7 @@ from ..core.types import QUANTISED, TYPES
 from ..runtime.task import DST, SCRATCH, Operand
 from .access import all_of, converted_to, load_at, store_at
 from .blocks import SPAN, Block, bits
-from .decoders import DECODERS, Place, from_f8_e4m3
+from .decoders import DECODERS, Place, Scaled, from_f8_e4m3
 from .encoders import f8_e4m3
 from .expr import COLUMN, INDEX, ROW, Expr, Value, arg, lift, maximum, minimum, near_edges, stride
 
@@ -160,11 +160,15 @@ def optional_view(node: Tensor, slot: int) -> Strided | None:
     return Strided.of(slot, node.src[slot]) if any(node.src[slot : slot + 1]) else None
 
 
-def decoded(tensor: Strided, at: Place, rows: Sequence[Value], when: Expr | None = None) -> Expr:
+def scaled(tensor: Strided, at: Place, rows: Sequence[Value], when: Expr | None = None) -> Scaled:
     """An element of a row, where `at` counts the spans of the whole row."""
     spans = tensor.block // SPAN
     block = Block(tensor.operand, tensor.address([at.span >> spans.bit_length() - 1, *rows]), when)
     return DECODERS[block.type](block, at._replace(span=at.span & spans - 1))
+
+
+def decoded(tensor: Strided, at: Place, rows: Sequence[Value], when: Expr | None = None) -> Expr:
+    return scaled(tensor, at, rows, when).value
 
 
 def _element(tensor: Strided, index: Sequence[Expr], when: Expr | None) -> Expr:

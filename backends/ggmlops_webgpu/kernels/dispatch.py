@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from ggmlops.codegen.gpu.attention import GroupAttention, attention
-from ggmlops.codegen.gpu.products import product
+from ggmlops.codegen.gpu.mmq import product
 from ggmlops.codegen.gpu.together import Together, together
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.scan import Scan

@@ -36,17 +36,18 @@ class _Printer(GroupPrinter, WgslPrinter):
         self.line(f"let {name} = {text};")
 
     def declare_shared(self, array: Shared, count: int) -> None:
-        entry = "vec4<f32>" if array.width > 1 else "f32"
+        """Quads may hold any bits, which a compiler need not keep in a float."""
+        entry = "vec4<i32>" if array.width > 1 else "f32"
         self.declarations.append(f"var<workgroup> {array.name}: array<{entry}, {count}>;")
 
     def declare_cell(self, cell: Cell, text: str) -> None:
         self.line(f"var {cell.name}: {TYPE_NAMES[cell.initial.kind]} = {text};")
 
     def declare_quad(self, name: str, text: str) -> None:
-        self.line(f"let {name} = {text};")
+        self.line(f"let {name} = bitcast<vec4<f32>>({text});")
 
     def quad(self, names: Sequence[str]) -> str:
-        return f"vec4({', '.join(names)})"
+        return f"bitcast<vec4<i32>>(vec4({', '.join(names)}))"
 
     def vote(self, condition: str) -> str:
         self.declarations += [_VOTE] * (_VOTE not in self.declarations)

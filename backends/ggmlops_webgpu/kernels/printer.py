@@ -146,6 +146,7 @@ class WgslPrinter(Printer):
         "to_bits": "bits_of({0})",
         "from_bits": "float_of({0})",
         "funnel": "funnel({0}, {1}, u32({2}))",
+        "dot_bytes": "dot4I8Packed(bitcast<u32>({0}), bitcast<u32>({1}))",
         "low_i8": "({0} << 24u) >> 24u",
         "low_i16": "({0} << 16u) >> 16u",
         "low_f16": "from_f16({0})",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...core.integers import ceil_div
 from ...runtime.task import Operand
@@ -19,6 +19,7 @@ from ..map import Map
 from ..printer import Printer
 
 ITEM, GROUP = variable(), variable()  # the number of the work item in its group, and of the group
+_Values = TypeVar("_Values", bound=Sequence[Any])  # formulas, in any nesting
 _TERMS = 8  # of a row, that an item loads at once
 
 
@@ -45,8 +46,14 @@ def in_part(operand: Operand, number: int, slots: int) -> Operand:
     )
 
 
-def _first_loads(values: Sequence[Expr]) -> list[Expr]:
-    return [load for load in Map((1,), *values).loads[::-1] if not isinstance(load.detail.operand, Table)]
+def _flat(values: Sequence[Any]) -> Iterator[Expr]:
+    for each in values:
+        yield from [each] if isinstance(each, Expr) else _flat(each or ())
+
+
+def _first_loads(values: Sequence[Any]) -> list[Expr]:
+    loads = Map((1,), *_flat(values)).loads
+    return [load for load in loads[::-1] if not isinstance(load.detail.operand, Table)]
 
 
 class GroupPrinter(Printer):
@@ -143,11 +150,11 @@ class GroupPrinter(Printer):
         for load in _first_loads(values):
             self.emit(load)
 
-    def ahead(self, values_at: Callable[[Expr], list[Expr]]) -> Callable[[Expr, Expr], list[Expr]]:
+    def ahead(self, values_at: Callable[[Expr], _Values]) -> Callable[[Expr, Expr], _Values]:
         """Starts the loads for 0. What it returns takes a number's values, and starts the next one's."""
         cells = [self.cell(load) for load in _first_loads(values_at(self._taken("0", variable())))]
 
-        def take(number: Expr, following: Expr) -> list[Expr]:
+        def take(number: Expr, following: Expr) -> _Values:
             values = values_at(number)
             for load, cell in zip(_first_loads(values), cells, strict=True):
                 self.bind(load, self.emit(self.get(cell)))

@@ -1,5 +1,6 @@
 """Short launches that do not depend on each other, as one. Each has its own range of the groups."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,10 +11,12 @@ from ...runtime.task import BAD_INDEX, Operand, Task
 from ..expr import INDEX, arg
 from ..map import Map
 from ..waves import Work, in_waves, works_of
+from .mmq import product
 from .printer import ITEM, GroupPrinter, in_part
-from .products import GroupProduct, is_thin, product
+from .products import GroupProduct, is_thin
 
 _FEW_ELEMENTS = 2**15
+_FEW_SUMS = 2**20  # of a product that leaves a large GPU partly idle
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,23 @@ def _is_short(task: Task | None) -> bool:
     return task.elements <= _FEW_ELEMENTS and len(wide) <= reads_indices
 
 
+def _is_small_mmq(task: Task | None) -> bool:
+    """It joins only its like, whose shared memory is laid out as its own."""
+    if not isinstance(task, GroupProduct) or not task.packed or task.routes:
+        return False
+    return math.prod(task.dst.sizes) <= _FEW_SUMS
+
+
 def launches(
     steps: Sequence[Call | Copy], tasks: Callable[[Call], Sequence[Task]], most_buffers: int
 ) -> Iterator[tuple[Task, Call] | Copy]:
     for wave in in_waves(works_of(steps, tasks)):
-        short = [work for work in wave if _is_short(work.task)]
-        if (
-            len(short) > 1
-            and len({id(touch.buffer) for work in short for touch in work.touches}) <= most_buffers
-        ):
-            yield _joined(short)
-            wave = [work for work in wave if not _is_short(work.task)]
+        for may_join in (_is_short, _is_small_mmq):
+            works = [work for work in wave if may_join(work.task)]
+            buffers = {id(touch.buffer) for work in works for touch in work.touches}
+            if len(works) > 1 and len(buffers) <= most_buffers:
+                yield _joined(works)
+                wave = [work for work in wave if not may_join(work.task)]
         for task, step, _ in wave:
             if isinstance(step, Copy):
                 yield step

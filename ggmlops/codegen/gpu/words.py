@@ -6,10 +6,11 @@ Any type's formula serves: with constant lanes, most of its loads lie at known d
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,11 @@ from ...core.integers import ceil_div
 from ...core.types import TYPES, dtype_of
 from ...runtime.task import Operand
 from ..access import load_at
-from ..blocks import LANES, Table
-from ..decoders import Place
-from ..expr import Expr, Value, apply, arg, from_bits, lift, minimum, restated, where
+from ..blocks import LANES, Table, as_byte
+from ..decoders import Place, Scaled
+from ..expr import Expr, Value, apply, arg, from_bits, lift, minimum, restated, variable, where
 from ..map import Map
-from ..strided import Strided, decoded
+from ..strided import Strided, scaled
 
 SLACK = 8  # bytes after a tensor that a kernel may load, and does not use
 _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
@@ -37,13 +38,69 @@ _FROM_LOW_BITS: dict[str, Callable[[Expr], Expr]] = {
     "f16": lambda bits: Expr("low_f16", "float", bits),
     "bf16": lambda bits: from_bits(bits << 16),
 }
+_ZERO, _ONE, _HALF = lift(0), lift(1), variable()
+EACH_BYTE = 0x01010101
 _Terms = tuple[tuple[Expr, int], ...]
 
 
 def in_blocks(tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Sequence[Value]) -> list[Expr]:
     """The elements of these halves of a span."""
-    places = [Place(span, half, lift(lane)) for half in halves for lane in range(LANES)]
-    return _from_words(tensor, [decoded(tensor, at, row) for at in places])
+    return _from_words(tensor, [each.value for each in chain(*_halves(tensor, span, halves, row))])
+
+
+class Half(NamedTuple):
+    """Of a span: sixteen levels, or four words of their bytes, and what they share."""
+
+    levels: Sequence[Expr]
+    scale: Expr
+    offset: Expr | None = None
+
+
+def in_levels(tensor: Strided, span: Expr, row: Sequence[Value]) -> list[Half]:
+    """Both halves of a span."""
+    parts = [
+        [*(each.level for each in half), *_shared(half[0])] for half in _halves(tensor, span, (0, 1), row)
+    ]
+    return _as_halves(_from_words(tensor, [*chain(*parts)]), len(parts), LANES)
+
+
+def in_bytes(tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Sequence[Value]) -> list[Half]:
+    """Four levels are taken from a word at once, where the type lays them side by side."""
+    words, values = _Words(), []
+    for elements in _halves(tensor, span, halves, row):
+        codes, (lowest, *_) = zip(*(as_byte(each.level) for each in elements), strict=True)
+        folded = restated([*codes, *_shared(elements[0])], {}, words.folded)
+        fours = [words.joined(folded[k : k + 4], tensor.is_aligned) for k in range(0, LANES, 4)]
+        if lowest:  # with no carry from byte to byte
+            fours = [apply("xor", each + (128 + lowest) * EACH_BYTE, 128 * EACH_BYTE) for each in fours]
+        values += [*fours, *folded[LANES:]]
+    return _as_halves(words.of(tensor, values), len(halves), 4)
+
+
+def any_element(tensor: Strided) -> Scaled:
+    """Its formulas show what the type is like."""
+    return scaled(tensor, Place(variable(), _HALF, _ZERO), [])
+
+
+def under_one_scale(tensor: Strided) -> list[tuple[int, ...]]:
+    """The halves of a span."""
+    return [(0,), (1,)] if _HALF in any_element(tensor).scale.free else [(0, 1)]
+
+
+def _halves(
+    tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Sequence[Value]
+) -> list[list[Scaled]]:
+    return [[scaled(tensor, Place(span, half, lift(k)), row) for k in range(LANES)] for half in halves]
+
+
+def _shared(element: Scaled) -> list[Expr]:
+    return [each for each in element[1:] if each is not None]
+
+
+def _as_halves(values: Sequence[Expr], count: int, levels: int) -> list[Half]:
+    each = len(values) // count
+    parts = [values[first : first + each] for first in range(0, len(values), each)]
+    return [Half(part[:levels], *part[levels:]) for part in parts]
 
 
 def quad(tensor: Strided, number: Expr, row: Sequence[Value]) -> list[Expr]:
@@ -61,11 +118,21 @@ def quad(tensor: Strided, number: Expr, row: Sequence[Value]) -> list[Expr]:
 
 def _from_words(tensor: Strided, values: Sequence[Expr]) -> list[Expr]:
     words = _Words()
-    values = restated(values, {}, words.folded)
-    if not tensor.is_aligned:
-        return values
-    words.survey([load for load in Map((1,), *values).loads if _is_narrow(load)])
-    return restated(values, {}, words.widened)
+    return words.of(tensor, restated(values, {}, words.folded))
+
+
+def dot_of_bytes(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+    """Of words of four signed bytes. Only for a device that `has_integer_dots`."""
+    return reduce(Expr.__add__, [apply("dot_bytes", *pair) for pair in zip(a, b, strict=True)])
+
+
+def sum_of_bytes(words: Sequence[Expr]) -> Expr:
+    return dot_of_bytes(words, [lift(EACH_BYTE)] * len(words))
+
+
+def side_by_side(codes: Sequence[Expr]) -> Expr:
+    """The lowest bytes of four integers, as a word."""
+    return reduce(Expr.__or__, [(code & 255) << 8 * k for k, code in enumerate(codes)])
 
 
 def _is_narrow(expr: Expr) -> bool:
@@ -74,6 +141,10 @@ def _is_narrow(expr: Expr) -> bool:
 
 def _constant(expr: Expr) -> int | None:
     return expr.detail if expr.op == "const" and expr.kind != "float" else None
+
+
+def _unshifted(expr: Expr) -> tuple[Expr, ...]:
+    return expr.args if expr.op in ("shr", "shr32") else (expr, _ZERO)
 
 
 class _Words:
@@ -96,19 +167,49 @@ class _Words:
             expr = load_at(expr.detail.operand, expr.args[0]) if known[1] else lift(0, expr.kind)
         return self._equals.setdefault((expr.op, expr.kind, expr.detail, *expr.args), expr)
 
-    def survey(self, loads: Sequence[Expr]) -> None:
+    def joined(self, codes: Sequence[Expr], is_aligned: bool) -> Expr:
+        """As `side_by_side`, with the work that they all do done once."""
+
+        def of(parts: Iterable[Expr]) -> Expr:
+            return self.joined(list(parts), is_aligned)
+
+        first = codes[0]
+        op = first.op if is_aligned and all(each.op == first.op for each in codes) else None
+        if op == "or":
+            return of(each.args[0] for each in codes) | of(each.args[1] for each in codes)
+        if op in ("shl", "and") and len({each.args[1] for each in codes}) == 1:
+            number = _constant(first.args[1])
+            if op == "shl" and number is not None:
+                return of(each.args[0] for each in codes) << number
+            sources, shifts = zip(*(_unshifted(each.args[0]) for each in codes), strict=True)
+            if number is not None and len(set(shifts)) == 1 and 0 <= number << _at_most(shifts[0]) <= 255:
+                return apply("shr", of(sources), shifts[0]) & number * EACH_BYTE
+        if op == "load" and all(_is_narrow(each) and each.detail.operand.type == "i8" for each in codes):
+            operand, terms, start = _address(first)
+            if [*map(_address, codes)] == [(operand, terms, start + k) for k in range(4)]:
+                return self._word(operand, (*terms, (_ONE, start % 4)), start // 4)
+        return side_by_side(codes)
+
+    def of(self, tensor: Strided, values: Sequence[Expr]) -> list[Expr]:
+        """Folded values, from whole words."""
+        if not tensor.is_aligned:
+            return list(values)
+        self._survey([load for load in Map((1,), *values).loads if _is_narrow(load)])
+        return restated(values, {}, self._widened)
+
+    def _survey(self, loads: Sequence[Expr]) -> None:
         """Words at an unknown alignment each cost a shift, which only a run of loads repays."""
         runs = defaultdict(list)
         for load in loads:
-            operand, terms, start = _in_bytes(load)
+            operand, terms, start = _address(load)
             runs[operand, terms].append(start // 4)
         for (operand, terms), words in runs.items():
             if _is_whole_words(terms) or len(words) >= 2 * len(set(words)) > 2:
                 self._worth_it.add((operand, terms))
 
-    def widened(self, expr: Expr) -> Expr:
+    def _widened(self, expr: Expr) -> Expr:
         if _is_narrow(expr):
-            operand, terms, start = _in_bytes(expr)
+            operand, terms, start = _address(expr)
             if (operand, terms) in self._worth_it:
                 word = self._word(operand, terms, start // 4)
                 made = _FROM_LOW_BITS[expr.detail.operand.type](word >> start % 4 * 8)
@@ -120,7 +221,7 @@ class _Words:
 
     def _field(self, expr: Expr, mask: int) -> Expr:
         """Bits of a byte, straight from its word, whose shift four bytes then share."""
-        byte, shift = expr.args[0].args if expr.args[0].op in ("shr", "shr32") else (expr.args[0], lift(0))
+        byte, shift = _unshifted(expr.args[0])
         if byte not in self._bytes or mask << _at_most(shift) > 255:
             return expr
         word, start = self._bytes[byte]
@@ -137,7 +238,7 @@ class _Words:
         return word if _is_whole_words(terms) else apply("funnel", word, following, (start & 3) * 8)
 
 
-def _in_bytes(load: Expr) -> tuple[Operand, _Terms, int]:
+def _address(load: Expr) -> tuple[Operand, _Terms, int]:
     """Its operand as words, and its address as unknown terms and a constant."""
     terms: defaultdict[Expr | None, int] = defaultdict(int)
 

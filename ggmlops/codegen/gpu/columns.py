@@ -1,0 +1,161 @@
+"""How mmvq's columns meet its weights: in f32, or in integers.
+
+A column of blocks passes through shared memory, since an item's part of it is a whole cache line.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, cast
+
+from ..blocks import LANES
+from ..expr import (
+    Expr,
+    Value,
+    apply,
+    fma,
+    from_bits,
+    lift,
+    maximum,
+    size_bits,
+    to_bits,
+    to_float,
+    to_int,
+    where,
+)
+from ..strided import Strided
+from .printer import ITEM, GroupPrinter
+from .tiles import QUADS
+from .words import (
+    EACH_BYTE,
+    Half,
+    dot_of_bytes,
+    in_bytes,
+    in_levels,
+    quad,
+    side_by_side,
+    sum_of_bytes,
+    under_one_scale,
+)
+
+QuadAt = Callable[[Expr, Value], list[Expr]]  # by its number and its column
+_PITCH = QUADS + 1  # of a span, so that neighbours lie in different banks
+_BITS = 30  # of a span's largest value, without its sign
+
+
+class InQuads:
+    """For weights of floats. An item has a quad of them in each turn."""
+
+    def __init__(self, kernel: GroupPrinter, a: Strided, team: int, columns: int) -> None:
+        self._kernel, self._a, self._team, self._columns = kernel, a, team, columns
+
+    def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:
+        return [Half(quad(a, part, row), lift(1.0))]
+
+    def turn(self, quad_at: QuadAt, number: Expr, member: Expr) -> Callable[[int], Any]:
+        """What it returns gives the item's terms of a column."""
+        return lambda column: [*map(self._kernel.now, quad_at(number * self._team + member, column))]
+
+    def dot(self, weights: Sequence[Half], terms: Any) -> Expr:
+        return _dot(weights[0].levels, terms)
+
+
+class InSpans(InQuads):
+    """A scale multiplies the sum of its terms, and an offset the sum of the column's values."""
+
+    def __init__(self, kernel: GroupPrinter, a: Strided, team: int, columns: int) -> None:
+        super().__init__(kernel, a, team, columns)
+        self._staged = kernel.shared(columns * team * _PITCH, 4)
+        self._count = columns * team * QUADS
+
+    def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:
+        return in_levels(a, part, row)
+
+    def turn(self, quad_at: QuadAt, number: Expr, member: Expr) -> Callable[[int], Any]:
+        kernel, each = self._kernel, self._team * QUADS
+        places = [ITEM + first for first in range(0, self._count, kernel.items)]
+        self._stage({at: [*map(kernel.now, quad_at(number * each + at % each, at // each))] for at in places})
+        kernel.barrier()
+        return lambda column: self._terms((member + column * self._team) * _PITCH)
+
+    def _stage(self, quads: dict[Expr, list[Expr]]) -> None:
+        self._kernel.barrier()
+        for at, values in quads.items():
+            with self._kernel.when(at < self._count):
+                self._kernel.write(self._staged, at + at // QUADS, values)
+
+    def _terms(self, first: Expr) -> Any:
+        values = [x for k in range(QUADS) for x in self._kernel.read(self._staged, first + k)]
+        return [(half, self._kernel.now(_sum(half))) for half in (values[:LANES], values[LANES:])]
+
+    def dot(self, weights: Sequence[Half], terms: Any) -> Expr:
+        pairs = zip(weights, terms, strict=True)
+        return _sum([_scaled(half, _dot(half.levels, values), total) for half, (values, total) in pairs])
+
+
+class InBytes(InSpans):
+    """A span's values become integers of four signed bytes each, so that they lose no more than in f32.
+
+    A staged quad has a word for each of those bytes. One value that is not finite spoils its span.
+    """
+
+    def __init__(self, kernel: GroupPrinter, a: Strided, team: int, columns: int) -> None:
+        super().__init__(kernel, a, team, columns)
+        self._sizes = kernel.shared(max(self._count, kernel.items))
+
+    def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:
+        return in_bytes(a, part, (0, 1), row)
+
+    def _stage(self, quads: dict[Expr, list[Expr]]) -> None:
+        kernel = self._kernel
+        for at, values in quads.items():
+            kernel.write(self._sizes, at, [to_float(reduce(maximum, map(size_bits, values)) >> 23)])
+        kernel.barrier()
+        for at, values in quads.items():
+            with kernel.when(at < self._count):
+                exponents = [kernel.read(self._sizes, (at & -QUADS) + k)[0] for k in range(QUADS)]
+                exponent = to_int(reduce(maximum, exponents, lift(float(_BITS))))
+                gain = from_bits(2 * 127 + _BITS - 1 - exponent << 23)
+                # With 128 added to each byte and taken off again, they all count with their sign.
+                numbers = [apply("xor", to_int(x * gain) + 128 * EACH_BYTE, 128 * EACH_BYTE) for x in values]
+                words = [side_by_side([each >> 8 * k for each in numbers]) for k in range(4)]
+                kernel.write(self._staged, at + at // QUADS, [*map(from_bits, words)])
+                unit = from_bits(where(exponent < 255, exponent - (_BITS - 1) << 23, -1))
+                with kernel.when((at % QUADS).equals(0)):
+                    kernel.write(self._staged, at + at // QUADS + QUADS, [unit] * 4)
+
+    def _terms(self, first: Expr) -> Any:
+        *quads, (unit, *_) = (self._kernel.read(self._staged, first + k) for k in range(_PITCH))
+        runs = []
+        for run in under_one_scale(self._a):
+            words = [[to_bits(each[k]) for half in run for each in quads[4 * half :][:4]] for k in range(4)]
+            runs.append((run, words, self._kernel.now(_whole([*map(sum_of_bytes, words)]))))
+        return unit, runs
+
+    def dot(self, weights: Sequence[Half], terms: Any) -> Expr:
+        unit, runs = terms
+        parts = []
+        for run, words, total in runs:
+            levels = [word for half in run for word in weights[half].levels]
+            parts.append(_scaled(weights[run[0]], _whole([dot_of_bytes(levels, x) for x in words]), total))
+        return _sum(parts) * cast(Expr, unit)
+
+
+def _whole(by_byte: Sequence[Expr]) -> Expr:
+    low, high = (to_float(by_byte[k + 1] * 256 + by_byte[k]) for k in (0, 2))
+    return fma(high, 65536.0, low)
+
+
+def _scaled(half: Half, dot: Expr, total: Expr) -> Expr:
+    return dot * half.scale if half.offset is None else fma(half.offset, total, dot * half.scale)
+
+
+def _sum(terms: Sequence[Expr]) -> Expr:
+    return reduce(Expr.__add__, terms)
+
+
+def _dot(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+    """In two sums, which do not wait for each other."""
+    totals = [a[0] * b[0], a[1] * b[1]]
+    for k in range(2, len(a)):
+        totals[k % 2] = fma(a[k], b[k], totals[k % 2])
+    return totals[0] + totals[1]
