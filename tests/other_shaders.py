@@ -33,7 +33,7 @@ for op in gg.registry.values():
         for task in backend.tasks(node) if node.computes and backend.supports_op(node) else ():
             program = program_for(task, 2**15)
             bindings = range(len(program.operands))
-            sources[program.source(bindings, Features(subgroups=True, f16=True))] = repr(node)
+            sources[program.source(bindings, [0] * len(bindings), Features(True, True, True))] = repr(node)
 
 command = ["node", "--input-type=module", "--eval", TRANSLATE]
 sys.exit(subprocess.run(command, input=json.dumps(sources), text=True, cwd=sys.argv[1]).returncode)

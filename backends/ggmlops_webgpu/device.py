@@ -79,7 +79,11 @@ class WebGpuDevice(Device):
         self._lock = Lock()  # wgpu's errors belong to the device, and not to a thread
         self._pipelines: dict[str, Any] = {}
         adapter = _adapters()[int(info.which)]
-        self.features = Features("subgroup" in adapter.features, "shader-f16" in adapter.features)
+        self.features = Features(
+            "subgroup" in adapter.features,
+            "shader-f16" in adapter.features,
+            adapter.info["backend_type"] != "Metal",
+        )
         with self._failures():
             self._device = adapter.request_device_sync(
                 required_features=["subgroup"] * self.features.subgroups
@@ -90,7 +94,7 @@ class WebGpuDevice(Device):
         if nbytes > (limit := self.info.capabilities.largest_buffer):
             raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
         with self._failures():
-            return self._device.create_buffer(size=min(round_up(nbytes + SLACK, 4), limit), usage=_USAGE)
+            return self._device.create_buffer(size=min(round_up(nbytes + SLACK, 16), limit), usage=_USAGE)
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         if offset % 4 or data.size % 4:  # the queue takes whole words only
@@ -153,7 +157,10 @@ class WebGpuDevice(Device):
     def _launch(self, program: Program, regions: Sequence[Region]) -> Launch:
         buffers = list(dict.fromkeys(region.buffer for region in regions))
         bindings = [buffers.index(region.buffer) for region in regions]
-        source = program.source(bindings, self.features)
+        offsets = [
+            at.offset // TYPES[each.type].size for at, each in zip(regions, program.operands, strict=True)
+        ]
+        source = program.source(bindings, offsets, self.features)
         if source not in self._pipelines:
             written = {
                 binding
@@ -163,9 +170,6 @@ class WebGpuDevice(Device):
             kinds = ["storage" if k in written else "read-only-storage" for k in range(len(buffers))]
             self._pipelines[source] = on_a_large_stack(lambda: self._pipeline(source, ["uniform", *kinds]))
         pipeline, layout = self._pipelines[source]
-        offsets = [
-            at.offset // TYPES[each.type].size for at, each in zip(regions, program.operands, strict=True)
-        ]
         numbers = np.array([*program.numbers, *offsets], np.int64).astype(np.int32)
         arguments = self._device.create_buffer_with_data(
             data=np.pad(numbers, (0, -numbers.size % 4)), usage=wgpu.BufferUsage.UNIFORM

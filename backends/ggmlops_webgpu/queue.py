@@ -49,17 +49,22 @@ class Queue:
         fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
-    def _recorded(self, launches: Sequence[Launch]) -> Any:
-        """`finish` raises the errors of the commands before it."""
-        encoder = self._device.create_command_encoder()
-        commands = encoder.begin_compute_pass()
-        handle = commands._internal
+    def _submit_piece(self, launches: Sequence[Launch]) -> None:
+        """`libf` raises errors, and finishing has those of the commands before it."""
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, ffi.NULL)
+        commands = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
         for pipeline, bindings, (across, down) in launches:
-            lib.wgpuComputePassEncoderSetPipeline(handle, pipeline._internal)
-            lib.wgpuComputePassEncoderSetBindGroup(handle, 0, bindings._internal, 0, ffi.NULL)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, across, down, 1)
-        commands.end()
-        return encoder.finish()
+            lib.wgpuComputePassEncoderSetPipeline(commands, pipeline._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(commands, 0, bindings._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(commands, across, down, 1)
+        lib.wgpuComputePassEncoderEnd(commands)
+        lib.wgpuComputePassEncoderRelease(commands)
+        try:
+            recorded = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        finally:
+            lib.wgpuCommandEncoderRelease(encoder)
+        libf.wgpuQueueSubmit(self._device.queue._internal, 1, [recorded])
+        lib.wgpuCommandBufferRelease(recorded)
 
     def submit(self, launches: Sequence[Launch]) -> None:
         """In growing pieces, each recorded while the last one runs.
@@ -70,7 +75,7 @@ class Queue:
         self._is_ahead = True
         start, stop = 0, _FIRST_PIECE
         while start < len(launches):
-            self._device.queue.submit([self._recorded(launches[start:stop])])
+            self._submit_piece(launches[start:stop])
             start, stop = stop, stop + int((stop - start) * _GROWTH)
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:

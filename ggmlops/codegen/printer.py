@@ -12,6 +12,7 @@ from .map import Map
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="}
 OPERATORS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _SYMBOLS.items()}
+OPERATORS["in_quad"] = "{0} * 4 + {1}"  # the address of a word that may be loaded with its neighbours
 OPERATORS["shr32"] = OPERATORS["shr"]  # a backend with wider integers may drop the upper bits first
 
 

@@ -8,7 +8,7 @@ from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate, nmse
 from ggmlops.codegen.expr import variable
-from ggmlops.codegen.gpu.words import in_blocks
+from ggmlops.codegen.gpu.spans import in_blocks
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.strided import Strided
 from ggmlops.core.types import QUANTISED

@@ -1,9 +1,13 @@
 """The program for each kind of task."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from ggmlops.codegen.gpu.attention import GroupAttention, attention
 from ggmlops.codegen.gpu.mmq import product
+from ggmlops.codegen.gpu.pack import Pack, pack
+from ggmlops.codegen.gpu.printer import GroupPrinter
 from ggmlops.codegen.gpu.together import Together, together
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.scan import Scan
@@ -12,6 +16,12 @@ from ggmlops.runtime.task import Task
 from . import group, map, scan
 from .printer import Program
 
+_IN_GROUPS: dict[type, Callable[[Any, GroupPrinter], None]] = {
+    Together: together,
+    GroupAttention: attention,
+    Pack: pack,
+}
+
 
 @lru_cache(maxsize=4096)
 def program_for(task: Task, shared_memory: int) -> Program:
@@ -19,6 +29,4 @@ def program_for(task: Task, shared_memory: int) -> Program:
         return scan.program(task)
     if isinstance(task, Map):
         return map.program(task)
-    if isinstance(task, Together):
-        return group.program(together, task, shared_memory)
-    return group.program(attention if isinstance(task, GroupAttention) else product, task, shared_memory)
+    return group.program(_IN_GROUPS.get(type(task), product), task, shared_memory)

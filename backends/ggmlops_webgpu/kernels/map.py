@@ -65,16 +65,16 @@ class MapPrinter(WgslPrinter):
         ]
 
         self.line(f"let lane = item % {self.lanes};")
-        self.line(f"var rest = group * {self.items // self.lanes} + item / {self.lanes};")
-        self.line(f"let is_spare = rest >= {self.number(tiles)};")
+        self.line(f"var rest = u32(group) * {self.items // self.lanes} + invocation / {self.lanes};")
+        self.line(f"let is_spare = i32(rest) >= {self.number(tiles)};")
         self.line(f"if is_spare {{ {'rest = 0' if task.reduces_rows else 'return'}; }}")
         axes = [("first", "last", self.span, pieces, width), ("top", "bottom", band, bands, height)]
         for start, stop, step, count, total in axes[:: -1 if task.transposed else 1]:
             size, times = self.number(step), self.number(count)
-            self.line(f"let {start} = rest % {times} * {size}; rest /= {times};")
+            self.line(f"let {start} = i32(rest % u32({times})) * {size}; rest /= u32({times});")
             self.line(f"let {stop} = min({start} + {size}, {self.number(total)});")
         for axis, size in enumerate(map(self.number, outer), 2):
-            self.line(f"let at{axis} = rest % {size}; rest /= {size};")
+            self.line(f"let at{axis} = i32(rest % u32({size})); rest /= u32({size});")
             self.bind(INDEX[axis], f"at{axis}")
         if task.only_if is not None:
             self.line(f"if !{self.emit(task.only_if)} {{ return; }}")

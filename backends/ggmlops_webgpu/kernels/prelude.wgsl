@@ -27,7 +27,7 @@ fn cancelling_fma(a: f32, b: f32, c: f32) -> f32 {
 
 // The 32 bits from `shift` on.
 fn funnel(low: i32, high: i32, shift: u32) -> i32 {
-    return bitcast<i32>(bitcast<u32>(low) >> shift) | ((high << 1u) << (31u - shift));
+    return bitcast<i32>(bitcast<u32>(low) >> shift) + high * (2 << (31u - shift));
 }
 
 // To nearest, ties to even.

@@ -6,7 +6,7 @@ binding's number and an offset, which is an argument.
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.resources import files
@@ -41,6 +41,7 @@ class Features(NamedTuple):
 
     subgroups: bool
     f16: bool
+    stores_in_vectors: bool  # whether a store to a part of a vector leaves the rest alone
 
 
 class Program(NamedTuple):
@@ -49,22 +50,33 @@ class Program(NamedTuple):
     code: str
     operands: Sequence[Operand]
     written: Sequence[Operand]
+    in_quads: Collection[Operand]  # those that it loads four words of at once
     numbers: Sequence[int]
     groups: int
     loop_turns: int  # at most, in all the loops of one invocation
 
-    def source(self, bindings: Sequence[int], features: Features) -> str:
-        """`bindings` has each operand's."""
+    def source(self, bindings: Sequence[int], offsets: Sequence[int], features: Features) -> str:
+        """`bindings` and `offsets` have each operand's."""
         count = len(self.numbers) + len(self.operands)
         lines = [f"@group(0) @binding(0) var<uniform> numbers: array<vec4<i32>, {ceil_div(count, 4)}>;"]
+        whole = {
+            x
+            for x, offset in zip(self.operands, offsets, strict=True)
+            if x in self.in_quads and offset % 4 == 0
+        }
         for binding in sorted(set(bindings)):
             sharing = [each for each, own in zip(self.operands, bindings, strict=True) if own == binding]
             sizes = [TYPES[each.type].size for each in sharing if each in self.written]
-            lines += _buffer(binding, bool(sizes), min(sizes, default=4) < 4)
+            if min(sizes, default=4) < 4 or (sizes and not features.stores_in_vectors):
+                whole -= set(sharing)
+            lines += _buffer(binding, bool(sizes), min(sizes, default=4) < 4, not whole.isdisjoint(sharing))
         for k, (operand, binding) in enumerate(zip(self.operands, bindings, strict=True)):
-            lines += _accessors(
-                k, operand.type, binding, _number(len(self.numbers) + k), operand in self.written
-            )
+            offset = _number(len(self.numbers) + k)
+            lines += _accessors(k, operand.type, binding, offset, operand in self.written)
+            if operand in self.in_quads:
+                words = ", ".join(f"load{k}_after(4 * i, {n})" for n in range(4))
+                quad = f"buffer{binding}[i + ({offset} >> 2u)]" if operand in whole else f"vec4({words})"
+                lines.append(f"fn quad{k}(i: i32) -> vec4<i32> {{ return {quad}; }}")
         sums = text_of("subgroup_sums.wgsl" if features.subgroups else "sums.wgsl") * (
             "group_sum(" in self.code
         )
@@ -76,15 +88,16 @@ def _number(position: int) -> str:
     return f"numbers[{position // 4}][{position % 4}]"
 
 
-def _buffer(number: int, is_written: bool, has_narrow_stores: bool) -> list[str]:
+def _buffer(number: int, is_written: bool, has_narrow_stores: bool, in_quads: bool) -> list[str]:
     """A small type shares its word with a neighbour, which another invocation may be writing."""
     name = f"buffer{number}"
-    word = "atomic<i32>" if has_narrow_stores else "i32"
+    word = "atomic<i32>" if has_narrow_stores else "vec4<i32>" if in_quads else "i32"
+    place = f"{name}[at >> 2u][at & 3]" if in_quads else f"{name}[at]"
     kind = f"<storage{', read_write' * is_written}> {name}: array<{word}>"
     read, write = (
         (f"atomicLoad(&{name}[at])", f"atomicStore(&{name}[at], bits)")
         if has_narrow_stores
-        else (f"{name}[at]", f"{name}[at] = bits")
+        else (place, f"{place} = bits")
     )
     lines = [
         f"@group(0) @binding({number + 1}) var{kind};",
@@ -110,9 +123,11 @@ def _accessors(k: int, type: str, binding: int, offset: str, is_written: bool) -
         word, shift = f"at >> {(32 // width).bit_length() - 1}u", f"(u32(at & {32 // width - 1}) * {width}u)"
         read = f"((word{binding}({word}) << ({32 - width}u - {shift})) >> {32 - width}u)"
         write = f"set_part{binding}({word}, {bits} << {shift}, {2**width - 1}i << {shift})"
+    read = _DECODED.get(type, "{}").format(read)
     value, start = "f32" if type in _DECODED else "i32", f"let at = i + {offset};"
     lines = [
-        f"fn load{k}(i: i32) -> {value} {{ {start} return {_DECODED.get(type, '{}').format(read)}; }}",
+        f"fn load{k}_after(i: i32, more: i32) -> {value} {{ let at = i + {offset} + more; return {read}; }}",
+        f"fn load{k}(i: i32) -> {value} {{ return load{k}_after(i, 0); }}",
         f"fn load{k}_if(i: i32, when: bool) -> {value} {{ if when {{ return load{k}(i); }} return 0; }}",
     ]
     if is_written:
@@ -160,12 +175,15 @@ class WgslPrinter(Printer):
         self._repeats = 1  # of the line that is being printed
         self._longest = max((each.size * 32 for each in task.operands), default=0)
         self._written: list[Operand] = []
+        self._in_quads: set[Operand] = set()
         self.declarations: list[str] = []  # before the entry
 
     def program(self, items: int, groups: int) -> Program:
         entry = _ENTRY.format(items=items, across=GROUPS_ACROSS)
         code = sys.intern("\n".join([*self.declarations, entry, *self.lines, "}"]))  # many sizes share it
-        return Program(code, self.operands, self._written, self.numbers, groups, self.loop_turns)
+        return Program(
+            code, self.operands, self._written, self._in_quads, self.numbers, groups, self.loop_turns
+        )
 
     def number(self, value: int) -> str:
         self.numbers.append(value)
@@ -228,8 +246,18 @@ class WgslPrinter(Printer):
         return self.loop(f"var {counter} = 0; {counter} < {count}; {counter}++", self._trips)
 
     def load(self, expr: Expr, address: str, when: str | None = None) -> str:
-        k = self.position(expr.detail.operand)
-        return f"load{k}_if({address}, {when})" if when else f"load{k}({address})"
+        k, place = self.position(expr.detail.operand), expr.args[0]
+        if when:
+            return f"load{k}_if({address}, {when})"
+        if place.op == "in_quad":
+            self._in_quads.add(self.operands[k])
+            if (text := f"quad{k}({self.emit(place.args[0])})") not in self._names:
+                self._names[text] = self.fresh()
+                self.line(f"let {self._names[text]} = {text};")
+            return f"{self._names[text]}[{place.args[1].detail}]"
+        if place.op == "add" and place.args[1].op == "const":  # neighbours then share their start
+            return f"load{k}_after({self.emit(place.args[0])}, {place.args[1].detail})"
+        return f"load{k}({address})"
 
     def store(self, expr: Expr, address: str, value: str, when: str | None = None) -> None:
         self._written.append(self.operands[k := self.position(expr.detail.operand)])

@@ -14,11 +14,25 @@ from operator import or_
 from ...core.integers import ceil_div, power_of_two
 from ...runtime.task import Operand, Task
 from ..attention import Attention
-from ..expr import COLUMN, INDEX, Expr, arg, fma, lift, maximum, minimum, real, to_bits, to_float, where
+from ..expr import (
+    COLUMN,
+    INDEX,
+    Expr,
+    apply,
+    arg,
+    fma,
+    lift,
+    maximum,
+    minimum,
+    real,
+    to_bits,
+    to_float,
+    where,
+)
 from ..functions import LARGEST, exp, tanh
 from ..map import Map
 from ..strided import Strided
-from .printer import GroupPrinter
+from .printer import ITEM, GroupPrinter
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
 from .words import quad
 
@@ -103,15 +117,18 @@ class _Band:
         )
         self.splits = split.parts.sizes[4] if split.parts else 1
         widths = 1 if size <= tiles.width else 2
-        counts = (
-            ceil_div(self.rows, tiles.height),
-            ceil_div(size, widths * tiles.width),
-            heads // self.sharing,
+        bands = ceil_div(self.rows, tiles.height)
+        counts = self.splits, ceil_div(size, widths * tiles.width), heads // self.sharing, bands, images
+        self.split, piece, self.shared_head, band, self.image = kernel.place(*counts)
+        self.top = kernel.now(
+            (arg(bands - 1) - band) * tiles.height
+        )  # the last queries see most, so go first
+        self.of_k, self.of_v = (
+            self._matrix(each, self.shared_head, heads // self.sharing) for each in (task.k, task.v)
         )
-        self.split, band, piece, self.shared_head, self.image = kernel.place(self.splits, *counts, images)
-        self.top = kernel.now(band * tiles.height)
         self.lefts = [kernel.now((piece * widths + k) * tiles.width) for k in range(widths)]
         self.own_rows = [[*map(kernel.now, self.row(y))] for y in tiles.ys]
+        self.mask_rows = [self._mask_row(*row) for row in self.own_rows]
         self.slopes = [kernel.now(_slope(task, head)) for _, head, _ in self.own_rows]
         self.peaks = [kernel.cell(-LARGEST) for _ in tiles.ys]
         self.totals = [kernel.cell() for _ in tiles.ys]
@@ -122,10 +139,10 @@ class _Band:
         number, sharing = minimum(self.top + line, arg(self.rows - 1)), arg(self.sharing)
         return [number // sharing, self.shared_head * sharing + number % sharing, self.image]
 
-    def key(self, number: Expr, source: Strided) -> list[Expr]:
-        heads, images = self.task.q.sizes[2:]
-        head = self.shared_head // arg(heads // self.sharing // source.sizes[2])
-        return [minimum(number, arg(source.sizes[1] - 1)), head, self.image // arg(images // source.sizes[3])]
+    def _matrix(self, source: Strided, head: Expr, heads: int) -> list[Expr]:
+        """Of K or V."""
+        shares = heads // source.sizes[2], self.task.q.sizes[3] // source.sizes[3]
+        return [self.kernel.now(at // arg(n)) for at, n in zip((head, self.image), shares, strict=True)]
 
     def pass_keys(self) -> None:
         task, kernel, tiles = self.task, self.kernel, self.tiles
@@ -133,7 +150,10 @@ class _Band:
         with kernel.repeat(ceil_div(count.detail, tiles.width * self.splits)) as turn:
             start = kernel.now((turn * arg(self.splits) + self.split) * tiles.width)
             keys = [start + x for x in tiles.xs]
-            biases = [[self._bias(minimum(key, count - 1), *row) for key in keys] for row in self.own_rows]
+            biases = [
+                [task.mask.load([minimum(key, count - 1), *row]) if task.mask else lift(0.0) for key in keys]
+                for row in self.mask_rows
+            ]
             seen = [
                 [(key < count) & _lets_through(bias) for key, bias in zip(keys, each, strict=True)]
                 for each in biases
@@ -148,20 +168,29 @@ class _Band:
                 for results, part in zip(self.results, values, strict=True):
                     self._add_values(results, keeps, weights, part)
 
-    def _bias(self, key: Expr, query: Expr, head: Expr, image: Expr) -> Expr:
-        if not (mask := self.task.mask):
-            return lift(0.0)
-        return mask.load([key, query, head % arg(mask.sizes[2]), image % arg(mask.sizes[3])])
+    def _mask_row(self, query: Expr, *outer: Expr) -> list[Expr]:
+        sizes = self.task.mask.sizes[2:] if self.task.mask else (1, 1)
+        return [
+            query,
+            *(self.kernel.now(at % arg(n)) if n > 1 else lift(0) for at, n in zip(outer, sizes, strict=True)),
+        ]
 
     def _products(self, start: Expr) -> Sums:
         task, kernel, tiles = self.task, self.kernel, self.tiles
-        sums = tiles.sums()
-        with kernel.repeat(ceil_div(task.q.sizes[0], DEPTH)) as step:
+        sums, steps = tiles.sums(), ceil_div(task.q.sizes[0], DEPTH)
+        last = arg(task.k.sizes[1] - 1)
+
+        def operands(step: Expr) -> list[list[Piece]]:
             first = step * QUADS
-            keys = tiles.pieces(
-                tiles.width, lambda x, k: quad(task.k, first + k, self.key(start + x, task.k))
-            )
-            queries = tiles.pieces(tiles.height, lambda y, k: quad(task.q, first + k, self.row(y)))
+            return [
+                tiles.pieces(
+                    tiles.width, lambda x, k: quad(task.k, first + k, [minimum(start + x, last), *self.of_k])
+                ),
+                tiles.pieces(tiles.height, lambda y, k: quad(task.q, first + k, self.row(y))),
+            ]
+
+        with kernel.repeat(steps) as step:
+            keys, queries = operands(step)
             tiles.start_loads([*keys, *queries])
             tiles.stage(tiles.a, keys)
             tiles.stage(tiles.b, queries)
@@ -198,18 +227,23 @@ class _Band:
         return weights, keeps
 
     def _values(self, start: Expr, left: Expr) -> list[list[Piece]]:
-        """For each staging. A quad has the four keys of one item."""
+        """For each staging. An item loads a quad of four keys, which are those that one item has weights for."""
         v, side = self.task.v, self.kernel.side
-        count, last = arg(v.sizes[1]), arg(v.sizes[0] - 1)
-
-        def of_item(first: int, line: Expr, item: Expr) -> list[Expr]:
-            keys = [start + item + (first + side * k) for k in range(4)]
-            return [
-                where(key < count, v.load([minimum(left + line, last), *self.key(key, v)]), 0) for key in keys
+        count = arg(v.sizes[1])
+        number, item = (ITEM % side, ITEM // side)[:: -1 if v.strides[0] > 1 else 1]
+        keys = [start + item + side * k for k in range(4)]
+        quads = [
+            [
+                where(key < count, x, 0)
+                for x in quad(v, left // 4 + number, [minimum(key, count - 1), *self.of_v])
             ]
-
+            for key in keys
+        ]
         return [
-            self.tiles.pieces(self.tiles.width, partial(of_item, first), True)
+            [
+                Piece(number * 4 + k, apply("xor", item, first), values)
+                for k, values in enumerate(zip(*quads, strict=True))
+            ]
             for first in range(0, side, QUADS)
         ]
 

@@ -23,21 +23,11 @@ from ..expr import (
     where,
 )
 from ..strided import Strided
-from .printer import ITEM, GroupPrinter
+from .printer import ITEM, GroupPrinter, in_pairs
+from .spans import Half, dot_of_bytes, in_bytes, in_levels, sum_of_bytes, under_one_scale
 from .tiles import QUADS
-from .words import (
-    EACH_BYTE,
-    Half,
-    dot_of_bytes,
-    in_bytes,
-    in_levels,
-    quad,
-    side_by_side,
-    sum_of_bytes,
-    under_one_scale,
-)
+from .words import EACH_BYTE, quad, side_by_side
 
-QuadAt = Callable[[Expr, Value], list[Expr]]  # by its number and its column
 _PITCH = QUADS + 1  # of a span, so that neighbours lie in different banks
 _BITS = 30  # of a span's largest value, without its sign
 
@@ -51,9 +41,13 @@ class InQuads:
     def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:
         return [Half(quad(a, part, row), lift(1.0))]
 
-    def turn(self, quad_at: QuadAt, number: Expr, member: Expr) -> Callable[[int], Any]:
+    def places(self, turn: Expr) -> list[tuple[Expr, Value]]:
+        """The number and the column of each quad that an item loads."""
+        return [(turn * self._team + ITEM % self._team, column) for column in range(self._columns)]
+
+    def staged(self, quads: list[list[Expr]]) -> Callable[[int], Any]:
         """What it returns gives the item's terms of a column."""
-        return lambda column: [*map(self._kernel.now, quad_at(number * self._team + member, column))]
+        return quads.__getitem__
 
     def dot(self, weights: Sequence[Half], terms: Any) -> Expr:
         return _dot(weights[0].levels, terms)
@@ -66,16 +60,19 @@ class InSpans(InQuads):
         super().__init__(kernel, a, team, columns)
         self._staged = kernel.shared(columns * team * _PITCH, 4)
         self._count = columns * team * QUADS
+        self._own = [ITEM + first for first in range(0, self._count, kernel.items)]
 
     def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:
         return in_levels(a, part, row)
 
-    def turn(self, quad_at: QuadAt, number: Expr, member: Expr) -> Callable[[int], Any]:
-        kernel, each = self._kernel, self._team * QUADS
-        places = [ITEM + first for first in range(0, self._count, kernel.items)]
-        self._stage({at: [*map(kernel.now, quad_at(number * each + at % each, at // each))] for at in places})
-        kernel.barrier()
-        return lambda column: self._terms((member + column * self._team) * _PITCH)
+    def places(self, turn: Expr) -> list[tuple[Expr, Value]]:
+        each = self._team * QUADS
+        return [(turn * each + at % each, at // each) for at in self._own]
+
+    def staged(self, quads: list[list[Expr]]) -> Callable[[int], Any]:
+        self._stage(dict(zip(self._own, quads, strict=True)))
+        self._kernel.barrier()
+        return lambda column: self._terms((ITEM % self._team + column * self._team) * _PITCH)
 
     def _stage(self, quads: dict[Expr, list[Expr]]) -> None:
         self._kernel.barrier()
@@ -85,11 +82,11 @@ class InSpans(InQuads):
 
     def _terms(self, first: Expr) -> Any:
         values = [x for k in range(QUADS) for x in self._kernel.read(self._staged, first + k)]
-        return [(half, self._kernel.now(_sum(half))) for half in (values[:LANES], values[LANES:])]
+        return [(half, self._kernel.now(in_pairs(half))) for half in (values[:LANES], values[LANES:])]
 
     def dot(self, weights: Sequence[Half], terms: Any) -> Expr:
         pairs = zip(weights, terms, strict=True)
-        return _sum([_scaled(half, _dot(half.levels, values), total) for half, (values, total) in pairs])
+        return in_pairs([_scaled(half, _dot(half.levels, values), total) for half, (values, total) in pairs])
 
 
 class InBytes(InSpans):
@@ -137,7 +134,7 @@ class InBytes(InSpans):
         for run, words, total in runs:
             levels = [word for half in run for word in weights[half].levels]
             parts.append(_scaled(weights[run[0]], _whole([dot_of_bytes(levels, x) for x in words]), total))
-        return _sum(parts) * cast(Expr, unit)
+        return in_pairs(parts) * cast(Expr, unit)
 
 
 def _whole(by_byte: Sequence[Expr]) -> Expr:
@@ -147,10 +144,6 @@ def _whole(by_byte: Sequence[Expr]) -> Expr:
 
 def _scaled(half: Half, dot: Expr, total: Expr) -> Expr:
     return dot * half.scale if half.offset is None else fma(half.offset, total, dot * half.scale)
-
-
-def _sum(terms: Sequence[Expr]) -> Expr:
-    return reduce(Expr.__add__, terms)
 
 
 def _dot(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:

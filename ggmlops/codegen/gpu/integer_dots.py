@@ -5,48 +5,39 @@ where the weights ignore an outlier, or the terms cancel. It then adds a pass fo
 that is not enough either, takes its tile again in f32.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import chain
 
 from ...core.integers import ceil_div, round_up
 from ...runtime.task import Task, scratch_end
 from ..blocks import LANES, SPAN, is_counted
 from ..expr import (
-    COLUMN,
-    INDEX,
-    ROW,
     Expr,
     arg,
     fma,
     from_bits,
     lift,
-    maximum,
     minimum,
     real,
-    size_bits,
     to_bits,
     to_float,
     where,
 )
 from ..functions import LARGEST
-from ..map import Map
 from ..matmul import MatMul
 from ..strided import Strided
-from .printer import ITEM, GroupPrinter, Shared
+from .pack import PASSES, QUADS_OF_A_SPAN, Pack, errors_in
+from .printer import ITEM, GroupPrinter, Shared, in_pairs
 from .products import GroupProduct, Matrix, is_thin
+from .spans import Half, any_element, dot_of_bytes, in_bytes, sum_of_bytes, under_one_scale
 from .tiles import Sums, Tiles
-from .words import Half, any_element, dot_of_bytes, in_bytes, side_by_side, sum_of_bytes, under_one_scale
+from .words import from_words
 
 _FEW_WEIGHTS = 2**16  # which would not repay the launch that packs
 _ALLOWED = 2e-4  # expected NMSE; MUL_MAT's limit is 5e-4
-_PASSES = 2
-_ROUNDING = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-_LEAST_SIZE = 27 << 23  # the bits of 2**-100
 _SPANS = 2  # of a step. Each line has four quads of shared memory for a span.
-# The words of a packed span: its bytes, their unit, each half's sum, and the errors' squares and sum.
-_UNIT, _NOISE, _DRIFT, _WORDS = 8, 11, 12, 13
 
 
 def with_integer_dots(tasks: Sequence[Task]) -> list[Task]:
@@ -58,9 +49,8 @@ def with_integer_dots(tasks: Sequence[Task]) -> list[Task]:
             continue
         packed = None
         if not is_thin(task):
-            k, n, *batch = (b := task.all_columns).sizes
-            packed = Strided.scratch("i32", [n, _WORDS, k // SPAN, _PASSES, *batch], scratch_end(tasks))
-            made.append(_pack(packed, b))
+            made.append(pack := Pack.of(task.all_columns, scratch_end(tasks)))
+            packed = pack.packed
         given = {each.name: getattr(task, each.name) for each in fields(MatMul)}
         made.append(GroupProduct(**given, in_bytes=True, packed=packed))
     return made
@@ -74,39 +64,12 @@ def _gains(task: MatMul) -> bool:
     return task.a.sizes[0] * task.a.sizes[1] >= _FEW_WEIGHTS
 
 
-def _sum(terms: Iterable[Expr]) -> Expr:
-    return reduce(Expr.__add__, terms)
-
-
-@lru_cache(maxsize=256)  # the planner lets products share a launch that is the same
-def _pack(packed: Strided, b: Strided) -> Map:
-    """A value that is not finite spoils its span's unit, and so leads to f32."""
-    n, _, spans, _, *batch = packed.sizes
-    values = [b.load([ROW * SPAN + k, COLUMN, *INDEX[2:4]]) for k in range(SPAN)]
-    top = reduce(maximum, map(size_bits, values))
-    size = from_bits(maximum(top, _LEAST_SIZE))
-    unit, gain = size * (1 / 127), 127 / size
-    stores = []
-    for number in range(_PASSES):
-        exact = [each * gain for each in values]
-        shifted = [each + _ROUNDING for each in exact]
-        values = [x - (near - _ROUNDING) for x, near in zip(exact, shifted, strict=True)]  # what is left
-        words = [side_by_side([*map(to_bits, shifted[k : k + 4])]) for k in range(0, SPAN, 4)]
-        low, high = (to_float(sum_of_bytes(half)) * unit for half in (words[:4], words[4:]))
-        # Squares that vanish must still tell such a span from one of zeros.
-        noise = where(top > 0, maximum(_sum(x * x for x in values) * unit * unit, 1e-37), 0)
-        words += map(to_bits, (unit, low, high, noise, _sum(values) * unit))
-        stores += [packed.store([COLUMN, k, ROW, number, *INDEX[2:4]], x) for k, x in enumerate(words)]
-        unit, gain = unit * (1 / 254), lift(254.0)
-    return Map((n, spans, *batch), *stores)
-
-
 def try_in_bytes(
     kernel: GroupPrinter, tiles: Tiles, matrix: Matrix, packed: Strided, corner: tuple[Expr, Expr], sums: Sums
 ) -> Expr:
     """Whether the tile must be taken again, for which its sums are then left at 0."""
     waits = kernel.cell(where(corner[1] < matrix.stop, 1, 0))
-    with kernel.repeat(_PASSES) as number, kernel.when_all(kernel.get(waits) > 0):
+    with kernel.repeat(PASSES) as number, kernel.when_all(kernel.get(waits) > 0):
         measures = _add_pass(kernel, tiles, matrix, packed, corner, number, sums)
         length = round_up(matrix.a.sizes[0], _SPANS * SPAN)
         kernel.set(waits, where(kernel.any(_is_in_doubt(kernel, tiles, sums, measures, length)), 1, 0))
@@ -131,31 +94,33 @@ def _add_pass(
     """
     top, left = corner
     assert kernel.items == 2 * _SPANS * tiles.width >= _SPANS * tiles.height
-    spans = arg(packed.sizes[2])
+    spans = arg(packed.sizes[3])
     steps = ceil_div(spans.detail, _SPANS)
     row, part = kernel.now(ITEM >> 2), kernel.now(ITEM & 3)
     column, own_span = kernel.now(ITEM % tiles.height), kernel.now(ITEM // tiles.height % _SPANS)
-    batch = [at if size > 1 else lift(0) for at, size in zip(matrix.batch, packed.sizes[4:], strict=True)]
+    batch = [at if size > 1 else lift(0) for at, size in zip(matrix.batch, packed.sizes[5:], strict=True)]
     of_a, of_b = ([*map(kernel.now, at)] for at in (matrix.row(top + row), matrix.column(left + column)[:1]))
     measures = [kernel.cell() for _ in range(4)]
 
     def staged(step: Expr) -> tuple[Half, list[Expr]]:
         (half,) = in_bytes(matrix.a, minimum(step * _SPANS + (part >> 1), spans - 1), [part & 1], of_a)
         span = minimum(step * _SPANS + own_span, spans - 1)
-        return half, [from_bits(packed.load([*of_b, k, span, number, *batch])) for k in range(_WORDS)]
+        places = [[k % 4, *of_b, k // 4, span, number, *batch] for k in range(4 * QUADS_OF_A_SPAN)]
+        return half, from_words([*map(packed.load, places)], is_aligned=True)
 
     take = kernel.ahead(staged)
     with kernel.repeat(steps) as step:
         half, words = take(step, kernel.now(minimum(step + 1, arg(steps - 1))))
         exists = step * _SPANS + own_span < spans
-        unit, low, high, *errors = (where(exists, each, 0) for each in words[_UNIT:])
-        for cell, added in zip(measures, (*_squares_and_sum(half), *errors), strict=True):
+        *words, last = (where(exists, word, 0) if k >= 8 else word for k, word in enumerate(words))
+        *words, unit, low, high = map(from_bits, words)
+        for cell, added in zip(measures, (*_squares_and_sum(half), *errors_in(last)), strict=True):
             kernel.set(cell, kernel.get(cell) + added)
         shared = [half.scale, half.scale if half.offset is None else half.offset]
         for k, values in enumerate([[*map(from_bits, half.levels)], shared * 2]):
             kernel.write(tiles.a, (part * 2 + k) * tiles.width + row, values)
         with kernel.when(_SPANS * tiles.height > ITEM):
-            for k, values in enumerate([words[:4], words[4:8], [unit, low + high, low, high]]):
+            for k, values in enumerate([words[:4], words[4:], [unit, low + high, low, high]]):
                 kernel.write(tiles.b, (own_span * 4 + k) * tiles.height + column, values)
         kernel.barrier()
         for span in range(_SPANS):
@@ -202,22 +167,26 @@ def _is_in_doubt(
     """Of this item's column. Errors that lean one way meet the mean of a row, and the others its spread."""
     side, column = kernel.side, ITEM % tiles.height
     quads = ceil_div(len(sums), 4)
-    squares = [_sum(each * each for each in map(kernel.get, line)) for line in sums] * 4
+    squares = [in_pairs([each * each for each in map(kernel.get, line)]) for line in sums] * 4
     for k in range(quads):
         kernel.write(tiles.b, (tiles.y * quads + k) * side + tiles.x, squares[4 * k : 4 * k + 4])
     kernel.write(tiles.a, ITEM, measures)
     kernel.barrier()
 
     def totals(array: Shared, first: Expr, count: int, step: int = 1) -> list[Expr]:
-        parts = [kernel.read(array, first + k * step) for k in range(count)]
-        return [kernel.now(_sum(each)) for each in zip(*parts, strict=True)]
+        """In a loop: with all its loads at once, the whole kernel would get more registers."""
+        cells = [kernel.cell() for _ in range(4)]
+        with kernel.repeat(count) as k:
+            for cell, added in zip(cells, kernel.read(array, first + k * step), strict=True):
+                kernel.set(cell, kernel.get(cell) + added)
+        return [*map(kernel.get, cells)]
 
     *_, noise, drift = totals(tiles.a, column, _SPANS, tiles.height)
     four = totals(tiles.b, (column % side * quads + column // side // 4) * side, side)
     signal = reduce(lambda rest, k: where((column // side % 4).equals(k), four[k], rest), (1, 2, 3), four[0])
     each = tiles.width // side  # rows that an item gathers, from the four items of each
     rows = [totals(tiles.a, (ITEM % side * each + k) * 4, 4) for k in range(each)]
-    gathered = [_sum(row[0] for row in rows), _sum(row[1] * row[1] for row in rows)]
+    gathered = [in_pairs([row[0] for row in rows]), in_pairs([row[1] * row[1] for row in rows])]
     kernel.write(tiles.a, ITEM + kernel.items, gathered * 2)
     kernel.barrier()
     energy, lean, *_ = totals(tiles.a, lift(kernel.items), side)

@@ -11,8 +11,9 @@ from .integer_dots import try_in_bytes
 from .mmvq import mmvq
 from .printer import ITEM, Cell, GroupPrinter
 from .products import LONG_SUM, GroupProduct, Matrix, finish, is_thin, matrix_of
+from .spans import in_blocks
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
-from .words import in_blocks, quad
+from .words import quad
 
 _TILES = ((8, 8, 256), (8, 4, 128), (4, 4, 0))  # an item's sums across and down, and the groups that it needs
 _BYTE_TILES = ((4, 8, 96), (4, 4, 0), (4, 2, 0))

@@ -4,27 +4,20 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...core.integers import ceil_div, power_of_two, round_up
+from ...core.integers import ceil_div, power_of_two
 from ..blocks import SPAN
-from ..expr import Expr, arg, minimum, where
+from ..expr import Expr, Value, arg, minimum, where
 from ..matmul import MatMul
-from .columns import InBytes, InQuads, InSpans, QuadAt
+from .columns import InBytes, InQuads, InSpans
 from .printer import ITEM, GroupPrinter, Shared
-from .products import LONG_SUM, GroupProduct, Matrix, finish, matrix_of
-from .words import Half, quad
+from .products import LONG_SUM, GroupProduct, finish, matrix_of
+from .spans import Half
+from .words import quad
 
-# With so many bytes of shared memory: the spans of columns that a group stages, and the sums of an item.
-_ROOM = ((2**15, 32, 8), (0, 32, 4))
+_STAGED = 32  # spans of columns; with more shared memory a GPU is slower
+_MOST_SUMS = 8  # of an item
 _TOGETHER = 2  # sums at once
 _GROUPS = 256  # that a large GPU runs at once
-
-
-def _team(parts: int, most: int) -> int:
-    """The largest that leaves at most a fifth of its items idle."""
-    team = max(most, 16)
-    while team > 16 and 4 * round_up(parts, team) > 5 * parts:
-        team //= 2
-    return team
 
 
 def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
@@ -36,15 +29,14 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     has_spans = task.a.block > 1
     parts = ceil_div(task.a.sizes[0], SPAN if has_spans else 4)
     columns = min(power_of_two(n), 4)
-    most_staged, most_sums = next(room for least, *room in _ROOM if kernel.shared_memory >= least)
-    team = min(_team(parts, most_staged // columns), kernel.items)
+    team = min(_STAGED if parts > 32 and columns == 1 else 16, kernel.items)
     if not has_spans and task.a.sizes[0] > LONG_SUM:  # or each item's own sum would grow too long
         team = kernel.items
     teams = kernel.items // team
     operands = [task.a.operand, *filter(None, [task.second_a])]
     each = len(operands) * columns  # sums for a row
     wanted = ceil_div(m * math.prod(batch), teams * _GROUPS)
-    rows = min(power_of_two(wanted), most_sums // each)
+    rows = min(power_of_two(wanted), (_MOST_SUMS if kernel.shared_memory > 2**14 else 4) // each)
     together = max(min(_TOGETHER // each, rows), 1)
     piece, band, *at = kernel.place(ceil_div(n, columns), ceil_div(m, teams * rows), *batch)
     matrix = matrix_of(task, at, kernel)
@@ -68,10 +60,18 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
         return [way.weights(replace(matrix.a, operand=x), part, row) for row in places for x in operands]
 
     take_weights = kernel.ahead(weights)
-    quad_at = _columns(task, kernel, matrix, left)
+    formula = kernel.row_by(task.column) if isinstance(task, GroupProduct) and task.column else None
+
+    def quad_at(number: Expr, column: Value) -> list[Expr]:
+        return formula.quad(number) if formula else quad(task.b, number, matrix.column(left + column))
+
+    take_quads = kernel.ahead(lambda turn: [quad_at(*at) for at in way.places(turn)])
+    if formula:
+        kernel.work_out(formula)
     with kernel.repeat(turns, where(left < matrix.stop, arg(turns), 0)) as turn:
         part = kernel.now(turn * team + member)
-        terms = way.turn(quad_at, turn, member)
+        quads = take_quads(turn, kernel.now(minimum(turn + 1, arg(turns - 1))))
+        terms = way.staged([[*map(kernel.exactly, each)] for each in quads])
         held = terms(0) if columns == 1 and steps > 1 else None
         with kernel.repeat(steps) as step:
             number = kernel.now(turn * steps + step)
@@ -96,14 +96,6 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
             left + column,
             *(sums(line * teams + row % teams) for line in lines),
         )
-
-
-def _columns(task: MatMul, kernel: GroupPrinter, matrix: Matrix, left: Expr) -> QuadAt:
-    """What gives a quad of one of the group's columns."""
-    if not (isinstance(task, GroupProduct) and task.column):
-        return lambda number, column: quad(task.b, number, matrix.column(left + column))
-    element, last = kernel.row_by(task.column), arg(task.a.sizes[0] // 4 - 1)
-    return lambda number, _: [element(minimum(number, last) * 4 + k) for k in range(4)]
 
 
 def _over_teams(kernel: GroupPrinter, partial: Shared, lines: int, team: int) -> Callable[[Expr], Expr]:

@@ -8,19 +8,19 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 from ...core.integers import ceil_div
 from ...runtime.task import Operand
 from ..blocks import Table
-from ..expr import COLUMN, Expr, Value, arg, lift, minimum, variable, where
+from ..expr import Expr, Value, arg, lift, variable, where
 from ..map import Map
 from ..printer import Printer
+from .rows import RowFormula
 
 ITEM, GROUP = variable(), variable()  # the number of the work item in its group, and of the group
 _Values = TypeVar("_Values", bound=Sequence[Any])  # formulas, in any nesting
-_TERMS = 8  # of a row, that an item loads at once
+_QUADS = 2  # of a row, that an item loads at once
 
 
 class Cell(NamedTuple):
@@ -44,6 +44,12 @@ def in_part(operand: Operand, number: int, slots: int) -> Operand:
         if isinstance(operand, Table)
         else replace(operand, slot=number * slots + operand.slot % slots)
     )
+
+
+def in_pairs(terms: Sequence[Expr]) -> Expr:
+    """A sum whose steps do not all wait for each other."""
+    half = len(terms) // 2
+    return in_pairs(terms[:half]) + in_pairs(terms[half:]) if half else terms[0]
 
 
 def _flat(values: Sequence[Any]) -> Iterator[Expr]:
@@ -116,7 +122,7 @@ class GroupPrinter(Printer):
         return self.digits(GROUP - arg(first) if first else GROUP, counts)
 
     def digits(self, number: Expr, sizes: Sequence[int]) -> list[Expr]:
-        """Dividing takes a GPU long, so an axis of one position belongs to the kernel's layout."""
+        """An axis of one position belongs to the kernel's layout."""
         found = []
         for axis, size in enumerate(sizes):
             is_last = math.prod(sizes[axis + 1 :]) == 1
@@ -142,7 +148,7 @@ class GroupPrinter(Printer):
 
     def exactly(self, value: Expr) -> Expr:
         """As `now`, with its arithmetic kept as it is written."""
-        with self._as_written():
+        with self._reordered(False):
             return self.now(value)
 
     def start_loads(self, values: Sequence[Expr]) -> None:
@@ -164,32 +170,31 @@ class GroupPrinter(Printer):
 
         return take
 
-    def row_by(self, formula: Map) -> Callable[[Expr], Expr]:
-        """Sums what the formula needs of its one row. What it returns gives the element in a column."""
+    def row_by(self, formula: Map) -> RowFormula:
         self._row_length = formula.sizes[0]
-        with self._as_written():
-            self.hoist(formula.stores)
-        return partial(self._in_column, formula.stores[0])
+        return RowFormula(formula.stores[0], self._row_length)
 
-    def _in_column(self, value: Expr, column: Expr) -> Expr:
-        name = self.emit(column)
-        with self.scope(), self._as_written():
-            self.bind(COLUMN, name)
-            name = self.emit(value)
-        return self._named(name, variable(value.kind))
+    def work_out(self, row: RowFormula) -> None:
+        """Sums what the formula needs of its one row."""
+        for part, stand_in in row.summed.items():
+            self.bind(stand_in, self.emit(self.exactly(part)))
 
     def over_row(self, expr: Expr) -> str:
-        total, last = self.cell(), arg(self._row_length - 1)
-        with self.repeat(ceil_div(self._row_length, _TERMS * self.items)) as turn:
-            columns = [(turn * _TERMS + k) * self.items + ITEM for k in range(_TERMS)]
-            terms = [where(at <= last, self._in_column(expr.args[0], minimum(at, last)), 0) for at in columns]
-            self.set(total, reduce(Expr.__add__, terms, self.get(total)))
+        self.work_out(row := RowFormula(expr.args[0], self._row_length))
+        total, quads = self.cell(), self._row_length // 4
+        with self.repeat(ceil_div(quads, _QUADS * self.items)) as turn:
+            numbers = [(turn * _QUADS + k) * self.items + ITEM for k in range(_QUADS)]
+            terms = [[*map(self.exactly, row.quad(at))] for at in numbers]
+            with self._reordered(True):
+                added = [where(at < arg(quads), in_pairs(x), 0) for at, x in zip(numbers, terms, strict=True)]
+                self.set(total, self.get(total) + in_pairs(added))
         value = self.get(total)
-        for first, step in ((ITEM % self.side, self.side), (lift(0), 1)):
-            self.write(sums := self.shared(self.items), ITEM, [value])
-            self.barrier()
-            value = self.total(sums, first, self.side, step)
-        return self.emit(value)
+        with self._reordered(True):
+            for first, step in ((ITEM % self.side, self.side), (lift(0), 1)):
+                self.write(sums := self.shared(self.items), ITEM, [value])
+                self.barrier()
+                value = self.total(sums, first, self.side, step)
+            return self.emit(value)
 
     def over_some_rows(self, expr: Expr, when: str) -> str:
         result = self.cell()
@@ -227,7 +232,7 @@ class GroupPrinter(Printer):
         self.assign(f"{array.name}[{self.emit(index)}]", self.quad(names) if array.width > 1 else names[0])
 
     def total(self, array: Shared, first: Expr, count: int, step: int = 1) -> Expr:
-        return reduce(Expr.__add__, [self.read(array, first + step * k)[0] for k in range(count)])
+        return in_pairs([self.read(array, first + step * k)[0] for k in range(count)])
 
     def any(self, condition: Expr) -> Expr:
         return self._taken(self.vote(self.emit(condition)), variable()) > 0
@@ -250,27 +255,31 @@ class GroupPrinter(Printer):
     def finish(self, stores: Sequence[Expr], given: Mapping[Expr, Expr] | None = None) -> None:
         """Stores whose arithmetic is kept as it is written, with values for their variables."""
         names = {each: self.emit(value) for each, value in (given or {}).items()}
-        with self.scope(), self._as_written():
+        with self.scope(), self._reordered(False):
             for each, name in names.items():
                 self.bind(each, name)
             self.stores(stores)
 
     @contextmanager
-    def _as_written(self) -> Iterator[None]:
-        before, self.may_reorder = self.may_reorder, False
+    def _reordered(self, may_reorder: bool) -> Iterator[None]:
+        before, self.may_reorder = self.may_reorder, may_reorder
         yield
         self.may_reorder = before
 
     def operation(self, expr: Expr, names: Sequence[str]) -> str:
-        """A compiler cannot know that the number is not negative, and so would not shift it."""
+        """Dividing takes a GPU long, so whether a divisor is a power of two belongs to the kernel's layout."""
         divisor = expr.args[-1]
-        if expr.op in ("floordiv", "mod") and divisor.op == "const" and divisor.detail.bit_count() == 1:
+        if (
+            expr.op in ("floordiv", "mod")
+            and divisor.op in ("const", "arg")
+            and divisor.detail.bit_count() == 1
+        ):
             op, number = (
                 ("shr", divisor.detail.bit_length() - 1)
                 if expr.op == "floordiv"
                 else ("and", divisor.detail - 1)
             )
-            return self.FORMS[op].format(names[0], number)
+            return self.FORMS[op].format(names[0], number if divisor.op == "const" else self.number(number))
         return super().operation(expr, names)
 
     def _named(self, name: str, made: Expr) -> Expr:

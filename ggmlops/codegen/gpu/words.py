@@ -1,4 +1,4 @@
-"""Neighbouring elements from whole words of memory. A GPU takes as long to load a byte as a word.
+"""Neighbouring elements from whole words of memory. A GPU loads a quad of words as fast as a byte.
 
 Any type's formula serves: with constant lanes, most of its loads lie at known distances from each other.
 """
@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +17,12 @@ from ...core.integers import ceil_div
 from ...core.types import TYPES, dtype_of
 from ...runtime.task import Operand
 from ..access import load_at
-from ..blocks import LANES, Table, as_byte
-from ..decoders import Place, Scaled
-from ..expr import Expr, Value, apply, arg, from_bits, lift, minimum, restated, variable, where
+from ..blocks import Table
+from ..expr import Expr, Value, apply, arg, from_bits, lift, minimum, restated, where
 from ..map import Map
-from ..strided import Strided, scaled
+from ..strided import Strided
 
-SLACK = 8  # bytes after a tensor that a kernel may load, and does not use
+SLACK = 12  # bytes after a tensor that a kernel may load, and does not use
 _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "eq")},
     "and": operator.and_,
@@ -37,70 +35,12 @@ _FROM_LOW_BITS: dict[str, Callable[[Expr], Expr]] = {
     "i16": lambda bits: Expr("low_i16", "int", bits),
     "f16": lambda bits: Expr("low_f16", "float", bits),
     "bf16": lambda bits: from_bits(bits << 16),
+    "f32": from_bits,
+    "i32": lambda bits: bits,
 }
-_ZERO, _ONE, _HALF = lift(0), lift(1), variable()
+_ZERO, _ONE = lift(0), lift(1)
 EACH_BYTE = 0x01010101
 _Terms = tuple[tuple[Expr, int], ...]
-
-
-def in_blocks(tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Sequence[Value]) -> list[Expr]:
-    """The elements of these halves of a span."""
-    return _from_words(tensor, [each.value for each in chain(*_halves(tensor, span, halves, row))])
-
-
-class Half(NamedTuple):
-    """Of a span: sixteen levels, or four words of their bytes, and what they share."""
-
-    levels: Sequence[Expr]
-    scale: Expr
-    offset: Expr | None = None
-
-
-def in_levels(tensor: Strided, span: Expr, row: Sequence[Value]) -> list[Half]:
-    """Both halves of a span."""
-    parts = [
-        [*(each.level for each in half), *_shared(half[0])] for half in _halves(tensor, span, (0, 1), row)
-    ]
-    return _as_halves(_from_words(tensor, [*chain(*parts)]), len(parts), LANES)
-
-
-def in_bytes(tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Sequence[Value]) -> list[Half]:
-    """Four levels are taken from a word at once, where the type lays them side by side."""
-    words, values = _Words(), []
-    for elements in _halves(tensor, span, halves, row):
-        codes, (lowest, *_) = zip(*(as_byte(each.level) for each in elements), strict=True)
-        folded = restated([*codes, *_shared(elements[0])], {}, words.folded)
-        fours = [words.joined(folded[k : k + 4], tensor.is_aligned) for k in range(0, LANES, 4)]
-        if lowest:  # with no carry from byte to byte
-            fours = [apply("xor", each + (128 + lowest) * EACH_BYTE, 128 * EACH_BYTE) for each in fours]
-        values += [*fours, *folded[LANES:]]
-    return _as_halves(words.of(tensor, values), len(halves), 4)
-
-
-def any_element(tensor: Strided) -> Scaled:
-    """Its formulas show what the type is like."""
-    return scaled(tensor, Place(variable(), _HALF, _ZERO), [])
-
-
-def under_one_scale(tensor: Strided) -> list[tuple[int, ...]]:
-    """The halves of a span."""
-    return [(0,), (1,)] if _HALF in any_element(tensor).scale.free else [(0, 1)]
-
-
-def _halves(
-    tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Sequence[Value]
-) -> list[list[Scaled]]:
-    return [[scaled(tensor, Place(span, half, lift(k)), row) for k in range(LANES)] for half in halves]
-
-
-def _shared(element: Scaled) -> list[Expr]:
-    return [each for each in element[1:] if each is not None]
-
-
-def _as_halves(values: Sequence[Expr], count: int, levels: int) -> list[Half]:
-    each = len(values) // count
-    parts = [values[first : first + each] for first in range(0, len(values), each)]
-    return [Half(part[:levels], *part[levels:]) for part in parts]
 
 
 def quad(tensor: Strided, number: Expr, row: Sequence[Value]) -> list[Expr]:
@@ -112,22 +52,13 @@ def quad(tensor: Strided, number: Expr, row: Sequence[Value]) -> list[Expr]:
         return [where(at <= last, tensor.load([minimum(at, last), *row]), 0) for at in places]
     last = arg(length // 4 - 1)
     start = minimum(number, last) * 4
-    values = _from_words(tensor, [tensor.load([start + k, *row]) for k in range(4)])
+    values = from_words([tensor.load([start + k, *row]) for k in range(4)], tensor.is_aligned)
     return [where(number <= last, value, 0) for value in values]
 
 
-def _from_words(tensor: Strided, values: Sequence[Expr]) -> list[Expr]:
-    words = _Words()
-    return words.of(tensor, restated(values, {}, words.folded))
-
-
-def dot_of_bytes(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
-    """Of words of four signed bytes. Only for a device that `has_integer_dots`."""
-    return reduce(Expr.__add__, [apply("dot_bytes", *pair) for pair in zip(a, b, strict=True)])
-
-
-def sum_of_bytes(words: Sequence[Expr]) -> Expr:
-    return dot_of_bytes(words, [lift(EACH_BYTE)] * len(words))
+def from_words(values: Sequence[Expr], is_aligned: bool) -> list[Expr]:
+    words = Words(is_aligned)
+    return words.of(restated(values, {}, words.folded))
 
 
 def side_by_side(codes: Sequence[Expr]) -> Expr:
@@ -135,7 +66,7 @@ def side_by_side(codes: Sequence[Expr]) -> Expr:
     return reduce(Expr.__or__, [(code & 255) << 8 * k for k, code in enumerate(codes)])
 
 
-def _is_narrow(expr: Expr) -> bool:
+def _fits_a_word(expr: Expr) -> bool:
     return expr.op == "load" and len(expr.args) == 1 and expr.detail.operand.type in _FROM_LOW_BITS
 
 
@@ -147,12 +78,14 @@ def _unshifted(expr: Expr) -> tuple[Expr, ...]:
     return expr.args if expr.op in ("shr", "shr32") else (expr, _ZERO)
 
 
-class _Words:
-    def __init__(self) -> None:
+class Words:
+    """Unless the operands are aligned, only their 32-bit types are known to start on a word."""
+
+    def __init__(self, is_aligned: bool) -> None:
+        self._is_aligned = is_aligned
         self._equals: dict[object, Expr] = {}
         self._worth_it: set[tuple[Operand, _Terms]] = set()
-        self._words: dict[tuple[Operand, _Terms, int], Expr] = {}
-        self._bytes: dict[Expr, tuple[Expr, int]] = {}  # the word that has each, and its first bit
+        self._bytes: dict[Expr, tuple[Expr, Value]] = {}  # the word that has each, and its first bit
 
     def folded(self, expr: Expr) -> Expr:
         """With constants worked out, and equal formulas as one."""
@@ -167,14 +100,14 @@ class _Words:
             expr = load_at(expr.detail.operand, expr.args[0]) if known[1] else lift(0, expr.kind)
         return self._equals.setdefault((expr.op, expr.kind, expr.detail, *expr.args), expr)
 
-    def joined(self, codes: Sequence[Expr], is_aligned: bool) -> Expr:
+    def joined(self, codes: Sequence[Expr]) -> Expr:
         """As `side_by_side`, with the work that they all do done once."""
 
         def of(parts: Iterable[Expr]) -> Expr:
-            return self.joined(list(parts), is_aligned)
+            return self.joined(list(parts))
 
         first = codes[0]
-        op = first.op if is_aligned and all(each.op == first.op for each in codes) else None
+        op = first.op if self._is_aligned and all(each.op == first.op for each in codes) else None
         if op == "or":
             return of(each.args[0] for each in codes) | of(each.args[1] for each in codes)
         if op in ("shl", "and") and len({each.args[1] for each in codes}) == 1:
@@ -184,36 +117,40 @@ class _Words:
             sources, shifts = zip(*(_unshifted(each.args[0]) for each in codes), strict=True)
             if number is not None and len(set(shifts)) == 1 and 0 <= number << _at_most(shifts[0]) <= 255:
                 return apply("shr", of(sources), shifts[0]) & number * EACH_BYTE
-        if op == "load" and all(_is_narrow(each) and each.detail.operand.type == "i8" for each in codes):
-            operand, terms, start = _address(first)
-            if [*map(_address, codes)] == [(operand, terms, start + k) for k in range(4)]:
+        if op == "load" and all(_fits_a_word(each) and each.detail.operand.type == "i8" for each in codes):
+            operand, terms, start, _ = _address(first)
+            if [*map(_address, codes)] == [(operand, terms, start + k, 0) for k in range(4)]:
                 return self._word(operand, (*terms, (_ONE, start % 4)), start // 4)
         return side_by_side(codes)
 
-    def of(self, tensor: Strided, values: Sequence[Expr]) -> list[Expr]:
+    def of(self, values: Sequence[Expr]) -> list[Expr]:
         """Folded values, from whole words."""
-        if not tensor.is_aligned:
-            return list(values)
-        self._survey([load for load in Map((1,), *values).loads if _is_narrow(load)])
+        self._survey([load for load in Map((1,), *values).loads if _fits_a_word(load)])
         return restated(values, {}, self._widened)
 
     def _survey(self, loads: Sequence[Expr]) -> None:
         """Words at an unknown alignment each cost a shift, which only a run of loads repays."""
         runs = defaultdict(list)
         for load in loads:
-            operand, terms, start = _address(load)
-            runs[operand, terms].append(start // 4)
-        for (operand, terms), words in runs.items():
-            if _is_whole_words(terms) or len(words) >= 2 * len(set(words)) > 2:
+            operand, terms, start, _ = _address(load)
+            runs[operand, terms, TYPES[load.detail.operand.type].size == 4].append(start // 4)
+        for (operand, terms, is_wide), words in runs.items():
+            if is_wide:
+                is_repaid = _are_multiples(terms, 16) and len(set(words)) > 1
+            else:
+                is_repaid = self._is_aligned and (
+                    _are_multiples(terms, 4) or len(words) >= 2 * len(set(words)) > 2
+                )
+            if is_repaid:
                 self._worth_it.add((operand, terms))
 
     def _widened(self, expr: Expr) -> Expr:
-        if _is_narrow(expr):
-            operand, terms, start = _address(expr)
+        if _fits_a_word(expr):
+            operand, terms, start, moved = _address(expr)
             if (operand, terms) in self._worth_it:
-                word = self._word(operand, terms, start // 4)
-                made = _FROM_LOW_BITS[expr.detail.operand.type](word >> start % 4 * 8)
-                self._bytes |= {made: (word, start % 4 * 8)} if made.op == "low_i8" else {}
+                word, first = self._word(operand, terms, start // 4), (moved + start % 4) * 8
+                made = _FROM_LOW_BITS[expr.detail.operand.type](word >> first)
+                self._bytes |= {made: (word, first)} if made.op == "low_i8" else {}
                 return made
         if expr.op == "and" and (mask := _constant(expr.args[1])) is not None and 0 <= mask <= 255:
             return self._field(expr, mask)
@@ -230,16 +167,18 @@ class _Words:
         return made
 
     def _word(self, operand: Operand, terms: _Terms, number: int) -> Expr:
-        start = reduce(Expr.__add__, [each * factor for each, factor in terms] or [lift(0)])
-        word, following = (
-            self._words.setdefault((operand, terms, at), load_at(operand, (start >> 2) + at))
-            for at in (number, number + 1)
-        )
-        return word if _is_whole_words(terms) else apply("funnel", word, following, (start & 3) * 8)
+        start = reduce(Expr.__add__, [each * factor for each, factor in terms if factor] or [_ZERO])
+        if _are_multiples(terms, 16):
+            word = load_at(operand, apply("in_quad", (start >> 4) + number // 4, number % 4))
+        else:
+            word = load_at(operand, (start >> 2) + number)
+        if not _are_multiples(terms, 4):
+            word = apply("funnel", word, load_at(operand, (start >> 2) + (number + 1)), (start & 3) * 8)
+        return restated([word], {each: each for each, _ in terms}, self.folded)[0]
 
 
-def _address(load: Expr) -> tuple[Operand, _Terms, int]:
-    """Its operand as words, and its address as unknown terms and a constant."""
+def _address(load: Expr) -> tuple[Operand, _Terms, int, Value]:
+    """Its operand as words, and its address: unknown terms, a constant, and any move within that word."""
     terms: defaultdict[Expr | None, int] = defaultdict(int)
 
     def add(expr: Expr, factor: int) -> None:
@@ -255,7 +194,11 @@ def _address(load: Expr) -> tuple[Operand, _Terms, int]:
 
     add(load.args[0], TYPES[load.detail.operand.type].size)
     unknown = tuple((each, factor) for each, factor in terms.items() if each is not None)
-    return _as_words(load.detail.operand), unknown, terms[None]
+    words, start = _as_words(load.detail.operand), terms[None]
+    odd = [term for term in unknown if not _are_multiples((term,), 4)]
+    if len(odd) == 1 and 0 < odd[0][1] * _at_most(odd[0][0]) < 4 - start % 4:
+        return words, tuple(term for term in unknown if term not in odd), start, odd[0][0] * odd[0][1]
+    return words, unknown, start, 0
 
 
 @lru_cache(maxsize=4096)
@@ -268,13 +211,13 @@ def _as_words(operand: Operand) -> Operand:
     return words
 
 
-def _is_whole_words(terms: _Terms) -> bool:
-    return all(factor * _divisor(each) % 4 == 0 for each, factor in terms)
+def _are_multiples(terms: _Terms, of: int) -> bool:
+    return all(factor * _divisor(each) % of == 0 for each, factor in terms)
 
 
 def _divisor(expr: Expr) -> int:
-    if expr.op == "stride":
-        return math.gcd(expr.detail, 4)
+    if expr.op in ("stride", "const"):
+        return math.gcd(expr.detail, 16)
     return math.prod(map(_divisor, expr.args)) if expr.op == "mul" else 1
 
 
