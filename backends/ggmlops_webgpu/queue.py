@@ -22,7 +22,7 @@ _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
 _SPIN_SECONDS = 0.005
 _FIRST_PIECE = 8  # launches
-_GROWTH = 1.6
+_GROWTH = 2
 
 
 class _Read(NamedTuple):
@@ -76,7 +76,7 @@ class Queue:
         start, stop = 0, _FIRST_PIECE
         while start < len(launches):
             self._submit_piece(launches[start:stop])
-            start, stop = stop, stop + int((stop - start) * _GROWTH)
+            start, stop = stop, stop + int(_GROWTH * (stop - start))
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
         self._submit_reads()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ggmlops.codegen.expr import Expr
 from ggmlops.codegen.gpu.printer import Cell, GroupPrinter, Shared
+from ggmlops.runtime.task import Operand
 
 from .printer import TYPE_NAMES, Program, WgslPrinter
 
@@ -48,6 +49,13 @@ class _Printer(GroupPrinter, WgslPrinter):
 
     def quad(self, names: Sequence[str]) -> str:
         return f"bitcast<vec4<i32>>(vec4({', '.join(names)}))"
+
+    def store_quad(self, operand: Operand, number: Expr, words: Sequence[Expr]) -> None:
+        self._written.append(operand)
+        self._in_quads.add(operand)
+        self.line(
+            f"set_quad{self.position(operand)}({self.emit(number)}, vec4({', '.join(map(self.emit, words))}));"
+        )
 
     def vote(self, condition: str) -> str:
         self.declarations += [_VOTE] * (_VOTE not in self.declarations)

@@ -50,7 +50,7 @@ class Program(NamedTuple):
     code: str
     operands: Sequence[Operand]
     written: Sequence[Operand]
-    in_quads: Collection[Operand]  # those that it loads four words of at once
+    in_quads: Collection[Operand]  # those of which it moves four words at once
     numbers: Sequence[int]
     groups: int
     loop_turns: int  # at most, in all the loops of one invocation
@@ -74,9 +74,7 @@ class Program(NamedTuple):
             offset = _number(len(self.numbers) + k)
             lines += _accessors(k, operand.type, binding, offset, operand in self.written)
             if operand in self.in_quads:
-                words = ", ".join(f"load{k}_after(4 * i, {n})" for n in range(4))
-                quad = f"buffer{binding}[i + ({offset} >> 2u)]" if operand in whole else f"vec4({words})"
-                lines.append(f"fn quad{k}(i: i32) -> vec4<i32> {{ return {quad}; }}")
+                lines += _quads(k, binding if operand in whole else None, offset, operand in self.written)
         sums = text_of("subgroup_sums.wgsl" if features.subgroups else "sums.wgsl") * (
             "group_sum(" in self.code
         )
@@ -139,6 +137,17 @@ def _accessors(k: int, type: str, binding: int, offset: str, is_written: bool) -
         lines.append(f"fn starts_word{k}(i: i32) -> bool {{ {start} return (at & {count - 1}) == 0; }}")
         lines.append(f"fn store_word{k}(i: i32, x: vec{count}<{value}>) {{ {start} {whole}; }}")
     return lines
+
+
+def _quads(k: int, binding: int | None, offset: str, is_written: bool) -> list[str]:
+    """With no `binding` of whole quads, they go a word at a time."""
+    read = f"buffer{binding}[i + ({offset} >> 2u)]"
+    write = f"{read} = x;"
+    if binding is None:
+        read = f"vec4({', '.join(f'load{k}_after(4 * i, {n})' for n in range(4))})"
+        write = " ".join(f"store{k}(4 * i + {n}, x[{n}]);" for n in range(4))
+    setter = f"fn set_quad{k}(i: i32, x: vec4<i32>) {{ {write} }}"
+    return [f"fn quad{k}(i: i32) -> vec4<i32> {{ return {read}; }}", *[setter] * is_written]
 
 
 @cache

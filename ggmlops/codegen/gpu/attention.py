@@ -36,6 +36,7 @@ from .printer import ITEM, GroupPrinter
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
 from .words import quad
 
+_ROWS = 4  # of an item
 _FEW_ROWS = 16
 _BLOCK = 64  # keys, in the largest group
 _MOST_SPLITS, _ENOUGH_GROUPS = 16, 256
@@ -113,7 +114,7 @@ class _Band:
         self.rows = queries * self.sharing
         self.is_short = self.rows <= _FEW_ROWS or bool(split.parts)
         self.tiles = tiles = Tiles(
-            kernel, 4, 1 if self.is_short else 4 if kernel.shared_memory > 2**14 else 2
+            kernel, 4, 1 if self.is_short else _ROWS if kernel.shared_memory > 2**14 else 2
         )
         self.splits = split.parts.sizes[4] if split.parts else 1
         widths = 1 if size <= tiles.width else 2
@@ -227,7 +228,7 @@ class _Band:
         return weights, keeps
 
     def _values(self, start: Expr, left: Expr) -> list[list[Piece]]:
-        """For each staging. An item loads a quad of four keys, which are those that one item has weights for."""
+        """For each staging. An item loads a quad of each of the four keys that one item has weights for."""
         v, side = self.task.v, self.kernel.side
         count = arg(v.sizes[1])
         number, item = (ITEM % side, ITEM // side)[:: -1 if v.strides[0] > 1 else 1]

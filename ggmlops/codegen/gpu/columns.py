@@ -5,7 +5,7 @@ A column of blocks passes through shared memory, since an item's part of it is a
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, cast
+from typing import Any
 
 from ..blocks import LANES
 from ..expr import (
@@ -24,7 +24,7 @@ from ..expr import (
 )
 from ..strided import Strided
 from .printer import ITEM, GroupPrinter, in_pairs
-from .spans import Half, dot_of_bytes, in_bytes, in_levels, sum_of_bytes, under_one_scale
+from .spans import Half, any_element, dot_of_bytes, in_bytes, in_levels, under_one_scale
 from .tiles import QUADS
 from .words import EACH_BYTE, quad, side_by_side
 
@@ -90,14 +90,16 @@ class InSpans(InQuads):
 
 
 class InBytes(InSpans):
-    """A span's values become integers of four signed bytes each, so that they lose no more than in f32.
+    """A span's values become integers of four signed bytes, counted from the largest.
 
-    A staged quad has a word for each of those bytes. One value that is not finite spoils its span.
+    A staged quad has a word for each of those bytes, and a ninth has the span's unit and its sums.
+    One value that is not finite spoils its span.
     """
 
     def __init__(self, kernel: GroupPrinter, a: Strided, team: int, columns: int) -> None:
         super().__init__(kernel, a, team, columns)
-        self._sizes = kernel.shared(max(self._count, kernel.items))
+        self._exponents, self._sums = (kernel.shared(len(self._own) * kernel.items) for _ in range(2))
+        self._has_offset = any_element(a).offset is not None
 
     def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:
         return in_bytes(a, part, (0, 1), row)
@@ -105,36 +107,42 @@ class InBytes(InSpans):
     def _stage(self, quads: dict[Expr, list[Expr]]) -> None:
         kernel = self._kernel
         for at, values in quads.items():
-            kernel.write(self._sizes, at, [to_float(reduce(maximum, map(size_bits, values)) >> 23)])
+            kernel.write(self._exponents, at, [to_float(reduce(maximum, map(size_bits, values)) >> 23)])
+            if self._has_offset:
+                kernel.write(self._sums, at, [in_pairs(values)])
         kernel.barrier()
         for at, values in quads.items():
             with kernel.when(at < self._count):
-                exponents = [kernel.read(self._sizes, (at & -QUADS) + k)[0] for k in range(QUADS)]
-                exponent = to_int(reduce(maximum, exponents, lift(float(_BITS))))
-                gain = from_bits(2 * 127 + _BITS - 1 - exponent << 23)
-                # With 128 added to each byte and taken off again, they all count with their sign.
-                numbers = [apply("xor", to_int(x * gain) + 128 * EACH_BYTE, 128 * EACH_BYTE) for x in values]
-                words = [side_by_side([each >> 8 * k for each in numbers]) for k in range(4)]
-                kernel.write(self._staged, at + at // QUADS, [*map(from_bits, words)])
-                unit = from_bits(where(exponent < 255, exponent - (_BITS - 1) << 23, -1))
-                with kernel.when((at % QUADS).equals(0)):
-                    kernel.write(self._staged, at + at // QUADS + QUADS, [unit] * 4)
+                self._write(at, values)
+
+    def _write(self, at: Expr, values: Sequence[Expr]) -> None:
+        kernel = self._kernel
+        exponents = [kernel.read(self._exponents, (at & -QUADS) + k)[0] for k in range(QUADS)]
+        exponent = to_int(reduce(maximum, exponents, lift(float(_BITS))))
+        gain = from_bits(2 * 127 + _BITS - 1 - exponent << 23)
+        # With 128 added to each byte and taken off again, they all count with their sign.
+        numbers = [apply("xor", to_int(x * gain) + 128 * EACH_BYTE, 128 * EACH_BYTE) for x in values]
+        words = [side_by_side([each >> 8 * k for each in numbers]) for k in range(4)]
+        kernel.write(self._staged, at + at // QUADS, [*map(from_bits, words)])
+        with kernel.when((at % QUADS).equals(0)):
+            unit = from_bits(where(exponent < 255, exponent - (_BITS - 1) << 23, -1))
+            low, high = (
+                kernel.total(self._sums, (at & -QUADS) + k, 4) if self._has_offset else unit for k in (0, 4)
+            )
+            kernel.write(self._staged, at + at // QUADS + QUADS, [unit, low + high, low, high])
 
     def _terms(self, first: Expr) -> Any:
-        *quads, (unit, *_) = (self._kernel.read(self._staged, first + k) for k in range(_PITCH))
-        runs = []
-        for run in under_one_scale(self._a):
-            words = [[to_bits(each[k]) for half in run for each in quads[4 * half :][:4]] for k in range(4)]
-            runs.append((run, words, self._kernel.now(_whole([*map(sum_of_bytes, words)]))))
-        return unit, runs
+        return [self._kernel.read(self._staged, first + k) for k in range(_PITCH)]
 
     def dot(self, weights: Sequence[Half], terms: Any) -> Expr:
-        unit, runs = terms
+        *quads, (unit, whole, *by_half) = terms
         parts = []
-        for run, words, total in runs:
+        for run in under_one_scale(self._a):
             levels = [word for half in run for word in weights[half].levels]
-            parts.append(_scaled(weights[run[0]], _whole([dot_of_bytes(levels, x) for x in words]), total))
-        return in_pairs(parts) * cast(Expr, unit)
+            own = [each for half in run for each in quads[4 * half : 4 * half + 4]]
+            dot = _whole([dot_of_bytes(levels, [to_bits(each[k]) for each in own]) for k in range(4)]) * unit
+            parts.append(_scaled(weights[run[0]], dot, whole if len(run) > 1 else by_half[run[0]]))
+        return in_pairs(parts)
 
 
 def _whole(by_byte: Sequence[Expr]) -> Expr:

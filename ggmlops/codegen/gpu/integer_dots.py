@@ -6,25 +6,15 @@ that is not enough either, takes its tile again in f32.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import fields
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 
-from ...core.integers import ceil_div, round_up
+from ...core.integers import ceil_div
 from ...runtime.task import Task, scratch_end
 from ..blocks import LANES, SPAN, is_counted
-from ..expr import (
-    Expr,
-    arg,
-    fma,
-    from_bits,
-    lift,
-    minimum,
-    real,
-    to_bits,
-    to_float,
-    where,
-)
+from ..expr import Expr, arg, fma, from_bits, lift, minimum, real, to_bits, to_float, where
 from ..functions import LARGEST
 from ..matmul import MatMul
 from ..strided import Strided
@@ -37,7 +27,8 @@ from .words import from_words
 
 _FEW_WEIGHTS = 2**16  # which would not repay the launch that packs
 _ALLOWED = 2e-4  # expected NMSE; MUL_MAT's limit is 5e-4
-_SPANS = 2  # of a step. Each line has four quads of shared memory for a span.
+_SPANS = 2  # of a step
+_OF_A_ROW = 4  # quads of shared memory for a span: each half's bytes, and then its scale and offset
 
 
 def with_integer_dots(tasks: Sequence[Task]) -> list[Task]:
@@ -68,65 +59,59 @@ def try_in_bytes(
     kernel: GroupPrinter, tiles: Tiles, matrix: Matrix, packed: Strided, corner: tuple[Expr, Expr], sums: Sums
 ) -> Expr:
     """Whether the tile must be taken again, for which its sums are then left at 0."""
+    assert kernel.items == 2 * _SPANS * tiles.width >= _SPANS * tiles.height
     waits = kernel.cell(where(corner[1] < matrix.stop, 1, 0))
+    steps = ceil_div(packed.sizes[3], _SPANS)
     with kernel.repeat(PASSES) as number, kernel.when_all(kernel.get(waits) > 0):
-        measures = _add_pass(kernel, tiles, matrix, packed, corner, number, sums)
-        length = round_up(matrix.a.sizes[0], _SPANS * SPAN)
-        kernel.set(waits, where(kernel.any(_is_in_doubt(kernel, tiles, sums, measures, length)), 1, 0))
+        measures = [kernel.cell() for _ in range(4)]
+        take = kernel.ahead(partial(_operands, tiles, matrix, packed, corner, number))
+        with kernel.repeat(steps) as step:
+            half, words = take(step, kernel.now(minimum(step + 1, arg(steps - 1))))
+            for cell, added in zip(measures, (*_squares_and_sum(half), *errors_in(words[-1])), strict=True):
+                kernel.set(cell, kernel.get(cell) + added)
+            _stage(kernel, tiles, half, words)
+            for span in range(_SPANS):
+                _multiply(kernel, tiles, matrix.a, span, sums)
+            kernel.barrier()
+        is_in_doubt = _is_in_doubt(kernel, tiles, sums, [*map(kernel.get, measures)], steps * _SPANS * SPAN)
+        kernel.set(waits, where(kernel.any(is_in_doubt), 1, 0))
     is_left = kernel.now(kernel.get(waits) > 0)
     for cell in chain(*sums):
         kernel.set(cell, where(is_left, 0, kernel.get(cell)))
     return is_left
 
 
-def _add_pass(
-    kernel: GroupPrinter,
-    tiles: Tiles,
-    matrix: Matrix,
-    packed: Strided,
-    corner: tuple[Expr, Expr],
-    number: Expr,
-    sums: Sums,
-) -> list[Expr]:
-    """An item stages half a span of a row, and a span of a column.
+def _operands(
+    tiles: Tiles, matrix: Matrix, packed: Strided, corner: tuple[Expr, Expr], number: Expr, step: Expr
+) -> tuple[Half, list[Expr]]:
+    """An item has half a span of a row, and a span of a column. Beyond the end, that one's numbers are 0."""
+    last = arg(packed.sizes[3] - 1)
+    span = minimum(step * _SPANS + (ITEM >> 1 & _SPANS - 1), last)
+    (half,) = in_bytes(matrix.a, span, [ITEM & 1], matrix.row(corner[0] + ITEM // (2 * _SPANS)))
+    span = step * _SPANS + ITEM // tiles.height % _SPANS
+    column, *batch = matrix.column(corner[1] + ITEM % tiles.height)
+    outer = [
+        minimum(span, last),
+        number,
+        *(at if n > 1 else 0 for at, n in zip(batch, packed.sizes[5:], strict=True)),
+    ]
+    words = from_words(
+        [packed.load([k % 4, column, k // 4, *outer]) for k in range(4 * QUADS_OF_A_SPAN)], True
+    )
+    return half, [*words[:8], *(where(span <= last, each, 0) for each in words[8:])]
 
-    It returns the squares and the sum of those weights, and of that column's errors.
-    """
-    top, left = corner
-    assert kernel.items == 2 * _SPANS * tiles.width >= _SPANS * tiles.height
-    spans = arg(packed.sizes[3])
-    steps = ceil_div(spans.detail, _SPANS)
-    row, part = kernel.now(ITEM >> 2), kernel.now(ITEM & 3)
-    column, own_span = kernel.now(ITEM % tiles.height), kernel.now(ITEM // tiles.height % _SPANS)
-    batch = [at if size > 1 else lift(0) for at, size in zip(matrix.batch, packed.sizes[5:], strict=True)]
-    of_a, of_b = ([*map(kernel.now, at)] for at in (matrix.row(top + row), matrix.column(left + column)[:1]))
-    measures = [kernel.cell() for _ in range(4)]
 
-    def staged(step: Expr) -> tuple[Half, list[Expr]]:
-        (half,) = in_bytes(matrix.a, minimum(step * _SPANS + (part >> 1), spans - 1), [part & 1], of_a)
-        span = minimum(step * _SPANS + own_span, spans - 1)
-        places = [[k % 4, *of_b, k // 4, span, number, *batch] for k in range(4 * QUADS_OF_A_SPAN)]
-        return half, from_words([*map(packed.load, places)], is_aligned=True)
-
-    take = kernel.ahead(staged)
-    with kernel.repeat(steps) as step:
-        half, words = take(step, kernel.now(minimum(step + 1, arg(steps - 1))))
-        exists = step * _SPANS + own_span < spans
-        *words, last = (where(exists, word, 0) if k >= 8 else word for k, word in enumerate(words))
-        *words, unit, low, high = map(from_bits, words)
-        for cell, added in zip(measures, (*_squares_and_sum(half), *errors_in(last)), strict=True):
-            kernel.set(cell, kernel.get(cell) + added)
-        shared = [half.scale, half.scale if half.offset is None else half.offset]
-        for k, values in enumerate([[*map(from_bits, half.levels)], shared * 2]):
-            kernel.write(tiles.a, (part * 2 + k) * tiles.width + row, values)
-        with kernel.when(_SPANS * tiles.height > ITEM):
-            for k, values in enumerate([words[:4], words[4:], [unit, low + high, low, high]]):
-                kernel.write(tiles.b, (own_span * 4 + k) * tiles.height + column, values)
-        kernel.barrier()
-        for span in range(_SPANS):
-            _multiply(kernel, tiles, matrix.a, span, sums)
-        kernel.barrier()
-    return [*map(kernel.get, measures)]
+def _stage(kernel: GroupPrinter, tiles: Tiles, half: Half, words: Sequence[Expr]) -> None:
+    """By quad, and then by line."""
+    levels, scale, offset = half
+    for k, values in enumerate([[*map(from_bits, levels)], [scale, scale if offset is None else offset] * 2]):
+        kernel.write(tiles.a, (ITEM % (2 * _SPANS) * 2 + k) * tiles.width + ITEM // (2 * _SPANS), values)
+    *codes, unit, low, high, _ = map(from_bits, words)
+    first = ITEM // tiles.height % _SPANS * QUADS_OF_A_SPAN
+    with kernel.when(_SPANS * tiles.height > ITEM) if _SPANS * tiles.height < kernel.items else nullcontext():
+        for k, values in enumerate([codes[:4], codes[4:], [unit, low + high, low, high]]):
+            kernel.write(tiles.b, (first + k) * tiles.height + ITEM % tiles.height, values)
+    kernel.barrier()
 
 
 def _squares_and_sum(half: Half) -> tuple[Expr, Expr]:
@@ -139,32 +124,32 @@ def _squares_and_sum(half: Half) -> tuple[Expr, Expr]:
 
 
 def _multiply(kernel: GroupPrinter, tiles: Tiles, a: Strided, span: int, sums: Sums) -> None:
-    has_offset = any_element(a).offset is not None
+    runs, has_offset = under_one_scale(a), any_element(a).offset is not None
 
-    def of_a(x: Expr, quad: int) -> list[Expr]:
-        return kernel.read(tiles.a, x + (span * 4 + quad) * tiles.width)
+    def quads(array: Shared, line: Expr, lines: int, count: int) -> list[list[Expr]]:
+        return [kernel.read(array, line + (span * count + k) * lines) for k in range(count)]
 
-    def of_b(y: Expr, quad: int) -> list[Expr]:
-        return kernel.read(tiles.b, y + (span * 4 + quad) * tiles.height)
-
-    for run in under_one_scale(a):
-        rows = [
-            ([to_bits(w) for k in run for w in of_a(x, 2 * k)], of_a(x, 2 * run[0] + 1)) for x in tiles.xs
-        ]
-        for y, cells in zip(tiles.ys, sums, strict=True):
-            codes = [to_bits(w) for k in run for w in of_b(y, k)]
-            unit, whole, *halves = of_b(y, 2)
-            for (levels, (scale, offset, *_)), cell in zip(rows, cells, strict=True):
-                total = fma(to_float(dot_of_bytes(levels, codes)) * scale, unit, kernel.get(cell))
+    rows = [quads(tiles.a, x, tiles.width, _OF_A_ROW) for x in tiles.xs]
+    for y, cells in zip(tiles.ys, sums, strict=True):
+        *codes, (unit, whole, *by_half) = quads(tiles.b, y, tiles.height, QUADS_OF_A_SPAN)
+        for row, cell in zip(rows, cells, strict=True):
+            total, scaled = kernel.get(cell), []
+            for run in runs:
+                pairs = [[to_bits(x) for half in run for x in each[half]] for each in (row[::2], codes)]
+                scale, offset, *_ = row[2 * run[0] + 1]
+                scaled.append(to_float(dot_of_bytes(*pairs)) * scale)
                 if has_offset:
-                    total = fma(offset, whole if len(run) > 1 else halves[run[0]], total)
-                kernel.set(cell, total)
+                    total = fma(offset, whole if len(run) > 1 else by_half[run[0]], total)
+            kernel.set(cell, fma(in_pairs(scaled), unit, total))
 
 
 def _is_in_doubt(
     kernel: GroupPrinter, tiles: Tiles, sums: Sums, measures: Sequence[Expr], length: int
 ) -> Expr:
-    """Of this item's column. Errors that lean one way meet the mean of a row, and the others its spread."""
+    """Of this item's column. `measures` are the squares and the sum of its weights, and of its errors.
+
+    Errors that lean one way meet the mean of a row, and the others its squares.
+    """
     side, column = kernel.side, ITEM % tiles.height
     quads = ceil_div(len(sums), 4)
     squares = [in_pairs([each * each for each in map(kernel.get, line)]) for line in sums] * 4
@@ -174,19 +159,15 @@ def _is_in_doubt(
     kernel.barrier()
 
     def totals(array: Shared, first: Expr, count: int, step: int = 1) -> list[Expr]:
-        """In a loop: with all its loads at once, the whole kernel would get more registers."""
-        cells = [kernel.cell() for _ in range(4)]
-        with kernel.repeat(count) as k:
-            for cell, added in zip(cells, kernel.read(array, first + k * step), strict=True):
-                kernel.set(cell, kernel.get(cell) + added)
-        return [*map(kernel.get, cells)]
+        quads = [kernel.read(array, first + k * step) for k in range(count)]
+        return [kernel.now(in_pairs(each)) for each in zip(*quads, strict=True)]
 
     *_, noise, drift = totals(tiles.a, column, _SPANS, tiles.height)
     four = totals(tiles.b, (column % side * quads + column // side // 4) * side, side)
     signal = reduce(lambda rest, k: where((column // side % 4).equals(k), four[k], rest), (1, 2, 3), four[0])
-    each = tiles.width // side  # rows that an item gathers, from the four items of each
-    rows = [totals(tiles.a, (ITEM % side * each + k) * 4, 4) for k in range(each)]
-    gathered = [in_pairs([row[0] for row in rows]), in_pairs([row[1] * row[1] for row in rows])]
+    across = tiles.width // side
+    rows = [totals(tiles.a, (ITEM % side * across + k) * 2 * _SPANS, 2 * _SPANS) for k in range(across)]
+    gathered = in_pairs([row[0] for row in rows]), in_pairs([row[1] * row[1] for row in rows])
     kernel.write(tiles.a, ITEM + kernel.items, gathered * 2)
     kernel.barrier()
     energy, lean, *_ = totals(tiles.a, lift(kernel.items), side)

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ...core.integers import ceil_div
-from ..expr import RUN, Expr, arg, lift, minimum, where
-from ..matmul import MatMul
+from ..expr import RUN, Expr, Value, arg, lift, minimum, where
+from ..matmul import PRODUCT, MatMul
 from ..strided import Strided
 from .integer_dots import try_in_bytes
 from .mmvq import mmvq
 from .printer import ITEM, Cell, GroupPrinter
-from .products import LONG_SUM, GroupProduct, Matrix, finish, is_thin, matrix_of
+from .products import LONG_SUM, GroupProduct, Matrix, finish, is_thin, loads_of_epilogue, matrix_of
 from .spans import in_blocks
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
 from .words import quad
 
-_TILES = ((8, 8, 256), (8, 4, 128), (4, 4, 0))  # an item's sums across and down, and the groups that it needs
+# An item's sums across and down, and the groups that they need.
+_TILES = ((8, 8, 256), (8, 4, 128), (4, 4, 0))
 _BYTE_TILES = ((4, 8, 96), (4, 4, 0), (4, 2, 0))
+_EARLY_LOADS = 32  # of an epilogue, for all of an item's sums
 
 
 def _packed(task: MatMul) -> Strided | None:
@@ -26,15 +28,13 @@ def _packed(task: MatMul) -> Strided | None:
 def _tile(task: MatMul, kernel: GroupPrinter) -> tuple[int, int]:
     """The largest that fits, and leaves enough groups for a large GPU."""
     m, n, heads, images = task.dst.sizes
-    choices = _BYTE_TILES if _packed(task) else _TILES
-    for across, down, enough in (
-        choices[1 if _packed(task) else -1 :] if task.a.sizes[0] > LONG_SUM else choices
-    ):
+    for across, down, enough in _BYTE_TILES if _packed(task) else _TILES:
         width, height = across * kernel.side, down * kernel.side
         is_filled = 2 * m > width and 2 * n > height
         groups = ceil_div(m, width) * ceil_div(n, height) * heads * images
         nbytes = 4 * DEPTH * (width + height) + 4 * bool(_packed(task))  # which also votes
-        if is_filled and groups >= enough and nbytes <= kernel.shared_memory:
+        fits = nbytes <= kernel.shared_memory and (task.a.sizes[0] <= LONG_SUM or across * down <= 16)
+        if is_filled and fits and groups >= enough:
             break
     return across, down
 
@@ -71,15 +71,31 @@ def mmq(task: MatMul, kernel: GroupPrinter) -> None:
             with kernel.when((turn & RUN // DEPTH - 1).equals(0) | turn.equals(arg(steps))):
                 _set_aside(kernel, sums, earlier)
 
-    # The sums move past the first, so that the epilogue is printed once.
-    lines = earlier or sums
-    with kernel.repeat(len(lines)) as j:
-        with kernel.repeat(len(lines[0])) as i:
-            row, column = top + tiles.x + i * kernel.side, left + tiles.y + j * kernel.side
-            finish(task, kernel, matrix, row, column, kernel.get(lines[0][0]))
-            _move_up(kernel, lines[0])
-        for cells in zip(*lines, strict=True):
-            _move_up(kernel, cells)
+    _finish_tile(task, kernel, matrix, (top + tiles.x, left + tiles.y), earlier or sums)
+
+
+def _finish_tile(
+    task: MatMul, kernel: GroupPrinter, matrix: Matrix, first: tuple[Expr, Expr], sums: Sums
+) -> None:
+    """The sums move past the first, so that the epilogue is printed once. A few loads move with them."""
+
+    def place(i: Value, j: Value) -> tuple[Expr, Expr]:
+        return first[0] + i * kernel.side, first[1] + j * kernel.side
+
+    down, across = len(sums), len(sums[0])
+    moving = {PRODUCT: sums}
+    loads = [[loads_of_epilogue(task, matrix, *place(i, j)) for i in range(across)] for j in range(down)]
+    for load in loads[0][0] if len(loads[0][0]) * down * across <= _EARLY_LOADS else ():
+        moving[load] = [[kernel.cell(kernel.exactly(each[load])) for each in line] for line in loads]
+    with kernel.repeat(down) as j:
+        with kernel.repeat(across) as i:
+            known = {each: kernel.get(lines[0][0]) for each, lines in moving.items()}
+            finish(task, kernel, matrix, *place(i, j), known)
+            for lines in moving.values():
+                _move_up(kernel, lines[0])
+        for lines in moving.values():
+            for cells in zip(*lines, strict=True):
+                _move_up(kernel, cells)
 
 
 def _weights(matrix: Matrix, tiles: Tiles, top: Expr, step: Expr, items: int) -> list[Piece]:

@@ -6,18 +6,7 @@ from functools import reduce
 from ...core.integers import ceil_div
 from ...runtime.task import Operand
 from ..blocks import SPAN
-from ..expr import (
-    Expr,
-    arg,
-    fma,
-    from_bits,
-    lift,
-    maximum,
-    size_bits,
-    to_bits,
-    to_float,
-    where,
-)
+from ..expr import Expr, arg, fma, from_bits, lift, maximum, size_bits, to_bits, to_float, where
 from ..strided import Strided
 from .printer import ITEM, GroupPrinter, in_pairs
 from .spans import sum_of_bytes
@@ -73,6 +62,7 @@ def pack(task: Pack, kernel: GroupPrinter) -> None:
             noise = where(top > 0, maximum(in_pairs([x * x for x in values]) * unit * unit, 1e-37), 0)
             errors = size_bits(noise) >> 16 | to_bits(in_pairs(values) * unit) & -0x10000
             words += [*map(to_bits, (unit, low, high)), errors]
-            places = [[k % 4, column, k // 4, span, turn, *at] for k in range(len(words))]
-            kernel.finish([*map(task.packed.store, places, map(kernel.now, words))])
+            for k in range(QUADS_OF_A_SPAN):
+                place = task.packed.address([0, column, k, span, turn, *at]) >> 2
+                kernel.store_quad(task.packed.operand, place, words[4 * k : 4 * k + 4])
             unit, gain = unit * (1 / 254), lift(254.0)

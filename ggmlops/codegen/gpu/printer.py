@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...core.integers import ceil_div
 from ...runtime.task import Operand
+from ..access import store_at
 from ..blocks import Table
 from ..expr import Expr, Value, arg, lift, variable, where
 from ..map import Map
@@ -151,7 +152,7 @@ class GroupPrinter(Printer):
         with self._reordered(False):
             return self.now(value)
 
-    def start_loads(self, values: Sequence[Expr]) -> None:
+    def start_loads(self, values: Sequence[Any]) -> None:
         """All that the values need, but for look-ups, which would wait for the others."""
         for load in _first_loads(values):
             self.emit(load)
@@ -231,6 +232,9 @@ class GroupPrinter(Printer):
         names = [self.emit(value) for value in values]
         self.assign(f"{array.name}[{self.emit(index)}]", self.quad(names) if array.width > 1 else names[0])
 
+    def store_quad(self, operand: Operand, number: Expr, words: Sequence[Expr]) -> None:
+        self.stores([store_at(operand, number * 4 + k, word) for k, word in enumerate(words)])
+
     def total(self, array: Shared, first: Expr, count: int, step: int = 1) -> Expr:
         return in_pairs([self.read(array, first + step * k)[0] for k in range(count)])
 
@@ -267,7 +271,7 @@ class GroupPrinter(Printer):
         self.may_reorder = before
 
     def operation(self, expr: Expr, names: Sequence[str]) -> str:
-        """Dividing takes a GPU long, so whether a divisor is a power of two belongs to the kernel's layout."""
+        """Dividing takes a GPU long, so a power of two as divisor belongs to the kernel's layout."""
         divisor = expr.args[-1]
         if (
             expr.op in ("floordiv", "mod")

@@ -1,13 +1,13 @@
 """What mmvq and mmq share: their task, the matrices that a group takes, and the storing of its sums."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...runtime.task import Operand
-from ..expr import INDEX, RUN, Expr, arg, lift, minimum, where
+from ..expr import INDEX, RUN, Expr, arg, lift, maximum, minimum, restated, where
 from ..map import Map
-from ..matmul import PRODUCT, SECOND_PRODUCT, MatMul
+from ..matmul import MatMul
 from ..strided import Strided
 from .printer import GroupPrinter
 
@@ -84,7 +84,17 @@ def matrix_of(task: MatMul, batch: Sequence[Expr], kernel: GroupPrinter) -> Matr
     return Matrix(a, [where(exists, chosen, 0)], batch, start, where(exists, stop, start))
 
 
-def finish(task: MatMul, kernel: GroupPrinter, matrix: Matrix, row: Expr, column: Expr, *sums: Expr) -> None:
-    given = zip((*INDEX[:4], PRODUCT, SECOND_PRODUCT), (row, column, *matrix.batch, *sums), strict=False)
+def loads_of_epilogue(task: MatMul, matrix: Matrix, row: Expr, column: Expr) -> dict[Expr, Expr]:
+    """Those that need no sum, each with its value at a place. They may start before `finish`."""
+    loads = [each for each in task.epilogue_or_store.loads if each.free <= set(INDEX)]
+    place = minimum(row, arg(task.dst.sizes[0] - 1)), maximum(matrix.column(column)[0], 0), *matrix.batch
+    return dict(zip(loads, restated(loads, dict(zip(INDEX, place, strict=False))), strict=True))
+
+
+def finish(
+    task: MatMul, kernel: GroupPrinter, matrix: Matrix, row: Expr, column: Expr, known: Mapping[Expr, Expr]
+) -> None:
+    """`known` has the sums, and any loads that were made before."""
+    place = dict(zip(INDEX, (row, column, *matrix.batch), strict=False))
     with kernel.when((row < arg(task.dst.sizes[0])) & (column < matrix.stop)):
-        kernel.finish(task.epilogue_or_store.stores, dict(given))
+        kernel.finish(task.epilogue_or_store.stores, {**place, **known})
