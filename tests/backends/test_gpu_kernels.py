@@ -101,3 +101,11 @@ def test_a_gate_and_its_value_share_a_launch():
     node = gg.swiglu_split(gate, value) + 1
     assert len(gg.plan(node, device)._schedule.steps) == 1
     assert nmse(run_on(device, node), *evaluate([node])) < F32_ERROR
+
+
+@pytest.mark.parametrize("skipped", [1, 4])
+def test_quads_are_loaded_from_a_view_at_any_word(skipped):
+    whole = gg.tensor(np.random.default_rng(0).normal(size=9 * 64 + 4))
+    a, b = (gg.view_2d(whole, 64, rows, 4 * 64, 4 * skipped) for rows in (9, 2))
+    node = gg.mul_mat(a, b)
+    assert nmse(run_on(need_device("webgpu"), node), *evaluate([node])) < F32_ERROR

@@ -251,3 +251,13 @@ def test_a_large_first_value_leaves_a_groups_mean(device):
     x[0, 0, 0, [0, 1]] = 1e5, -1e5
     want = (x - x.mean(-1, float, keepdims=True)) / x.std(-1, float, keepdims=True)
     assert_allclose(run_on(device, gg.group_norm(T(x), 1, 0)), want, rtol=1e-4, atol=2e-7)
+
+
+@pytest.mark.parametrize("eps", [0, 1e-6, 0.5])
+def test_many_rounds_of_mixing_keep_their_factors_in_range(device, eps):
+    """Three streams have only the first to mix with, which can never be balanced."""
+    logits = np.full((4, 4), -200.0)
+    logits[:, 0] = logits[0] = 0
+    mixes = gg.tensor(np.concatenate([np.zeros(8), logits.flat])[None])
+    node = gg.dsv4_hc_comb(mixes, gg.tensor(np.ones(3)), gg.tensor(np.zeros(24)), eps, 300)
+    np.testing.assert_allclose(run_on(device, node), *evaluate([node]), atol=1e-5)

@@ -53,9 +53,8 @@ class _Printer(GroupPrinter, WgslPrinter):
     def store_quad(self, operand: Operand, number: Expr, words: Sequence[Expr]) -> None:
         self._written.append(operand)
         self._in_quads.add(operand)
-        self.line(
-            f"set_quad{self.position(operand)}({self.emit(number)}, vec4({', '.join(map(self.emit, words))}));"
-        )
+        place, *names = map(self.emit, (number, *words))
+        self.line(f"set_quad{self.position(operand)}({place}, vec4({', '.join(names)}));")
 
     def vote(self, condition: str) -> str:
         self.declarations += [_VOTE] * (_VOTE not in self.declarations)

@@ -27,7 +27,8 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     m, n, *batch = task.dst.sizes
     has_spans = task.a.block > 1
     parts = ceil_div(task.a.sizes[0], SPAN if has_spans else 4)
-    columns = min(power_of_two(n), 4)
+    is_roomy = kernel.shared_memory > 2**14
+    columns = min(power_of_two(n), 4 if is_roomy else 2)
     team = min(_TEAM if parts > 32 and columns == 1 else 16, kernel.items)
     if not has_spans and task.a.sizes[0] > LONG_SUM:  # or each item's own sum would grow too long
         team = kernel.items
@@ -35,7 +36,7 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     operands = [task.a.operand, *filter(None, [task.second_a])]
     each = len(operands) * columns  # sums for a row
     wanted = ceil_div(m * math.prod(batch), teams * _GROUPS)
-    rows = min(power_of_two(wanted), (_MOST_SUMS if kernel.shared_memory > 2**14 else 4) // each)
+    rows = min(power_of_two(wanted), (_MOST_SUMS if is_roomy else 4) // each)
     piece, band, *at = kernel.place(ceil_div(n, columns), ceil_div(m, teams * rows), *batch)
     matrix = matrix_of(task, at, kernel)
     left = kernel.now(matrix.start + piece * columns)
