@@ -47,15 +47,17 @@ def _adapters() -> list[Any]:
     )
 
 
+def _largest_binding(adapter: Any) -> int:
+    return int(min(adapter.limits["max-storage-buffer-binding-size"], adapter.limits["max-buffer-size"]))
+
+
 def discover() -> Iterator[DeviceInfo]:
     if not _adapters():
         raise DeviceError("wgpu finds no adapter; install a Vulkan driver, or Mesa's llvmpipe to test with")
     for index, adapter in enumerate(_adapters()):
         info, limits = adapter.info, adapter.limits
         capabilities = Capabilities(  # WebGPU does not tell how much memory there is
-            largest_buffer=min(
-                limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_BUFFER
-            ),
+            largest_buffer=min(_largest_binding(adapter), _LARGEST_BUFFER),
             shared_memory=limits["max-compute-workgroup-storage-size"],
             most_buffers=limits["max-storage-buffers-per-shader-stage"],
             most_loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in info["device"] else 2**63,
@@ -79,6 +81,7 @@ class WebGpuDevice(Device):
         self._lock = Lock()  # wgpu's errors belong to the device, and not to a thread
         self._pipelines: dict[str, Any] = {}
         adapter = _adapters()[int(info.which)]
+        self._largest_binding = _largest_binding(adapter)
         self.features = Features(
             "subgroup" in adapter.features,
             "shader-f16" in adapter.features,
@@ -94,7 +97,9 @@ class WebGpuDevice(Device):
         if nbytes > (limit := self.info.capabilities.largest_buffer):
             raise DeviceError(f"{self.name}: {nbytes:,} bytes are more than its largest buffer, {limit:,}")
         with self._failures():
-            return self._device.create_buffer(size=min(round_up(nbytes + SLACK, 16), limit), usage=_USAGE)
+            # A buffer at the driver's own limit has no slack, and the driver keeps loads within it.
+            size = min(round_up(nbytes + SLACK, 16), max(limit, self._largest_binding))
+            return self._device.create_buffer(size=size, usage=_USAGE)
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         if offset % 4 or data.size % 4:  # the queue takes whole words only

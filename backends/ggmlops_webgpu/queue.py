@@ -63,8 +63,10 @@ class Queue:
             recorded = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
-        libf.wgpuQueueSubmit(self._device.queue._internal, 1, [recorded])
-        lib.wgpuCommandBufferRelease(recorded)
+        try:
+            libf.wgpuQueueSubmit(self._device.queue._internal, 1, [recorded])
+        finally:
+            lib.wgpuCommandBufferRelease(recorded)
 
     def submit(self, launches: Sequence[Launch]) -> None:
         """In growing pieces, each recorded while the last one runs.

@@ -83,7 +83,16 @@ def leaning(random):
     return random.uniform(0, 1, (16, 4096)), np.tile([2.996, -1, -1, -0.996], (19, 1024))
 
 
+def beside_an_outlier(random):
+    """The large weights are those that meet the outlier's neighbours."""
+    weights, x = random.normal(size=(64, 4096)), random.normal(size=(19, 4096))
+    weights[:, 1:32] *= 10
+    x[:, 0] = 50
+    return weights, x
+
+
 HARD = {
+    "beside an outlier": beside_an_outlier,
     "for a second pass": lambda random: cancelled(random, 30),
     "for f32": lambda random: cancelled(random, 1e4),
     "errors that add up": leaning,
@@ -126,8 +135,9 @@ def test_products_of_one_input_share_their_pack_and_a_launch(webgpu, monkeypatch
 @pytest.mark.parametrize("limit", [2**14, 2**15])
 def test_kernels_keep_within_the_shared_memory(webgpu, monkeypatch, limit):
     random = np.random.default_rng(0)
-    x = gg.rms_norm(gg.tensor(random.normal(size=1280)), 1e-6)
-    siblings = [gg.mul_mat(gg.tensor(random.normal(size=(8, 1280)), type), x) for type in ("q4_K", "iq4_nl")]
+    normed, two = gg.norm(gg.tensor(random.normal(size=64)), 1e-6), gg.tensor(random.normal(size=(2, 64)))
+    pairs = ("q4_1", normed), ("q4_1", two), ("f16", two), ("iq4_nl", two)
+    siblings = [gg.mul_mat(gg.tensor(random.normal(size=(2**14, 64)), type), x) for type, x in pairs]
     tasks = launched_by(webgpu, monkeypatch, siblings)
     for type in ("q4_K", "f16"):
         for n in (1, 2, 4, 40, 512):

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import ggmlops as gg
 from ggmlops import extend
 from ggmlops import tensor as T
+from ggmlops.checking.reference import evaluate
 from ggmlops.core.types import TYPES
 from ggmlops.lowering.table import shared_table
 from ggmlops.quants.noise import random_blocks
@@ -256,8 +257,8 @@ def test_a_large_first_value_leaves_a_groups_mean(device):
 @pytest.mark.parametrize("eps", [0, 1e-6, 0.5])
 def test_many_rounds_of_mixing_keep_their_factors_in_range(device, eps):
     """Three streams have only the first to mix with, which can never be balanced."""
-    logits = np.full((4, 4), -200.0)
+    logits = np.full((4, 4), -1000.0)
     logits[:, 0] = logits[0] = 0
     mixes = gg.tensor(np.concatenate([np.zeros(8), logits.flat])[None])
     node = gg.dsv4_hc_comb(mixes, gg.tensor(np.ones(3)), gg.tensor(np.zeros(24)), eps, 300)
-    np.testing.assert_allclose(run_on(device, node), *evaluate([node]), atol=1e-5)
+    assert_allclose(run_on(device, node), evaluate([node])[0].reshape(node.shape), atol=1e-5)

@@ -284,4 +284,8 @@ def _at_most(count: Expr, unknown: int) -> int:
     """A count that is worked out is taken to stay within the largest number that goes into it."""
     if count.op in ("arg", "stride", "const"):
         return int(count.detail)
+    if (
+        count.op == "where" and count.args[0].op == "lt" and count.args[1] is count.args[0].args[0]
+    ):  # `minimum`
+        return min(_at_most(each, unknown) for each in count.args[1:])
     return max((_at_most(each, unknown) for each in count.args), default=0) if count.op != "load" else unknown

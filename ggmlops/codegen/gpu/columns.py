@@ -58,7 +58,7 @@ class InSpans(InQuads):
 
     def __init__(self, kernel: GroupPrinter, a: Strided, team: int, columns: int) -> None:
         super().__init__(kernel, a, team, columns)
-        self._staged = kernel.shared(columns * team * _PITCH, 4)
+        self._staged = kernel.shared("staged", columns * team * _PITCH, 4)
         self._count = columns * team * QUADS
         self._own = [ITEM + first for first in range(0, self._count, kernel.items)]
 
@@ -98,7 +98,9 @@ class InBytes(InSpans):
 
     def __init__(self, kernel: GroupPrinter, a: Strided, team: int, columns: int) -> None:
         super().__init__(kernel, a, team, columns)
-        self._exponents, self._sums = (kernel.shared(len(self._own) * kernel.items) for _ in range(2))
+        self._exponents, self._sums = (
+            kernel.shared(name, len(self._own) * kernel.items) for name in ("exponents", "quad_sums")
+        )
         self._has_offset = any_element(a).offset is not None
 
     def weights(self, a: Strided, part: Expr, row: Sequence[Expr]) -> list[Half]:

@@ -1,32 +1,29 @@
 """mmq in bytes, four terms to an instruction, with the columns rounded to eight bits in spans.
 
-A group then holds its sums against the noise that the rounding is expected to add. They are too small for it
-where the weights ignore an outlier, or the terms cancel. It then adds a pass for the next eight bits, and if
-that is not enough either, takes its tile again in f32.
+Where the rounding would show, because the weights ignore an outlier or the terms cancel, a group adds a pass
+for the next eight bits. If that is not enough either, it takes its tile again in f32.
 """
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import fields
-from functools import partial, reduce
+from functools import partial
 from itertools import chain
 
 from ...core.integers import ceil_div
 from ...runtime.task import Task, scratch_end
-from ..blocks import LANES, SPAN, is_counted
-from ..expr import Expr, arg, fma, from_bits, lift, minimum, real, to_bits, to_float, where
-from ..functions import LARGEST
+from ..blocks import SPAN, is_counted
+from ..expr import Expr, arg, fma, from_bits, minimum, to_bits, to_float, where
 from ..matmul import MatMul
 from ..strided import Strided
+from .noise import Noise
 from .pack import PASSES, QUADS_OF_A_SPAN, Pack, errors_in
 from .printer import ITEM, GroupPrinter, Shared, in_pairs
-from .products import GroupProduct, Matrix, is_thin
-from .spans import Half, any_element, dot_of_bytes, in_bytes, sum_of_bytes, under_one_scale
+from .products import IN_BYTES, GroupProduct, Matrix, is_thin
+from .spans import Half, any_element, dot_of_bytes, in_bytes, under_one_scale
 from .tiles import Sums, Tiles
 from .words import from_words
 
 _FEW_WEIGHTS = 2**16  # which would not repay the launch that packs
-_ALLOWED = 2e-4  # expected NMSE; MUL_MAT's limit is 5e-4
 _SPANS = 2  # of a step
 _OF_A_ROW = 4  # quads of shared memory for a span: each half's bytes, and then its scale and offset
 
@@ -42,8 +39,9 @@ def with_integer_dots(tasks: Sequence[Task]) -> list[Task]:
         if not is_thin(task):
             made.append(pack := Pack.of(task.all_columns, scratch_end(tasks)))
             packed = pack.packed
-        given = {each.name: getattr(task, each.name) for each in fields(MatMul)}
-        made.append(GroupProduct(**given, in_bytes=True, packed=packed))
+        made.append(
+            GroupProduct(task.dst, task.a, task.b, IN_BYTES, task.epilogue, task.routes, packed=packed)
+        )
     return made
 
 
@@ -63,18 +61,17 @@ def try_in_bytes(
     waits = kernel.cell(where(corner[1] < matrix.stop, 1, 0))
     steps = ceil_div(packed.sizes[3], _SPANS)
     with kernel.repeat(PASSES) as number, kernel.when_all(kernel.get(waits) > 0):
-        measures = [kernel.cell() for _ in range(4)]
+        noise = Noise(kernel, tiles, _SPANS)
         take = kernel.ahead(partial(_operands, tiles, matrix, packed, corner, number))
         with kernel.repeat(steps) as step:
             half, words = take(step, kernel.now(minimum(step + 1, arg(steps - 1))))
-            for cell, added in zip(measures, (*_squares_and_sum(half), *errors_in(words[-1])), strict=True):
-                kernel.set(cell, kernel.get(cell) + added)
+            noise.stage(half, *errors_in(words[-1]))
             _stage(kernel, tiles, half, words)
             for span in range(_SPANS):
                 _multiply(kernel, tiles, matrix.a, span, sums)
+                noise.add(span)
             kernel.barrier()
-        is_in_doubt = _is_in_doubt(kernel, tiles, sums, [*map(kernel.get, measures)], steps * _SPANS * SPAN)
-        kernel.set(waits, where(kernel.any(is_in_doubt), 1, 0))
+        kernel.set(waits, where(noise.drowns(sums, steps * _SPANS * SPAN), 1, 0))
     is_left = kernel.now(kernel.get(waits) > 0)
     for cell in chain(*sums):
         kernel.set(cell, where(is_left, 0, kernel.get(cell)))
@@ -114,15 +111,6 @@ def _stage(kernel: GroupPrinter, tiles: Tiles, half: Half, words: Sequence[Expr]
     kernel.barrier()
 
 
-def _squares_and_sum(half: Half) -> tuple[Expr, Expr]:
-    levels, scale, offset = half
-    squares = to_float(dot_of_bytes(levels, levels)) * scale * scale
-    total = to_float(sum_of_bytes(levels)) * scale
-    if offset is None:
-        return squares, total
-    return squares + (2 * total + LANES * offset) * offset, total + LANES * offset
-
-
 def _multiply(kernel: GroupPrinter, tiles: Tiles, a: Strided, span: int, sums: Sums) -> None:
     runs, has_offset = under_one_scale(a), any_element(a).offset is not None
 
@@ -141,36 +129,3 @@ def _multiply(kernel: GroupPrinter, tiles: Tiles, a: Strided, span: int, sums: S
                 if has_offset:
                     total = fma(offset, whole if len(run) > 1 else by_half[run[0]], total)
             kernel.set(cell, fma(in_pairs(scaled), unit, total))
-
-
-def _is_in_doubt(
-    kernel: GroupPrinter, tiles: Tiles, sums: Sums, measures: Sequence[Expr], length: int
-) -> Expr:
-    """Of this item's column. `measures` are the squares and the sum of its weights, and of its errors.
-
-    Errors that lean one way meet the mean of a row, and the others its squares.
-    """
-    side, column = kernel.side, ITEM % tiles.height
-    quads = ceil_div(len(sums), 4)
-    squares = [in_pairs([each * each for each in map(kernel.get, line)]) for line in sums] * 4
-    for k in range(quads):
-        kernel.write(tiles.b, (tiles.y * quads + k) * side + tiles.x, squares[4 * k : 4 * k + 4])
-    kernel.write(tiles.a, ITEM, measures)
-    kernel.barrier()
-
-    def totals(array: Shared, first: Expr, count: int, step: int = 1) -> list[Expr]:
-        quads = [kernel.read(array, first + k * step) for k in range(count)]
-        return [kernel.now(in_pairs(each)) for each in zip(*quads, strict=True)]
-
-    *_, noise, drift = totals(tiles.a, column, _SPANS, tiles.height)
-    four = totals(tiles.b, (column % side * quads + column // side // 4) * side, side)
-    signal = reduce(lambda rest, k: where((column // side % 4).equals(k), four[k], rest), (1, 2, 3), four[0])
-    across = tiles.width // side
-    rows = [totals(tiles.a, (ITEM % side * across + k) * 2 * _SPANS, 2 * _SPANS) for k in range(across)]
-    gathered = in_pairs([row[0] for row in rows]), in_pairs([row[1] * row[1] for row in rows])
-    kernel.write(tiles.a, ITEM + kernel.items, gathered * 2)
-    kernel.barrier()
-    energy, lean, *_ = totals(tiles.a, lift(kernel.items), side)
-    expected = (energy * noise + lean * drift * drift * real(1 / length)) * real(1 / length)
-    is_sure = (signal < LARGEST) & ((expected < _ALLOWED * signal) | noise.equals(0))
-    return kernel.exactly(where(is_sure, 0, 1)) > 0

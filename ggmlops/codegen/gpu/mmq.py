@@ -32,7 +32,7 @@ def _tile(task: MatMul, kernel: GroupPrinter) -> tuple[int, int]:
         width, height = across * kernel.side, down * kernel.side
         is_filled = 2 * m > width and 2 * n > height
         groups = ceil_div(m, width) * ceil_div(n, height) * heads * images
-        nbytes = 4 * DEPTH * (width + height) + 4 * bool(_packed(task))  # which also votes
+        nbytes = 4 * DEPTH * (width + height) + (8 * kernel.items + 4) * bool(_packed(task))  # for `Noise`
         fits = nbytes <= kernel.shared_memory and (task.a.sizes[0] <= LONG_SUM or across * down <= 16)
         if is_filled and fits and groups >= enough:
             break

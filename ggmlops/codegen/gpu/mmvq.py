@@ -10,7 +10,7 @@ from ..expr import Expr, Value, arg, minimum, where
 from ..matmul import PRODUCT, SECOND_PRODUCT, MatMul
 from .columns import InBytes, InQuads, InSpans
 from .printer import ITEM, GroupPrinter, Shared
-from .products import LONG_SUM, GroupProduct, finish, loads_of_epilogue, matrix_of
+from .products import IN_BYTES, LONG_SUM, GroupProduct, finish, loads_of_epilogue, matrix_of
 from .spans import Half
 from .words import quad
 
@@ -42,8 +42,8 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     left = kernel.now(matrix.start + piece * columns)
     member = kernel.now(ITEM % team)
     top = kernel.now(band * (teams * rows))
-    partial = kernel.shared(rows * each * kernel.items)
-    in_bytes = isinstance(task, GroupProduct) and task.in_bytes
+    partial = kernel.shared("partial", rows * each * kernel.items)
+    in_bytes = task.precision == IN_BYTES
     way = (InBytes if in_bytes else InSpans if has_spans else InQuads)(kernel, task.a, team, columns)
 
     turns = ceil_div(parts, team)
@@ -93,7 +93,7 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
 def _over_teams(kernel: GroupPrinter, partial: Shared, lines: int, team: int) -> Callable[[Expr], Expr]:
     """Adds up each eight sums. What it returns finishes the n-th run of `team`."""
     left = team // 8
-    eights = kernel.shared(lines * kernel.items // 8)
+    eights = kernel.shared("eights", lines * kernel.items // 8)
     kernel.barrier()
     for first in range(0, count := lines * kernel.items // 8, kernel.items):
         with kernel.when((at := ITEM + first) < count):

@@ -74,7 +74,6 @@ class GroupPrinter(Printer):
         super().__init__(Map((1,)))
         self.groups = 0
         self._arrays: dict[Shared, int] = {}
-        self._arrays_taken = 0
         self._part: tuple[int, int] | None = None
         self._row_length = 0
         self.bind(ITEM, "item")
@@ -135,7 +134,6 @@ class GroupPrinter(Printer):
     def part(self, number: int, slots: int) -> Iterator[None]:
         """For one of several tasks, which use the same shared memory. Its groups follow the earlier ones'."""
         self._part = number, slots
-        self._arrays_taken = 0
         with self.scope(), ExitStack() as self._ending:
             yield
 
@@ -191,8 +189,8 @@ class GroupPrinter(Printer):
                 self.set(total, self.get(total) + in_pairs(added))
         value = self.get(total)
         with self._reordered(True):
-            for first, step in ((ITEM % self.side, self.side), (lift(0), 1)):
-                self.write(sums := self.shared(self.items), ITEM, [value])
+            for name, first, step in (("row_parts", ITEM % self.side, self.side), ("row_sums", lift(0), 1)):
+                self.write(sums := self.shared(name, self.items), ITEM, [value])
                 self.barrier()
                 value = self.total(sums, first, self.side, step)
             return self.emit(value)
@@ -215,10 +213,10 @@ class GroupPrinter(Printer):
     def set(self, cell: Cell, value: Expr) -> None:
         self.assign(cell.name, self.emit(value))
 
-    def shared(self, count: int, width: int = 1) -> Shared:
-        array = Shared(f"shared{self._arrays_taken}_{width}", width)
+    def shared(self, name: str, count: int, width: int = 1) -> Shared:
+        """The tasks of one launch share the array of a name."""
+        array = Shared(name, width)
         self._arrays[array] = max(count, self._arrays.get(array, 0))
-        self._arrays_taken += 1
         return array
 
     def read(self, array: Shared, index: Expr) -> list[Expr]:

@@ -13,6 +13,7 @@ from .printer import GroupPrinter
 
 _FEW_COLUMNS = 12
 _FEW_ROWS = 2**15
+IN_BYTES = "q8"  # the precision of a product that uses integer dot products
 LONG_SUM = 16 * RUN  # a longer one goes in runs, which takes twice the registers
 
 
@@ -21,8 +22,7 @@ class GroupProduct(MatMul):
     """One that is left to these kernels, on a backend that has others too."""
 
     column: Map | None = None  # set by fusion: the formula of the one column, which is then not in memory
-    in_bytes: bool = False  # whether it multiplies by integer dot products
-    packed: Strided | None = None  # the columns as those take them, if there are many
+    packed: Strided | None = None  # many columns again, in bytes
 
     __hash__ = MatMul.__hash__
 

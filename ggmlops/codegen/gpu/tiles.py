@@ -36,8 +36,8 @@ class Tiles:
         side = kernel.side
         self.width = across * side
         self.height = down * side
-        self.a = kernel.shared(self.width * QUADS, 4)
-        self.b = kernel.shared(self.height * QUADS, 4)
+        self.a = kernel.shared("tile_a", self.width * QUADS, 4)
+        self.b = kernel.shared("tile_b", self.height * QUADS, 4)
         # Of four neighbouring items, two and two read the same quad, which halves the work of NVIDIA's banks.
         self.x = kernel.now(ITEM // 2 % side)
         self.y = kernel.now(ITEM // (2 * side) * 2 + ITEM % 2)
