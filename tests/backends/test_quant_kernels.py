@@ -107,6 +107,16 @@ def test_the_errors_of_values_that_repeat_do_not_add_up_on_the_cpu():
     assert nmse(gg.compute(node), evaluate([node])[0]) < 5e-4
 
 
+@pytest.mark.parametrize(("type", "columns"), [("q8_0", 1), ("q4_K", 3), ("q8_0", 26)])
+def test_large_weights_beside_an_outlier_do_not_magnify_its_rounding_on_the_cpu(type, columns):
+    random = np.random.default_rng(0)
+    weights, x = random.normal(size=(64, 4096)), random.normal(size=(columns, 4096))
+    weights[:, 97:128] *= 10
+    x[:, 96] = 50
+    node = gg.mul_mat(gg.tensor(weights, type), gg.tensor(x, "f32"))
+    assert nmse(gg.compute(node), evaluate([node])[0]) < 5e-4
+
+
 def test_two_operands_of_f16_are_not_rounded_on_the_cpu():
     a, b = (gg.tensor(np.tile(np.repeat([2047, x], 32), (64, 1)), "f16") for x in (-2040, 2040))
     np.testing.assert_allclose(gg.compute(gg.mul_mat(a, b)), 32 * (2047**2 - 2040**2), rtol=1e-4)

@@ -19,8 +19,10 @@ from .dots import IS_SIGNED, Chain, in_order, signed_dots
 from .memory import load, pointer, prefetch, stack, store, transpose
 from .rounding import (
     PASSES,
+    by_groups,
     coarse_test,
     coarsest_scale,
+    group_gauge,
     keep_rest,
     may_be_coarse,
     noise_gauge,
@@ -100,7 +102,7 @@ def packer(type: str) -> Callable[..., None]:
     """The reader that `tiles.pack` calls. The last row fills a tile, and the last block a step."""
     elements, nbytes = decoded_sizes(type)
     group = FORMATS[type].group
-    gauge = noise_gauge(type, samples=64)
+    gauge, of_group = noise_gauge(type, samples=64), group_gauge(type)
     needs_start = _zero(type) != 0
     interleaves = has("i8mm")
 
@@ -136,6 +138,10 @@ def packer(type: str) -> Callable[..., None]:
             for number in range(depth // group if needs_start else 0):
                 _set_start(type, codes + number * group // 4 * LANES, extras + number * 3 * LANES)
         store(pointer(args[0], "f32"), _noise_at(depth), gauge(src, pitch, depth, rows), True)
+        for number in range(depth // GROUP):
+            store(
+                pointer(args[0], "f32"), _gauges_at(depth) + number, of_group(src, pitch, number, rows), True
+            )
 
     return pack
 
@@ -150,6 +156,12 @@ def _extras_at(depth: int) -> int:
 def _noise_at(depth: int) -> int:
     """The last float of the first tile, which its codes and extras never reach."""
     return LANES * depth - 1
+
+
+@inline
+def _gauges_at(depth: int) -> int:
+    """One for each group, before that."""
+    return _noise_at(depth) - depth // GROUP
 
 
 def _dots_in_pairs(codes: Bytes, x: Bytes, group: int, columns: int) -> list[Vec]:
@@ -264,7 +276,10 @@ def _refiner(type: str, zero: int) -> Callable[..., None]:
         vector, x, scales = column
         groups = depth // GROUP
         for _ in range(1, PASSES):
-            limit = coarsest_scale(sums, width, load(panels, _noise_at(depth), True), scales, groups)
+            noise = by_groups(
+                load(panels, _noise_at(depth), True), panels + _gauges_at(depth), scales, groups
+            )
+            limit = coarsest_scale(sums, width, noise, scales, groups)
             is_done = True
             for group in range(groups if may_be_coarse(x, groups, limit) else 0):
                 values, codes, scale = vector + group * GROUP, x + group * GROUP, scales + group

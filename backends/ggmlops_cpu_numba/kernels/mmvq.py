@@ -24,13 +24,16 @@ from .matrices import AHEAD, SUMS_PITCH, VECTOR_DEPTH, VECTOR_PITCH
 from .memory import Address, fetch_into, load, pointer, prefetch, stack, store
 from .rounding import (
     PASSES,
+    by_groups,
     coarse_test,
     coarsest_scale,
+    group_gauge,
     keep_rest,
     may_be_coarse,
     noise_gauge,
     noise_left,
     quantise,
+    standing_out,
 )
 from .simd import F32, I32, LANES, builtin, ramp
 from .units import BY_16, GROUP, RUN, STEP, UNIT, Across, Field, Runs, by_word
@@ -40,7 +43,7 @@ _STREAMS = 4
 # The level of cache that weights are fetched into, and how far ahead. AMD's CPUs, which alone have SSE4a,
 # stream up to a third faster through the second.
 _CACHE, _AHEAD = (2, 2 * AHEAD) if has("sse4a") else (1, AHEAD)
-_PER_STEP, _MOST_UNITS = STEP // GROUP, VECTOR_DEPTH // UNIT
+_PER_STEP, _MOST_UNITS, _MOST_GROUPS = STEP // GROUP, VECTOR_DEPTH // UNIT, VECTOR_DEPTH // GROUP
 # Bytes from a column's values to its codes, to its groups' scales, and to its steps.
 _CODES, _SCALES, _STEPS = 4 * VECTOR_DEPTH, 5 * VECTOR_DEPTH, 6 * VECTOR_DEPTH
 # A step has four units, the scale of each run, and sums of its codes: floats for the weights' offsets, or
@@ -256,7 +259,17 @@ def _refiner(type: str) -> Callable[..., None]:
     elements = decoded_sizes(type)[0]
     by_steps = elements == STEP
     add_rows = _rows_adder(type, 1)
-    is_coarse = coarse_test(0)
+    is_coarse, gauge = coarse_test(0), group_gauge(type)
+
+    @inline
+    def of_column(noise: Any, matrix: Any, scales: Address) -> Any:
+        src, pitch, length, rows = matrix
+        groups, gauges = length // GROUP, stack("f32", _MOST_GROUPS)
+        least = standing_out(scales, groups)
+        for group in range(groups):
+            is_large = load(scales, group, True) > least
+            store(gauges, group, gauge(src, pitch, group, rows) if is_large else np.float32(0), True)
+        return by_groups(noise, gauges, scales, groups)
 
     @inline
     def refine(out: Address, matrix: Any, column: int, firsts: Address, noise: Any) -> None:
@@ -264,7 +277,7 @@ def _refiner(type: str) -> Callable[..., None]:
         values, x, scales, laid_out = _parts(column)
         length, rows = matrix[2], matrix[3]
         for _ in range(1, PASSES):
-            limit = coarsest_scale(out, rows, noise, scales, length // GROUP)
+            limit = coarsest_scale(out, rows, of_column(noise, matrix, scales), scales, length // GROUP)
             count = 0
             for first in range(0, length if may_be_coarse(x, length // GROUP, limit) else 0, elements):
                 groups = range(first, min(first + elements, length), GROUP)

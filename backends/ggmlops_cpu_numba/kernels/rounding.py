@@ -5,6 +5,7 @@ rounding is expected to add. That happens where the weights ignore an outlier, o
 A long row is judged in pieces, and then as a whole, since the pieces may cancel too.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,17 @@ from ggmlops.core.types import TYPES
 
 from ..compiler import inline
 from .blocks import FORMATS, units
-from .memory import Address, load
+from .memory import Address, load, stack
 from .simd import F32, I32, I64, LANES, Vector, builtin, fma, lane_sum, llvm_call, ramp, splat
-from .units import GROUP, UNIT
+from .units import GROUP, STEP, UNIT
 from .vectors import I8, Bytes, Vec
 
 PASSES = 4  # each gains eight bits, which makes more than f32 has
 _ALLOWED = np.float32(1.5e-4)  # expected NMSE; the real one can be twice that, and MUL_MAT's limit is 5e-4
 _NOISE = np.float32(GROUP / 12)  # of a group, in squared scales
+_STANDS_OUT = 6  # times the mean square of the scales
+_GROUP_SAMPLES = 4  # rows
+_WORDS = STEP // 4
 _FLATTENED = 8  # elements of a group
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _SIZE = 0x7FFFFFFF
@@ -113,21 +117,50 @@ def _losses(_: Any, values: Any, codes: Any, scale: Any, zero: Any) -> Any:
     return types.UniTuple(types.int64, 2)(values, codes, scale, zero), codegen
 
 
+def _squares_by_word(type: str, block: Bytes) -> Iterator[Vec]:
+    """For each unit of a block."""
+    for unit in units(type, block, block):
+        total = unit.scales.filled(0)
+        for shift in range(0, 32, 8):
+            codes = ((unit.codes >> shift & 255) - FORMATS[type].zero).cast("sitofp", F32)
+            weights = codes.fma(unit.scales, unit.offsets or 0)
+            total = weights.fma(weights, total)
+        yield total
+
+
 @builtin
 def _squares(_: Any, type: Any, block: Any) -> Any:
     """Sixteen numbers, whose sum is the mean square of the first weights of a block."""
-    format = FORMATS[type.literal_value]
 
     def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        unit = next(units(type.literal_value, Bytes(builder, args[1]), Bytes(builder, args[1])))
-        total = unit.scales.filled(0)
-        for shift in range(0, 32, 8):
-            codes = ((unit.codes >> shift & 255) - format.zero).cast("sitofp", F32)
-            weights = codes.fma(unit.scales, unit.offsets or 0)
-            total = weights.fma(weights, total)
-        return (total * (1 / UNIT)).value
+        return (next(_squares_by_word(type.literal_value, Bytes(builder, args[1]))) * (1 / UNIT)).value
 
     return Vector("float")(type, block), codegen
+
+
+@builtin
+def _store_squares(_: Any, type: Any, block: Any, out: Any) -> Any:
+    def codegen(context: Any, builder: Any, _: Any, args: Any) -> None:
+        for number, squares in enumerate(_squares_by_word(type.literal_value, Bytes(builder, args[1]))):
+            Bytes(builder, args[2]).store(squares, number * UNIT)
+
+    return types.void(type, block, out), codegen
+
+
+def group_gauge(type: str) -> Any:
+    """As `noise_gauge`, from the weights of one group. They may be far larger than the others."""
+    groups, nbytes = TYPES[type].block // GROUP, TYPES[type].size
+
+    @inline
+    def gauge(matrix: Address, pitch: int, group: int, rows: int) -> Any:
+        total, squares = splat(0.0), stack("f32", _WORDS)
+        for sample in range(1, 2 * _GROUP_SAMPLES, 2):
+            row = rows * sample // (2 * _GROUP_SAMPLES)
+            _store_squares(type, matrix + (row * pitch + group // groups * nbytes), squares)
+            total += load(squares, ramp(group % groups * (GROUP // 4)), ramp(0) < GROUP // 4)
+        return lane_sum(total) * np.float32(_NOISE / (GROUP * _GROUP_SAMPLES))
+
+    return gauge
 
 
 def noise_gauge(type: str, samples: int) -> Any:
@@ -157,6 +190,23 @@ def _sum_of_squares(values: Address, count: int) -> Any:
         x = load(values, ramp(whole), ramp(whole) < count)
         total = fma(x, x, total)
     return lane_sum(total)
+
+
+@inline
+def standing_out(scales: Address, groups: int) -> Any:
+    """The scale above which one group has much of a column's noise, so that its own weights count."""
+    return np.sqrt(_sum_of_squares(scales, groups) * np.float32(_STANDS_OUT) / np.float32(groups))
+
+
+@inline
+def by_groups(noise: float, gauges: Address, scales: Address, groups: int) -> Any:
+    """The mean `noise`, or more if the coarse groups meet large weights."""
+    total = splat(0.0)
+    for first in range(0, groups, LANES):
+        scale = load(scales, ramp(first), ramp(first) < groups)
+        total = fma(scale * scale, load(gauges, ramp(first), ramp(first) < groups), total)
+    weighted, squares = lane_sum(total), _sum_of_squares(scales, groups)
+    return weighted / squares if weighted > noise * squares else noise
 
 
 @inline
