@@ -30,15 +30,12 @@ class Noise:
         """Before the step's first barrier. The squares that an item reads lie side by side."""
         kernel, tiles, side = self._kernel, self._tiles, self._kernel.side
         weight_squares, weight_sum = _squares_and_sum(half)
-        part, row = ITEM % (2 * self._spans), ITEM // (2 * self._spans)
-        kernel.write(
-            self._of_weights, (part * side + row % side) * len(tiles.xs) + row // side, [weight_squares]
-        )
-        kernel.write(
-            self._of_errors,
-            (ITEM // tiles.height * side + ITEM % side) * len(tiles.ys) + ITEM % tiles.height // side,
-            [error_squares],
-        )
+        in_row = 2 * self._spans
+        for array, part, line, count, squares in (
+            (self._of_weights, ITEM % in_row, ITEM // in_row, len(tiles.xs), weight_squares),
+            (self._of_errors, ITEM // tiles.height, ITEM % tiles.height, len(tiles.ys), error_squares),
+        ):
+            kernel.write(array, (part * side + line % side) * count + line // side, [squares])
         for cell, added in zip(self._totals, (weight_sum, error_sum, error_squares), strict=True):
             kernel.set(cell, kernel.get(cell) + added)
 
