@@ -49,8 +49,8 @@ class Capabilities:
     has_tensor_cores: bool = True  # that its compiler uses
     most_buffers: int = 2**63  # in one launch
     most_loop_turns: int = 2**63  # of one work item, if its driver then ends the loops
-    has_integer_dots: bool = False  # of four bytes at once, for the kernels of `codegen.gpu`
     has_work_groups: bool = False  # whose items run side by side, on a backend that also has CPUs
+    has_integer_dots: bool = False  # of four bytes at once, for the kernels of `codegen.gpu`
 
 
 @dataclass(frozen=True)
