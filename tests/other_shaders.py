@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
 
 import ggmlops as gg
-from ggmlops_webgpu import backend
+import ggmlops_webgpu
 from ggmlops_webgpu.kernels.dispatch import program_for
 from ggmlops_webgpu.kernels.printer import Features
+from ggmlops_webgpu.supports import MINIMUMS
 
 TRANSLATE = """
 import { readFileSync } from "node:fs";
@@ -28,7 +31,8 @@ console.log(shaders.length, "shaders");
 """
 
 sources = {}
-for op in gg.registry.values():
+backends = [ggmlops_webgpu.backend.within(replace(MINIMUMS, has_integer_dots=x)) for x in (False, True)]
+for op, backend in product(gg.registry.values(), backends):
     for node in (*op.samples(), *op.benchmarks()):
         for task in backend.tasks(node) if node.computes and backend.supports_op(node) else ():
             program = program_for(task, 2**15)

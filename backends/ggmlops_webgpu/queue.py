@@ -20,9 +20,8 @@ from ggmlops.core.types import Array
 Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the groups
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
-_SPIN_SECONDS = 0.005
+_SPIN_SECONDS = 0.03
 _FIRST_PIECE = 8  # launches
-_GROWTH = 2
 
 
 class _Read(NamedTuple):
@@ -78,7 +77,7 @@ class Queue:
         start, stop = 0, _FIRST_PIECE
         while start < len(launches):
             self._submit_piece(launches[start:stop])
-            start, stop = stop, stop + int(_GROWTH * (stop - start))
+            start, stop = stop, stop + 2 * (stop - start)
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
         self._submit_reads()

@@ -19,6 +19,7 @@ from .expr import (
     arg,
     fma,
     fold,
+    least_of_row,
     maximum,
     minimum,
     over_row,
@@ -49,7 +50,7 @@ def _best(x: Source, score: Callable[[Expr], Expr]) -> Expr:
     early, late = (_ranked(score(x(position))) for position in _HALVES)
     top = _top(early, late)
     position = where(early.equals(top), _HALVES[0], where(late.equals(top), _HALVES[1], SPAN - 1))
-    return x(0 - over_row("max", 0 - position))
+    return x(least_of_row(position))
 
 
 def _extreme(x: Source) -> Expr:

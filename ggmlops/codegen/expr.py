@@ -301,6 +301,11 @@ def over_row(combine: Literal["sum", "max"], value: Expr, when: Expr | None = No
     return where(top < 0, -from_bits(-1 - top), from_bits(top))
 
 
+def least_of_row(value: Expr) -> Expr:
+    """Of integers. By flipped bits, since NVIDIA's compiler can drop a negation inside a maximum."""
+    return apply("xor", over_row("max", apply("xor", value, -1)), -1)
+
+
 def top_number(value: Expr) -> Expr:
     """The maximum of a row's floats, passing over NaN. It is faster than `over_row`'s."""
     return _reduced("max", value, None)

@@ -4,7 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..codegen.elementwise import elementwise
-from ..codegen.expr import COLUMN, INDEX, Expr, Value, arg, fold, lift, minimum, over_row, stride, where
+from ..codegen.expr import (
+    COLUMN,
+    INDEX,
+    Expr,
+    Value,
+    arg,
+    fold,
+    least_of_row,
+    lift,
+    minimum,
+    stride,
+    where,
+)
 from ..codegen.map import Map
 from ..codegen.strided import Strided, optional_view, views
 from ..core.arrays import aligned
@@ -108,9 +120,9 @@ def _largest(dst: Strided, entries: Entries, part: int) -> list[Map]:
         exists = position < stride(entries.count) if entries.count % width else None
         key = entries.key(position, *outer, when=exists)
         key = key if exists is None else where(exists, key, _LAST)
-        least = 0 - over_row("max", 0 - key)
+        least = least_of_row(key)
         found = entries.index(position, *outer, when=exists)
-        index = 0 - over_row("max", where(key.equals(least), 0 - found, -_LAST))
+        index = least_of_row(where(key.equals(least), found, _LAST))
         sizes = (width, parts, *dst.sizes[1:])
         at = INDEX[1:5]
         if parts == 1:

@@ -46,3 +46,10 @@ def test_indices_feed_arithmetic_in_one_graph(device):
 def test_k_must_fit_the_row(builder, k):
     with pytest.raises(gg.GraphError, match="k must be"):
         builder(gg.new_tensor("f32", [4]), k)
+
+
+@pytest.mark.parametrize("place", [5, 4100])
+def test_either_part_of_a_long_row_may_hold_its_largest(device, place):
+    values = np.linspace(1, 2, 4107)
+    values[place] = 3
+    assert run_on(device, gg.argmax(gg.tensor(values))).item() == place

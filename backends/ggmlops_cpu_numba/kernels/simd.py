@@ -116,6 +116,7 @@ _INSTRUCTIONS = {
     "/": {"float": "fdiv"},
     "&": {"int": "and_", "bool": "and_"},
     "|": {"int": "or_", "bool": "or_"},
+    "^": {"int": "xor"},
     "<<": {"int": "shl"},
     ">>": {"int": "ashr"},
 }
@@ -164,8 +165,8 @@ def _define_operator(symbol: str, *functions: Any) -> None:
 
 
 for _symbol, _name in zip(
-    ("+", "-", "*", "/", "//", "%", "&", "|", "<<", ">>"),
-    ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "lshift", "rshift"),
+    ("+", "-", "*", "/", "//", "%", "&", "|", "^", "<<", ">>"),
+    ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift"),
     strict=True,
 ):
     _define_operator(_symbol, getattr(operator, f"__{_name}__"), getattr(operator, f"__i{_name}__"))

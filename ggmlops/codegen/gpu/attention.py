@@ -36,7 +36,6 @@ from .printer import ITEM, GroupPrinter
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
 from .words import quad
 
-_ROWS = 4  # of an item
 _FEW_ROWS = 16
 _BLOCK = 64  # keys, in the largest group
 _MOST_SPLITS, _ENOUGH_GROUPS = 16, 256
@@ -113,9 +112,7 @@ class _Band:
         self.sharing = _sharing(task)
         self.rows = queries * self.sharing
         self.is_short = self.rows <= _FEW_ROWS or bool(split.parts)
-        self.tiles = tiles = Tiles(
-            kernel, 4, 1 if self.is_short else _ROWS if kernel.shared_memory > 2**14 else 2
-        )
+        self.tiles = tiles = Tiles(kernel, 4, 1 if self.is_short else 2)
         self.splits = split.parts.sizes[4] if split.parts else 1
         widths = 1 if size <= tiles.width else 2
         bands = ceil_div(self.rows, tiles.height)
