@@ -46,9 +46,9 @@ def test_a_whole_group_takes_a_long_row_of_floats():
     assert_exact(open_device(need_device("webgpu")), product("f16", 70_001, 3, 5))
 
 
-def masked_attention(queries, size):
-    q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, 400, 1])
-    return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [400, queries]), 0.5)
+def masked_attention(queries, size, keys=1100):
+    q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, keys, 1])
+    return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [keys, queries]), 0.5)
 
 
 NODES = {
@@ -57,6 +57,7 @@ NODES = {
     "large tiles": product("q4_0", 32, 2000, 2000),
     "a long sum": product("f32", 20_000, 5, 13),
     "split keys": masked_attention(3, 20),
+    "few keys": masked_attention(3, 128, 400),
 }
 
 
@@ -71,6 +72,27 @@ def test_in_a_small_group(clc_as_gpu):
     clc_as_gpu._tuning = clc_as_gpu._tuning_for.func(False, "", 16)
     assert_exact(clc_as_gpu, product("q4_0", 96, 37, 20))
     assert_exact(clc_as_gpu, masked_attention(9, 20))
+    assert_exact(clc_as_gpu, masked_attention(9, 20, 70))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keys", "launches"), [(1, 1), (1024, 1), (1025, 2)])
+def test_few_keys_take_one_launch(keys, launches):
+    device, node = open_device(need_device("webgpu")), masked_attention(3, 64, keys)
+    assert len(device.backend.tasks(node)) == launches
+    assert_exact(device, node)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [5, 1100])
+def test_the_lowest_finite_bias_hides_no_key(keys):
+    random = np.random.default_rng(0)
+    q, kv = (gg.tensor(random.normal(size=(rows, 8))) for rows in (1, keys))
+    mask = np.full((1, keys), np.finfo(np.float32).min)
+    mask[:, 1] = -np.inf
+    seen = np.delete(kv.numpy(), 1, axis=0)
+    node = gg.flash_attn_ext(q, kv, kv, gg.tensor(mask), 0.5)
+    assert nmse(run_on(need_device("webgpu"), node).ravel(), seen.mean(0)) < F32_ERROR
 
 
 def step_of_a_layer():

@@ -14,32 +14,19 @@ from operator import or_
 from ...core.integers import ceil_div, power_of_two
 from ...runtime.task import Operand, Task
 from ..attention import Attention
-from ..expr import (
-    COLUMN,
-    INDEX,
-    Expr,
-    apply,
-    arg,
-    fma,
-    lift,
-    maximum,
-    minimum,
-    real,
-    to_bits,
-    to_float,
-    where,
-)
-from ..functions import LARGEST, exp, tanh
+from ..expr import COLUMN, INDEX, Expr, apply, arg, fma, maximum, minimum, where
+from ..functions import LARGEST, exp
 from ..map import Map
 from ..strided import Strided
 from .printer import ITEM, GroupPrinter
+from .scores import bias_of, gain, is_seen, mask_row, matrix_of, score, slope_of
+from .short_attention import is_short, short_attention
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
 from .words import quad
 
 _FEW_ROWS = 16
 _BLOCK = 64  # keys, in the largest group
 _MOST_SPLITS, _ENOUGH_GROUPS = 16, 256
-_HIDDEN = -0x800000  # the bits of -inf
 
 
 @dataclass(frozen=True)
@@ -67,7 +54,7 @@ def in_splits(task: Attention, offset: int) -> list[Task]:
     size, queries, heads, images = task.dst.sizes
     groups = ceil_div(queries * _sharing(task), _FEW_ROWS) * heads // _sharing(task) * images
     wanted = min(ceil_div(task.k.sizes[1], _BLOCK), _ENOUGH_GROUPS // groups, _MOST_SPLITS)
-    if wanted <= 1 or queries > _FEW_ROWS:
+    if wanted <= 1 or queries > _FEW_ROWS or is_short(task):
         return [GroupAttention(task, None)]
     splits = power_of_two(wanted, 4)
     parts = Strided.scratch("f32", [size + 2, queries, heads, images, splits], offset)
@@ -78,27 +65,8 @@ def in_splits(task: Attention, offset: int) -> list[Task]:
     peak = reduce(maximum, peaks)
     factors = [exp(each - peak) for each in peaks]
     result, total = (reduce(Expr.__add__, map(Expr.__mul__, each, factors)) for each in (sums, totals))
-    joined = Map(task.dst.sizes, task.dst.store(INDEX, result * _gain(task, INDEX[2], peak, total)))
+    joined = Map(task.dst.sizes, task.dst.store(INDEX, result * gain(task, INDEX[2], peak, total)))
     return [GroupAttention(task, parts), joined]
-
-
-def _gain(task: Attention, head: Expr, peak: Expr, total: Expr) -> Expr:
-    """What turns a row's sums into its result. A row that sees no key is 0."""
-    if task.sinks:
-        total += exp(task.sinks.load([head]) - peak)
-    return where(to_bits(total).equals(0), 0.0, 1 / total)
-
-
-def _lets_through(bias: Expr) -> Expr:
-    return (to_bits(bias) < _HIDDEN) | (to_bits(bias) > _HIDDEN)
-
-
-def _slope(task: Attention, head: Expr) -> Expr:
-    if task.max_bias <= 0:
-        return lift(1.0)
-    whole = arg(1 << int(math.log2(task.q.sizes[2])))
-    rank = to_float(where(head < whole, 2 * head + 2, 2 * (head - whole) + 1))
-    return exp(rank * real(-task.max_bias * math.log(2) / (2 * whole.detail)))
 
 
 class _Band:
@@ -111,8 +79,8 @@ class _Band:
         size, queries, heads, images = task.dst.sizes
         self.sharing = _sharing(task)
         self.rows = queries * self.sharing
-        self.is_short = self.rows <= _FEW_ROWS or bool(split.parts)
-        self.tiles = tiles = Tiles(kernel, 4, 1 if self.is_short else 2)
+        self.is_low = self.rows <= _FEW_ROWS or bool(split.parts)
+        self.tiles = tiles = Tiles(kernel, 4, 1 if self.is_low else 2)
         self.splits = split.parts.sizes[4] if split.parts else 1
         widths = 1 if size <= tiles.width else 2
         bands = ceil_div(self.rows, tiles.height)
@@ -122,12 +90,13 @@ class _Band:
             (arg(bands - 1) - band) * tiles.height
         )  # the last queries see most, so go first
         self.of_k, self.of_v = (
-            self._matrix(each, self.shared_head, heads // self.sharing) for each in (task.k, task.v)
+            matrix_of(kernel, each, (self.shared_head, self.image), (heads // self.sharing, images))
+            for each in (task.k, task.v)
         )
         self.lefts = [kernel.now((piece * widths + k) * tiles.width) for k in range(widths)]
         self.own_rows = [[*map(kernel.now, self.row(y))] for y in tiles.ys]
-        self.mask_rows = [self._mask_row(*row) for row in self.own_rows]
-        self.slopes = [kernel.now(_slope(task, head)) for _, head, _ in self.own_rows]
+        self.mask_rows = [mask_row(kernel, task, *row) for row in self.own_rows]
+        self.slopes = [kernel.now(slope_of(task, head)) for _, head, _ in self.own_rows]
         self.peaks = [kernel.cell(-LARGEST) for _ in tiles.ys]
         self.totals = [kernel.cell() for _ in tiles.ys]
         self.results = [tiles.sums() for _ in self.lefts]
@@ -137,41 +106,20 @@ class _Band:
         number, sharing = minimum(self.top + line, arg(self.rows - 1)), arg(self.sharing)
         return [number // sharing, self.shared_head * sharing + number % sharing, self.image]
 
-    def _matrix(self, source: Strided, head: Expr, heads: int) -> list[Expr]:
-        """Of K or V."""
-        shares = heads // source.sizes[2], self.task.q.sizes[3] // source.sizes[3]
-        return [self.kernel.now(at // arg(n)) for at, n in zip((head, self.image), shares, strict=True)]
-
     def pass_keys(self) -> None:
         task, kernel, tiles = self.task, self.kernel, self.tiles
-        count = arg(task.k.sizes[1])
-        with kernel.repeat(ceil_div(count.detail, tiles.width * self.splits)) as turn:
+        with kernel.repeat(ceil_div(task.k.sizes[1], tiles.width * self.splits)) as turn:
             start = kernel.now((turn * arg(self.splits) + self.split) * tiles.width)
             keys = [start + x for x in tiles.xs]
-            biases = [
-                [task.mask.load([minimum(key, count - 1), *row]) if task.mask else lift(0.0) for key in keys]
-                for row in self.mask_rows
-            ]
-            seen = [
-                [(key < count) & _lets_through(bias) for key, bias in zip(keys, each, strict=True)]
-                for each in biases
-            ]
+            biases = [[bias_of(task, key, row) for key in keys] for row in self.mask_rows]
+            seen = [[*map(partial(is_seen, task), keys, each)] for each in biases]
             with kernel.when_all(kernel.any(reduce(or_, (each for row in seen for each in row)))):
                 values = [self._values(start, left) for left in self.lefts]
-                pieces = (
-                    [piece for part in values for some in part for piece in some] if self.is_short else []
-                )
+                pieces = [piece for part in values for some in part for piece in some] if self.is_low else []
                 tiles.start_loads(pieces)
                 weights, keeps = self._weights(self._products(start), biases, seen)
                 for results, part in zip(self.results, values, strict=True):
                     self._add_values(results, keeps, weights, part)
-
-    def _mask_row(self, query: Expr, *outer: Expr) -> list[Expr]:
-        sizes = self.task.mask.sizes[2:] if self.task.mask else (1, 1)
-        return [
-            query,
-            *(self.kernel.now(at % arg(n)) if n > 1 else lift(0) for at, n in zip(outer, sizes, strict=True)),
-        ]
 
     def _products(self, start: Expr) -> Sums:
         task, kernel, tiles = self.task, self.kernel, self.tiles
@@ -200,15 +148,12 @@ class _Band:
     ) -> tuple[list[list[Expr]], list[Expr]]:
         """And for each row, what is left of its earlier weights under the new peak."""
         task, kernel = self.task, self.kernel
-        scale, cap = real(task.scale / (task.softcap or 1)), real(task.softcap)
-
-        def score(slope: Expr, product: Expr, bias: Expr, is_seen: Expr) -> Expr:
-            scaled = tanh(product * scale) * cap if task.softcap else product * scale
-            return kernel.exactly(where(is_seen, fma(bias, slope, scaled), -LARGEST))
-
         scores = [
-            [*map(partial(score, slope), map(kernel.get, cells), *others)]
-            for slope, cells, *others in zip(self.slopes, products, biases, seen, strict=True)
+            [
+                kernel.exactly(score(task, slope, kernel.get(cell), *rest))
+                for cell, *rest in zip(*row, strict=True)
+            ]
+            for slope, *row in zip(self.slopes, products, biases, seen, strict=True)
         ]
         before = [kernel.get(cell) for cell in self.peaks]
         highest = [reduce(maximum, row, peak) for row, peak in zip(scores, before, strict=True)]
@@ -280,13 +225,16 @@ class _Band:
                 for at, value in ((size, peak), (size + 1, total)):
                     stores.append(parts.store([at, *row, self.split], value, places[0].equals(0)))
             else:
-                gain = _gain(task, row[1], peak, total)
-                stores = [task.dst.store([at, *row], value * gain, at < size) for at, value in sums]
+                factor = gain(task, row[1], peak, total)
+                stores = [task.dst.store([at, *row], value * factor, at < size) for at, value in sums]
             with kernel.when(self.top + y < arg(self.rows)):
                 kernel.finish(stores)
 
 
 def attention(task: GroupAttention, kernel: GroupPrinter) -> None:
+    if is_short(task.task):
+        short_attention(task.task, kernel)
+        return
     band = _Band(task, kernel)
     band.pass_keys()
     band.finish()

@@ -56,6 +56,14 @@ def quad(tensor: Strided, number: Expr, row: Sequence[Value]) -> list[Expr]:
     return [where(number <= last, value, 0) for value in values]
 
 
+def quads(tensor: Strided, number: Expr, count: int, row: Sequence[Value]) -> list[Expr]:
+    """The elements of so many quads from `count * number` on, which starts within the row."""
+    if tensor.sizes[0] % (4 * count):
+        return [x for k in range(count) for x in quad(tensor, number * count + k, row)]
+    values = [tensor.load([number * (4 * count) + k, *row]) for k in range(4 * count)]
+    return from_words(values, tensor.is_aligned)
+
+
 def from_words(values: Sequence[Expr], is_aligned: bool) -> list[Expr]:
     words = Words(is_aligned)
     return words.of(restated(values, {}, words.folded))
