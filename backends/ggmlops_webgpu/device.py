@@ -25,7 +25,7 @@ from ggmlops.runtime.threads import Lock
 
 from .kernels.dispatch import program_for
 from .kernels.printer import GROUPS_ACROSS, Features, Program
-from .queue import Launch, Queue
+from .queue import Commands, Launch, Queue
 from .shaders import shader_module
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU")  # the best first; any other may be software
@@ -134,10 +134,11 @@ class WebGpuDevice(Device):
                     task, call = step
                     program = self._program_for(task)
                     launches.append(self._launch(program, [each.region(call) for each in program.operands]))
+        commands = Commands(self._device, launches)
 
         def replay(_pointed_to: object = steps) -> None:
             with self._failures():
-                self._queue.submit(launches)
+                self._queue.submit(commands)
 
         return replay
 

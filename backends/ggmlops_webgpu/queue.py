@@ -21,7 +21,44 @@ Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the 
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
 _SPIN_SECONDS = 0.03
-_FIRST_PIECE = 8  # launches
+_FIRST_PIECE, _GROWTH = 16, 8  # launches; and of each piece over the last
+
+
+class Commands:
+    """Launches, recorded in growing pieces. A recording serves only once.
+
+    It is left unfinished until then, since wgpu never frees finished commands that are not submitted.
+    """
+
+    def __init__(self, device: Any, launches: Sequence[Launch]) -> None:
+        self._device = device
+        self._launches = launches
+        self._encoders: list[Any] = []
+
+    def record(self) -> None:
+        encoders, start, stop = [], 0, _FIRST_PIECE
+        while start < len(self._launches):
+            encoders.append(self._encoder(self._launches[start:stop]))
+            start, stop = stop, stop + _GROWTH * (stop - start)
+        self._encoders = encoders
+
+    def take(self) -> list[Any]:
+        if not self._encoders:
+            self.record()
+        encoders, self._encoders = self._encoders, []
+        return encoders
+
+    def _encoder(self, launches: Sequence[Launch]) -> Any:
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, ffi.NULL)
+        encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
+        commands = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+        for pipeline, bindings, (across, down) in launches:
+            lib.wgpuComputePassEncoderSetPipeline(commands, pipeline._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(commands, 0, bindings._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(commands, across, down, 1)
+        lib.wgpuComputePassEncoderEnd(commands)
+        lib.wgpuComputePassEncoderRelease(commands)
+        return encoder
 
 
 class _Read(NamedTuple):
@@ -48,36 +85,18 @@ class Queue:
         fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
-    def _submit_piece(self, launches: Sequence[Launch]) -> None:
-        """`libf` raises errors, and finishing has those of the commands before it."""
-        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, ffi.NULL)
-        commands = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
-        for pipeline, bindings, (across, down) in launches:
-            lib.wgpuComputePassEncoderSetPipeline(commands, pipeline._internal)
-            lib.wgpuComputePassEncoderSetBindGroup(commands, 0, bindings._internal, 0, ffi.NULL)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(commands, across, down, 1)
-        lib.wgpuComputePassEncoderEnd(commands)
-        lib.wgpuComputePassEncoderRelease(commands)
-        try:
-            recorded = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-        finally:
-            lib.wgpuCommandEncoderRelease(encoder)
-        try:
-            libf.wgpuQueueSubmit(self._device.queue._internal, 1, [recorded])
-        finally:
-            lib.wgpuCommandBufferRelease(recorded)
-
-    def submit(self, launches: Sequence[Launch]) -> None:
-        """In growing pieces, each recorded while the last one runs.
-
-        A command buffer serves only once, and wgpu never frees one that is recorded ahead and not submitted.
-        """
+    def submit(self, commands: Commands) -> None:
+        """Each piece is finished while the last one runs, and the next run's are then recorded."""
         self._submit_reads()
         self._is_ahead = True
-        start, stop = 0, _FIRST_PIECE
-        while start < len(launches):
-            self._submit_piece(launches[start:stop])
-            start, stop = stop, stop + 2 * (stop - start)
+        for encoder in commands.take():
+            # `libf` raises errors, and finishing has those of the commands before it.
+            finished = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+            try:
+                libf.wgpuQueueSubmit(self._device.queue._internal, 1, [finished])
+            finally:
+                lib.wgpuCommandBufferRelease(finished)
+        commands.record()
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
         self._submit_reads()

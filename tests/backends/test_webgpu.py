@@ -10,6 +10,7 @@ import ggmlops as gg
 import ggmlops_webgpu
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
+from ggmlops.runtime.backend import Copy, Region
 from ggmlops.runtime.discovery import open_device
 from ggmlops_webgpu.kernels.printer import Features
 from quant_data import assert_same_floats
@@ -111,6 +112,18 @@ def test_a_lost_device_is_a_device_error(webgpu):
     buffer.destroy()
     with pytest.raises(gg.DeviceError, match="webgpu"):
         lost.write(buffer, 0, np.zeros(16, np.uint8))
+
+
+def test_commands_that_were_recorded_ahead_meet_a_lost_device(webgpu):
+    """wgpu ends the process if it is a submission that finds the loss."""
+    lost = webgpu.backend.connect(webgpu.info)
+    buffer = lost.allocate(32)
+    replay = lost.bind([Copy(Region(buffer), Region(buffer, 16), 16)])
+    replay()
+    lost.wait()
+    lost._device.destroy()
+    with pytest.raises(gg.DeviceError, match="webgpu"):
+        replay()
 
 
 def test_an_interrupt_within_the_callback_of_a_wait_is_raised(webgpu):
