@@ -65,12 +65,14 @@ def try_in_bytes(
         take = kernel.ahead(partial(_operands, tiles, matrix, packed, corner, number))
         with kernel.repeat(steps) as step:
             half, words = take(step, kernel.now(minimum(step + 1, arg(steps - 1))))
-            noise.stage(half, *errors_in(words[-1]))
+            error_squares, error_sum = errors_in(words[-1])
+            noise.stage(half, error_squares, error_sum)
             _stage(kernel, tiles, half, words)
+            noise.gather()
             for span in range(_SPANS):
                 _multiply(kernel, tiles, matrix.a, span, sums)
-                noise.add(span)
             kernel.barrier()
+            noise.add(error_squares)
         kernel.set(waits, where(noise.drowns(sums, steps * _SPANS * SPAN), 1, 0))
     is_left = kernel.now(kernel.get(waits) > 0)
     for cell in chain(*sums):

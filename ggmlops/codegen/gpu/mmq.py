@@ -1,6 +1,7 @@
 """A product with many columns, in tiles. It reads weights of any type where they lie."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 
 from ...core.integers import ceil_div
@@ -32,7 +33,8 @@ def _tile(task: MatMul, kernel: GroupPrinter) -> tuple[int, int]:
         width, height = across * kernel.side, down * kernel.side
         is_filled = 2 * m > width and 2 * n > height
         groups = ceil_div(m, width) * ceil_div(n, height) * heads * images
-        nbytes = 4 * DEPTH * (width + height) + (8 * kernel.items + 4) * bool(_packed(task))  # for `Noise`
+        of_noise = kernel.items + kernel.side + 1 if _packed(task) else 0
+        nbytes = 4 * (DEPTH * (width + height) + of_noise)
         fits = nbytes <= kernel.shared_memory and (task.a.sizes[0] <= LONG_SUM or across * down <= 16)
         if is_filled and fits and groups >= enough:
             break
@@ -77,7 +79,7 @@ def mmq(task: MatMul, kernel: GroupPrinter) -> None:
 def _finish_tile(
     task: MatMul, kernel: GroupPrinter, matrix: Matrix, first: tuple[Expr, Expr], sums: Sums
 ) -> None:
-    """The sums move past the first, so that the epilogue is printed once. A few loads move with them."""
+    """The lines of sums move past the first, which alone has its epilogues printed. A few loads move too."""
 
     def place(i: Value, j: Value) -> tuple[Expr, Expr]:
         return first[0] + i * kernel.side, first[1] + j * kernel.side
@@ -87,12 +89,15 @@ def _finish_tile(
     loads = [[loads_of_epilogue(task, matrix, *place(i, j)) for i in range(across)] for j in range(down)]
     for load in loads[0][0] if len(loads[0][0]) * down * across <= _EARLY_LOADS else ():
         moving[load] = [[kernel.cell(kernel.exactly(each[load])) for each in line] for line in loads]
+    rows = task.dst.sizes[0]
     with kernel.repeat(down) as j:
-        with kernel.repeat(across) as i:
-            known = {each: kernel.get(lines[0][0]) for each, lines in moving.items()}
-            finish(task, kernel, matrix, *place(i, j), known)
-            for lines in moving.values():
-                _move_up(kernel, lines[0])
+        with kernel.when(place(0, j)[1] < matrix.stop):
+            for i in range(across):
+                known = {each: kernel.get(lines[0][i]) for each, lines in moving.items()}
+                row, column = place(i, j)
+                # Without a test between them, the epilogues of a line overlap.
+                with kernel.when(row < arg(rows)) if rows % (across * kernel.side) else nullcontext():
+                    finish(task, kernel, matrix, row, column, known)
         for lines in moving.values():
             for cells in zip(*lines, strict=True):
                 _move_up(kernel, cells)

@@ -7,7 +7,7 @@ from functools import reduce
 
 from ...core.integers import ceil_div
 from ..blocks import LANES, SPAN
-from ..expr import Expr, fma, lift, real, to_float, where
+from ..expr import Expr, lift, real, to_float, where
 from ..functions import LARGEST
 from .printer import ITEM, Cell, GroupPrinter, Shared, in_pairs
 from .spans import Half, dot_of_bytes, sum_of_bytes
@@ -22,58 +22,59 @@ class Noise:
 
     def __init__(self, kernel: GroupPrinter, tiles: Tiles, spans: int) -> None:
         self._kernel, self._tiles, self._spans = kernel, tiles, spans
-        self._of_weights, self._of_errors = (kernel.shared(x, kernel.items) for x in ("weights", "errors"))
-        self._expected = [kernel.cell() for _ in tiles.ys]  # of the item's own sums, by column
-        self._totals = [kernel.cell() for _ in range(3)]  # its weights, and its errors and their squares
+        self._of_items = kernel.shared("of_items", kernel.items)
+        self._of_lines = kernel.shared("of_lines", kernel.side)
+        self._weights, self._drift, self._squares, self._expected = (kernel.cell() for _ in range(4))
 
     def stage(self, half: Half, error_squares: Expr, error_sum: Expr) -> None:
-        """Before the step's first barrier. The squares that an item reads lie side by side."""
-        kernel, tiles, side = self._kernel, self._tiles, self._kernel.side
+        """Before the step's first barrier."""
         weight_squares, weight_sum = _squares_and_sum(half)
-        in_row = 2 * self._spans
-        for array, part, line, count, squares in (
-            (self._of_weights, ITEM % in_row, ITEM // in_row, len(tiles.xs), weight_squares),
-            (self._of_errors, ITEM // tiles.height, ITEM % tiles.height, len(tiles.ys), error_squares),
-        ):
-            kernel.write(array, (part * side + line % side) * count + line // side, [squares])
-        for cell, added in zip(self._totals, (weight_sum, error_sum, error_squares), strict=True):
-            kernel.set(cell, kernel.get(cell) + added)
+        self._kernel.write(self._of_items, ITEM, [weight_squares])
+        self._add(self._weights, weight_sum)
+        self._add(self._drift, error_sum)
+        self._add(self._squares, error_squares)
 
-    def add(self, span: int) -> None:
-        kernel, tiles, across = self._kernel, self._tiles, len(self._tiles.xs)
-        starts = [(tiles.x + (2 * span + half) * kernel.side) * across for half in range(2)]
-        squares = in_pairs([kernel.total(self._of_weights, first, across) for first in starts])
-        first = (tiles.y + span * kernel.side) * len(tiles.ys)
-        for k, cell in enumerate(self._expected):
-            kernel.set(cell, fma(squares, kernel.read(self._of_errors, first + k)[0], kernel.get(cell)))
+    def gather(self) -> None:
+        """Between its barriers, a line of items adds up the weights' squares, in the order of spans."""
+        kernel, side, in_row = self._kernel, self._kernel.side, 2 * self._spans
+        with kernel.when(side > ITEM):
+            place = ITEM % in_row * (side // in_row) + ITEM // in_row
+            kernel.write(self._of_lines, place, [kernel.total(self._of_items, ITEM, side, side)])
+
+    def add(self, error_squares: Expr) -> None:
+        """After its second."""
+        count = self._kernel.side // self._spans
+        first = ITEM // self._tiles.height % self._spans * count
+        self._add(self._expected, error_squares * self._kernel.total(self._of_lines, first, count))
+
+    def _add(self, cell: Cell, value: Expr) -> None:
+        self._kernel.set(cell, self._kernel.get(cell) + value)
 
     def drowns(self, sums: Sums, length: int) -> Expr:
         """Whether it is too much for any column of the tile. It overwrites the staged operands."""
         kernel, tiles, side = self._kernel, self._tiles, self._kernel.side
         quads = ceil_div(len(sums), 4)
-        rooms = [*map(self._room, sums, self._expected)] * 4
+        sizes = [in_pairs([x * x for x in map(kernel.get, cells)]) for cells in sums] * 4
         for k in range(quads):
-            kernel.write(tiles.b, (tiles.y * quads + k) * side + tiles.x, rooms[4 * k : 4 * k + 4])
-        kernel.write(tiles.a, ITEM, [*map(kernel.get, self._totals), lift(0.0)])
+            kernel.write(tiles.b, (tiles.y * quads + k) * side + tiles.x, sizes[4 * k : 4 * k + 4])
+        totals = self._weights, self._drift, self._squares, self._expected
+        kernel.write(tiles.a, ITEM, [*map(kernel.get, totals)])
         kernel.barrier()
 
         column, in_row, across = ITEM % tiles.height, 2 * self._spans, len(tiles.xs)
-        _, drift, squares, _ = self._sums(tiles.a, column, self._spans, tiles.height)
+        _, drift, squares, expected = self._sums(tiles.a, column, self._spans, tiles.height)
         four = self._sums(tiles.b, (column % side * quads + column // side // 4) * side, side)
-        room = reduce(
+        size = reduce(
             lambda rest, k: where((column // side % 4).equals(k), four[k], rest), (1, 2, 3), four[0]
         )
         rows = [self._sums(tiles.a, (ITEM % side * across + k) * in_row, in_row)[0] for k in range(across)]
         means = [row * real(1 / length) for row in rows]
-        kernel.write(self._of_weights, ITEM, [in_pairs([mean * mean for mean in means])])
+        kernel.write(self._of_items, ITEM, [in_pairs([mean * mean for mean in means])])
         kernel.barrier()
-        room -= kernel.total(self._of_weights, lift(0), side) * drift * drift
+        leaning = kernel.total(self._of_items, lift(0), side) * drift * drift
+        room = _ALLOWED * size - expected * (1 / SPAN) - leaning
         is_sure = (room < LARGEST) & ((room > _FAINT) | squares.equals(0))
         return kernel.any(kernel.exactly(where(is_sure, 0, 1)) > 0)
-
-    def _room(self, sums: list[Cell], expected: Cell) -> Expr:
-        squares = in_pairs([each * each for each in map(self._kernel.get, sums)])
-        return _ALLOWED * squares - self._kernel.get(expected) * (1 / SPAN)
 
     def _sums(self, array: Shared, first: Expr, count: int, step: int = 1) -> list[Expr]:
         quads = [self._kernel.read(array, first + k * step) for k in range(count)]

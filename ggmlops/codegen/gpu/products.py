@@ -94,7 +94,6 @@ def loads_of_epilogue(task: MatMul, matrix: Matrix, row: Expr, column: Expr) -> 
 def finish(
     task: MatMul, kernel: GroupPrinter, matrix: Matrix, row: Expr, column: Expr, known: Mapping[Expr, Expr]
 ) -> None:
-    """`known` has the sums, and any loads that were made before."""
+    """At a place within the result. `known` has the sums, and any loads that were made before."""
     place = dict(zip(INDEX, (row, column, *matrix.batch), strict=False))
-    with kernel.when((row < arg(task.dst.sizes[0])) & (column < matrix.stop)):
-        kernel.finish(task.epilogue_or_store.stores, {**place, **known})
+    kernel.finish(task.epilogue_or_store.stores, {**place, **known})
