@@ -87,9 +87,9 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
         lines = [row // teams * each + k * columns + column for k in range(len(operands))]
         totals = [sums(line * teams + row % teams) for line in lines]
         known = loaded | dict(zip((PRODUCT, SECOND_PRODUCT), totals, strict=False))
-        place = top + row, left + column
-        with kernel.when((place[0] < arg(m)) & (place[1] < matrix.stop)):
-            finish(task, kernel, matrix, *place, known)
+        row, column = top + row, left + column
+        with kernel.when((row < arg(m)) & (column < matrix.stop)):
+            finish(task, kernel, matrix, row, column, known)
 
 
 def _over_teams(kernel: GroupPrinter, partial: Shared, lines: int, team: int) -> Callable[[Expr], Expr]:
