@@ -45,6 +45,11 @@ def baseline_of(columns: Sequence[Column]) -> Baseline:
     }
 
 
+def updated(before: Baseline, now: Baseline) -> Baseline:
+    """A device or an op that is not in `now` stays as it was."""
+    return {title: before.get(title, {}) | now.get(title, {}) for title in before | now}
+
+
 def write_baseline(path: Path, baseline: Baseline) -> None:
     """A line for each op and status, so that a change shows in a diff."""
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..checking.baseline import Change, baseline_of, gains, losses, read_baseline, write_baseline
+from ..checking.baseline import Change, baseline_of, gains, losses, read_baseline, updated, write_baseline
 from ..checking.matrix import Column, labels_of, ops_of
 from ..checking.results import FAULTS
 from ..checking.upstream_tables import read_columns
@@ -49,7 +49,7 @@ def matrix(
         data = _as_json(columns, lost, gained) if format == PageFormat.json else {}
         show(Format(format), data, _table(columns), changes, *notes)
     if save_baseline:
-        write_baseline(save_baseline, baseline_of(columns))
+        write_baseline(save_baseline, updated(before if partial else {}, baseline_of(columns)))
     has_fault = any(trial.status in FAULTS for column in columns for trial in column.trials)
     raise typer.Exit(1 if (lost if baseline else has_fault) or not ops_of(columns) else 0)
 

@@ -153,6 +153,17 @@ def test_a_baseline_names_each_loss(cli, checked, monkeypatch, baseline):
     assert "not today" in cli("matrix now.json --baseline", baseline).out
 
 
+def test_a_partial_result_updates_only_its_part_of_a_baseline(cli, checked):
+    cli("matrix --save-baseline kept.json", checked(right, "good.json"))
+    for part in (checked(right, "pad.json", "--op", "PAD"), checked("cpu-numba", "cpu.json")):
+        cli("matrix --baseline kept.json --partial --save-baseline kept.json", part)
+    assert changes(cli, "kept.json", "good.json") == [("", "has no result", 3)]
+    bad = checked(wrong, "bad.json")
+    assert changes(cli, "kept.json", bad, "--partial") == [("ADD", "began to fail", 1)]
+    cli("matrix --baseline kept.json --partial --save-baseline kept.json", bad)
+    assert changes(cli, "kept.json", bad, "--partial") == []
+
+
 def test_a_known_fault_and_a_gain_are_no_loss(cli, checked):
     cli("matrix --save-baseline baseline.json", checked(wrong, "bad.json"))
     assert (
