@@ -8,12 +8,14 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native._api import libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from ggmlops.core.host import at_fork
 from ggmlops.core.integers import power_of_two, round_up
 from ggmlops.core.types import Array
 
@@ -21,7 +23,21 @@ Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the 
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
 _SPIN_SECONDS = 0.03
-_FIRST_PIECE, _GROWTH = 16, 8  # launches; and of each piece over the last
+_FIRST_PIECE = 16  # launches
+_GROWTH = 8  # of a piece over the one before it
+
+
+_devices: WeakSet[Any] = WeakSet()
+
+
+def _keep_for_ever() -> None:
+    """A forked child lacks the driver's threads, and closing a device at its exit would wait for them."""
+    for device in _devices:
+        lib.wgpuDeviceAddRef(device._internal)
+        lib.wgpuQueueAddRef(device.queue._internal)
+
+
+at_fork(after_in_child=_keep_for_ever)
 
 
 class Commands:
@@ -72,6 +88,7 @@ class Queue:
 
     def __init__(self, device: Any, spins: bool) -> None:
         self._device = device
+        _devices.add(device)
         self._spin_seconds = _SPIN_SECONDS * spins
         self._fence = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
         self._is_ahead = False  # whether any work was queued after the last read

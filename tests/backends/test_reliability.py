@@ -51,6 +51,16 @@ if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.apply_async(attempt, [device]).get(120), attempt("inherited"))
 """
+LEAVING = """
+import os, signal, sys
+import ggmlops as gg
+plan = gg.plan(gg.tensor([1.0]) * 2, device=sys.argv[1])
+plan.run()
+if not (child := os.fork()):
+    signal.alarm(30)
+    sys.exit()
+print(os.waitpid(child, 0)[1], plan.run()[0])
+"""
 DOUBLE = """
 import sys, ggmlops as gg
 for device in (sys.argv[1], "cpu"):
@@ -71,6 +81,13 @@ def test_children_are_right_or_say_why_not(device, tmp_path):
     done = python(tmp_path / "children.py", device)
     forked = "right" if device == "cpu-numba" else "refused"
     assert done.stdout.split() == [forked, forked, "right", "right", "right"], done.stderr
+
+
+@pytest.mark.slow
+def test_a_forked_child_may_exit_as_usual(device, tmp_path):
+    (tmp_path / "leaving.py").write_text(LEAVING)
+    done = python(tmp_path / "leaving.py", device)
+    assert done.stdout.split() == ["0", "2.0"], done.stderr
 
 
 def test_threads_may_compile_and_run_large_plans_at_once(device):
