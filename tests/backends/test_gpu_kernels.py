@@ -8,6 +8,8 @@ from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.checking.reference import evaluate, nmse
 from ggmlops.codegen.expr import variable
+from ggmlops.codegen.gpu.attention import GroupAttention
+from ggmlops.codegen.gpu.short_attention import is_short
 from ggmlops.codegen.gpu.spans import in_blocks
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.strided import Strided
@@ -80,6 +82,25 @@ def test_in_a_small_group(clc_as_gpu):
 def test_few_keys_take_one_launch(keys, launches):
     device, node = open_device(need_device("webgpu")), masked_attention(3, 64, keys)
     assert len(device.backend.tasks(node)) == launches
+    assert_exact(device, node)
+
+
+SHAPES = {"short": (2, 70), "split": (2, 1100), "few rows in a band": (2, 60), "bands": (70, 70)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_each_kernel_of_attention_has_every_option(shape, is_masked):
+    queries, keys = SHAPES[shape]
+    heads = 132 if shape == "few rows in a band" else 6
+    q, k = gg.new_tensor("f32", [21, queries, heads]), gg.new_tensor("f16", [21, keys, heads // 2])
+    v = gg.transpose(gg.new_tensor("f16", [keys, 10, heads // 2]))
+    mask = gg.new_tensor("f16", [keys, queries, heads]) if is_masked else None
+    node = gg.flash_attn_ext(q, k, v, mask, 0.5, 8 * is_masked, 3, sinks=gg.new_tensor("f32", [heads]))
+    device = open_device(need_device("webgpu"))
+    (kernel,) = (each for each in device.backend.tasks(node) if isinstance(each, GroupAttention))
+    assert (is_short(kernel.task), bool(kernel.parts)) == (shape == "short", shape == "split")
     assert_exact(device, node)
 
 

@@ -47,11 +47,11 @@ def test_a_nan_spoils_only_its_own_products(device, n):
     np.testing.assert_array_equal(got, b @ a.T)
 
 
-@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (1, 1100), (40, 1100)])
 @pytest.mark.parametrize("has_mask", [False, True])
-def test_attention_of_f32_has_f32_accuracy(device, queries, has_mask):
-    q, k, v = noise(48, queries, 2), noise(48, 700, 2), noise(40, 700, 2)
-    mask = 3 * noise(700, queries, 2) if has_mask else 0
+def test_attention_of_f32_has_f32_accuracy(device, queries, keys, has_mask):
+    q, k, v = noise(48, queries, 2), noise(48, keys, 2), noise(40, keys, 2)
+    mask = 3 * noise(keys, queries, 2) if has_mask else 0
     node = gg.flash_attn_ext(*map(gg.tensor, (q, k, v)), gg.tensor(mask) if has_mask else None, 1)
     assert nmse(run_on(device, node), attention(q, k, v, mask, 1)) < F32_ERROR
 
@@ -71,18 +71,18 @@ def test_wholly_masked_blocks_do_not_reach_the_result(device, queries, type):
     assert nmse(run_on(device, node), expected) < (F32_ERROR if type == "f32" else 1e-5)
 
 
-@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 100), (1, 1100), (20, 1100)])
 @pytest.mark.parametrize("has_sinks", [False, True])
-def test_a_wholly_masked_head_gives_zeros(device, queries, has_sinks):
-    q, kv = gg.tensor(noise(32, queries, 2)), gg.tensor(np.full((2, 100, 32), np.nan, np.float32))
-    mask = gg.tensor(np.full((queries, 100), -np.inf, np.float32))
+def test_a_wholly_masked_head_gives_zeros(device, queries, keys, has_sinks):
+    q, kv = gg.tensor(noise(32, queries, 2)), gg.tensor(np.full((2, keys, 32), np.nan, np.float32))
+    mask = gg.tensor(np.full((queries, keys), -np.inf, np.float32))
     node = gg.flash_attn_ext(q, kv, kv, mask, 1, sinks=gg.tensor(noise(2)) if has_sinks else None)
     np.testing.assert_array_equal(run_on(device, node), np.zeros((queries, 2, 32)))
 
 
-@pytest.mark.parametrize("queries", [1, 20])
-def test_scores_beyond_the_range_of_exp_pick_the_best_key(device, queries):
-    q, k, v = noise(32, queries, 1), noise(32, 600, 1), noise(32, 600, 1, seed=1)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (1, 1100), (20, 1100)])
+def test_scores_beyond_the_range_of_exp_pick_the_best_key(device, queries, keys):
+    q, k, v = noise(32, queries, 1), noise(32, keys, 1), noise(32, keys, 1, seed=1)
     got = run_on(device, gg.flash_attn_ext(*map(gg.tensor, (q, k, v)), None, 1e6))
     assert nmse(got[:, 0], v[0, (q[0] @ k[0].T).argmax(axis=1)]) < F32_ERROR
 

@@ -79,7 +79,7 @@ def mmq(task: MatMul, kernel: GroupPrinter) -> None:
 def _finish_tile(
     task: MatMul, kernel: GroupPrinter, matrix: Matrix, first: tuple[Expr, Expr], sums: Sums
 ) -> None:
-    """The lines of sums move past the first, which alone has its epilogues printed. A few loads move too."""
+    """Only the first line's epilogues are printed: each turn moves the next line's sums and loads into it."""
 
     def place(i: Value, j: Value) -> tuple[Expr, Expr]:
         return first[0] + i * kernel.side, first[1] + j * kernel.side

@@ -35,14 +35,14 @@ class Noise:
         self._add(self._squares, error_squares)
 
     def gather(self) -> None:
-        """Between its barriers, a line of items adds up the weights' squares, in the order of spans."""
+        """Between the step's barriers, a line of items adds up the weights' squares, span by span."""
         kernel, side, in_row = self._kernel, self._kernel.side, 2 * self._spans
         with kernel.when(side > ITEM):
             place = ITEM % in_row * (side // in_row) + ITEM // in_row
             kernel.write(self._of_lines, place, [kernel.total(self._of_items, ITEM, side, side)])
 
     def add(self, error_squares: Expr) -> None:
-        """After its second."""
+        """After the step's second barrier."""
         count = self._kernel.side // self._spans
         first = ITEM // self._tiles.height % self._spans * count
         self._add(self._expected, error_squares * self._kernel.total(self._of_lines, first, count))

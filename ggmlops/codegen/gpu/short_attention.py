@@ -1,7 +1,7 @@
-"""Attention of a few queries to few keys, as when decoding starts. It mostly waits, so it is one launch.
+"""Attention of few rows to few keys, as when decoding starts. It is bound by latency, so it is one launch.
 
-A group has one query of one head, and a quad of its result for each item of a line. All its scores fit in
-shared memory, so the softmax needs no second look.
+A row is one query of one head. A group works out all of a row's scores, which fit in shared memory, and then
+64 elements of its result, or fewer if the group is small.
 """
 
 import math
@@ -22,13 +22,14 @@ _VALUES = 8  # quads of V, likewise
 
 
 def is_short(task: Attention) -> bool:
+    """A key counts once for each 64 of its elements."""
     size, *rows = task.dst.sizes
     steps = ceil_div(task.q.sizes[0], _TERMS)
     return task.k.sizes[1] * steps <= _MOST_KEYS and ceil_div(size, _TERMS) * math.prod(rows) <= _MOST_GROUPS
 
 
 class _Row:
-    """An item has one key of each turn for the scores. For V, each line of items has a few."""
+    """An item has one key of each turn for the scores. For V, a line of items has a few keys."""
 
     def __init__(self, task: Attention, kernel: GroupPrinter) -> None:
         self._task, self._kernel = task, kernel

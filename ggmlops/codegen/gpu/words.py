@@ -57,7 +57,7 @@ def quad(tensor: Strided, number: Expr, row: Sequence[Value]) -> list[Expr]:
 
 
 def quads(tensor: Strided, number: Expr, count: int, row: Sequence[Value]) -> list[Expr]:
-    """The elements of so many quads from `count * number` on, which starts within the row."""
+    """The elements of so many quads from `count * number` on. The first must lie within the row."""
     if tensor.sizes[0] % (4 * count):
         return [x for k in range(count) for x in quad(tensor, number * count + k, row)]
     values = [tensor.load([number * (4 * count) + k, *row]) for k in range(4 * count)]
