@@ -38,7 +38,8 @@ matrix: $(VENV)/.run  # make matrix DEVICES="cpu-numba opencl" ARGS="--op PAD"
 	$(BIN)/ggmlops matrix $(RESULTS)/*.json --baseline $(BASELINE) --partial
 
 baseline: $(VENV)/.run  # accepts the results of the last `make matrix`
-	$(BIN)/ggmlops matrix $(RESULTS)/*.json --baseline $(BASELINE) --partial --save-baseline $(BASELINE) > /dev/null || test $$? = 1
+	$(BIN)/ggmlops matrix $(RESULTS)/*.json $(if $(wildcard $(BASELINE)),--baseline $(BASELINE) --partial) \
+		--save-baseline $(BASELINE) > /dev/null || test $$? = 1
 
 PLATFORMS ?= wheels oclgrind naga windows arm
 platforms: $(VENV)/.dev  # make platforms PLATFORMS=arm ARGS="--op MUL_MAT"; see docs/platforms.md
