@@ -77,8 +77,8 @@ class Noise:
         return kernel.any(kernel.exactly(where(is_sure, 0, 1)) > 0)
 
     def _sums(self, array: Shared, first: Expr, count: int, step: int = 1) -> list[Expr]:
-        quads = [self._kernel.read(array, first + k * step) for k in range(count)]
-        return [self._kernel.now(in_pairs(each)) for each in zip(*quads, strict=True)]
+        kernel = self._kernel
+        return [kernel.now(in_pairs(each)) for each in kernel.read_many(array, first, count, step)]
 
 
 def _squares_and_sum(half: Half) -> tuple[Expr, Expr]:

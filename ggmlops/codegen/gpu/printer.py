@@ -233,8 +233,12 @@ class GroupPrinter(Printer):
     def store_quad(self, operand: Operand, number: Expr, words: Sequence[Expr]) -> None:
         self.stores([store_at(operand, number * 4 + k, word) for k, word in enumerate(words)])
 
+    def read_many(self, array: Shared, first: Expr, count: int, step: int = 1) -> list[Sequence[Expr]]:
+        """For each float of an entry, its values in so many entries."""
+        return [*zip(*(self.read(array, first + step * k) for k in range(count)), strict=True)]
+
     def total(self, array: Shared, first: Expr, count: int, step: int = 1) -> Expr:
-        return in_pairs([self.read(array, first + step * k)[0] for k in range(count)])
+        return in_pairs(self.read_many(array, first, count, step)[0])
 
     def any(self, condition: Expr) -> Expr:
         return self._taken(self.vote(self.emit(condition)), variable()) > 0

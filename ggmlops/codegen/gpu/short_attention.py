@@ -12,7 +12,7 @@ from ...core.integers import ceil_div
 from ..attention import Attention
 from ..expr import Expr, arg, fma, lift, maximum, minimum, to_bits, to_float, to_int, where
 from ..functions import LARGEST, exp
-from .printer import ITEM, GroupPrinter, Shared, in_pairs
+from .printer import ITEM, GroupPrinter, in_pairs
 from .scores import bias_of, gain, is_seen, mask_row, matrix_of, score, slope_of
 from .words import quad, quads
 
@@ -69,11 +69,11 @@ class _Row:
         kernel.barrier()
         lines = kernel.shared("lines", kernel.side, 4)
         with kernel.when(kernel.side > ITEM):
-            pair = [reduce(maximum, each) for each in self._across(self._parts, ITEM, kernel.side)[:2]]
-            kernel.write(lines, ITEM, pair * 2)
+            peaks, reaches, *_ = kernel.read_many(self._parts, ITEM, kernel.side, kernel.side)
+            kernel.write(lines, ITEM, [reduce(maximum, peaks), reduce(maximum, reaches)] * 2)
         kernel.barrier()
-        highest, last = (kernel.now(reduce(maximum, each)) for each in self._across(lines, lift(0), 1)[:2])
-        return highest, to_int(last)
+        peaks, reaches, *_ = kernel.read_many(lines, lift(0), kernel.side)
+        return kernel.now(reduce(maximum, peaks)), to_int(kernel.now(reduce(maximum, reaches)))
 
     def _product(self, key: Expr, seen: Expr) -> Expr:
         task, kernel = self._task, self._kernel
@@ -87,11 +87,6 @@ class _Row:
                 sums[at % 4] = kernel.now(fma(*pair, sums[at % 4]))
             kernel.set(total, kernel.get(total) + in_pairs(sums))
         return kernel.get(total)
-
-    def _across(self, array: Shared, first: Expr, step: int) -> list[Sequence[Expr]]:
-        """Each element of a line's worth of quads."""
-        kernel = self._kernel
-        return [*zip(*(kernel.read(array, first + step * k) for k in range(kernel.side)), strict=True)]
 
     def weigh_values(self, peak: Expr, reach: Expr) -> tuple[list[Expr], Expr]:
         """The item's quad of sums, and the total of their weights."""
@@ -117,7 +112,7 @@ class _Row:
         kernel.barrier()
         with kernel.when(side > ITEM):
             factor = gain(task, self._row[1], peak, kernel.now(kernel.total(totals, ITEM, side, side)))
-            results = [kernel.now(in_pairs(each)) for each in self._across(self._parts, ITEM, side)]
+            results = [kernel.now(in_pairs(each)) for each in kernel.read_many(self._parts, ITEM, side, side)]
             places = [self._quad * 4 + k for k in range(4)]
             size = arg(task.dst.sizes[0])
             pairs = zip(places, results, strict=True)
