@@ -47,7 +47,7 @@ def test_a_nan_spoils_only_its_own_products(device, n):
     np.testing.assert_array_equal(got, b @ a.T)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (1, 1100), (40, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (40, 700), (1, 1100), (40, 1100)])
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_attention_of_f32_has_f32_accuracy(device, queries, keys, has_mask):
     q, k, v = noise(48, queries, 2), noise(48, keys, 2), noise(40, keys, 2)
@@ -71,7 +71,7 @@ def test_wholly_masked_blocks_do_not_reach_the_result(device, queries, type):
     assert nmse(run_on(device, node), expected) < (F32_ERROR if type == "f32" else 1e-5)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 100), (1, 1100), (20, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 100), (20, 100), (1, 1100), (20, 1100)])
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_a_wholly_masked_head_gives_zeros(device, queries, keys, has_sinks):
     q, kv = gg.tensor(noise(32, queries, 2)), gg.tensor(np.full((2, keys, 32), np.nan, np.float32))
@@ -80,7 +80,7 @@ def test_a_wholly_masked_head_gives_zeros(device, queries, keys, has_sinks):
     np.testing.assert_array_equal(run_on(device, node), np.zeros((queries, 2, 32)))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (1, 1100), (20, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (20, 600), (1, 1100), (20, 1100)])
 def test_scores_beyond_the_range_of_exp_pick_the_best_key(device, queries, keys):
     q, k, v = noise(32, queries, 1), noise(32, keys, 1), noise(32, keys, 1, seed=1)
     got = run_on(device, gg.flash_attn_ext(*map(gg.tensor, (q, k, v)), None, 1e6))
