@@ -73,6 +73,12 @@ def test_without_integer_dots_nothing_is_rounded(webgpu, columns):
     assert error_of(webgpu, product("q4_K", 512, 131, columns, prec_src="f16")) < F32_ERROR
 
 
+@pytest.mark.parametrize("rows", [1100, 2100, 4200, 8300])
+@pytest.mark.parametrize("type", ["q4_0", "iq4_nl"])
+def test_each_share_of_rows_for_one_column(webgpu, type, rows):
+    assert error_of(webgpu, product(type, 32 * 70, rows, 1)) < F32_ERROR
+
+
 def cancelled(random, size):
     half = gg.tensor(random.uniform(-1, 1, (128, 256)), "q8_0").numpy()
     return np.hstack([half, -half]), random.normal(np.tile(random.normal(0, size, (19, 256)), 2), 1)
@@ -99,9 +105,11 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("gain", [1, 1e-22, 1e25])
+@pytest.mark.parametrize(("gain", "shared"), [(1, 2**15), (1e-22, 2**15), (1e25, 2**15), (1, 48 * 2**10)])
 @pytest.mark.parametrize("name", HARD)
-def test_sums_that_are_small_beside_the_rounding(webgpu, name, gain):
+def test_sums_that_are_small_beside_the_rounding(webgpu, monkeypatch, name, gain, shared):
+    """With more shared memory, the operands have two copies. Those of so small a tile fit in any case."""
+    monkeypatch.setattr(webgpu, "_program_for", lambda task: program_for(task, shared))
     weights, x = HARD[name](np.random.default_rng(0))
     x[0] = 0
     node = gg.mul_mat(gg.tensor(weights, "q8_0"), gg.tensor(x * gain, "f32"))
@@ -132,7 +140,7 @@ def test_products_of_one_input_share_their_pack_and_a_launch(webgpu, monkeypatch
     assert [*map(type, tasks)] == [Pack, Together]
 
 
-@pytest.mark.parametrize("limit", [2**14, 2**15])
+@pytest.mark.parametrize("limit", [2**14, 2**15, 40 * 2**10, 48 * 2**10])
 def test_kernels_keep_within_the_shared_memory(webgpu, monkeypatch, limit):
     random = np.random.default_rng(0)
     normed, two = gg.norm(gg.tensor(random.normal(size=64)), 1e-6), gg.tensor(random.normal(size=(2, 64)))
@@ -140,8 +148,8 @@ def test_kernels_keep_within_the_shared_memory(webgpu, monkeypatch, limit):
     siblings = [gg.mul_mat(gg.tensor(random.normal(size=(2**14, 64)), type), x) for type, x in pairs]
     tasks = launched_by(webgpu, monkeypatch, siblings)
     for type in ("q4_K", "f16"):
-        for n in (1, 2, 4, 40, 512):
-            tasks += webgpu.backend.tasks(product(type, 4096, 2**14, n))
+        for m, n in ((2**11, 1), (2**14, 1), (2**14, 2), (2**14, 4), (2**14, 40), (2**14, 512)):
+            tasks += webgpu.backend.tasks(product(type, 4096, m, n))
     for task in tasks:
         arrays = re.findall(r"var<workgroup> \w+: (?:array<(\S+), (\d+)>)?", program_for(task, limit).code)
         assert sum((16 if "vec4" in entry else 4) * int(count or 1) for entry, count in arrays) <= limit

@@ -8,7 +8,7 @@ from ...core.integers import ceil_div
 from ..expr import RUN, Expr, Value, arg, lift, minimum, where
 from ..matmul import PRODUCT, MatMul
 from ..strided import Strided
-from .integer_dots import try_in_bytes
+from .integer_dots import bytes_of_a_tile, try_in_bytes
 from .mmvq import mmvq
 from .printer import ITEM, Cell, GroupPrinter
 from .products import LONG_SUM, GroupProduct, Matrix, finish, is_thin, loads_of_epilogue, matrix_of
@@ -33,8 +33,7 @@ def _tile(task: MatMul, kernel: GroupPrinter) -> tuple[int, int]:
         width, height = across * kernel.side, down * kernel.side
         is_filled = 2 * m > width and 2 * n > height
         groups = ceil_div(m, width) * ceil_div(n, height) * heads * images
-        of_noise = kernel.items + kernel.side + 1 if _packed(task) else 0
-        nbytes = 4 * (DEPTH * (width + height) + of_noise)
+        nbytes = bytes_of_a_tile(kernel, width, height) if _packed(task) else 4 * DEPTH * (width + height)
         fits = nbytes <= kernel.shared_memory and (task.a.sizes[0] <= LONG_SUM or across * down <= 16)
         if is_filled and fits and groups >= enough:
             break

@@ -7,7 +7,7 @@ from functools import reduce
 
 from ...core.integers import ceil_div
 from ..blocks import LANES, SPAN
-from ..expr import Expr, lift, real, to_float, where
+from ..expr import Expr, arg, lift, real, to_float, where
 from ..functions import LARGEST
 from .printer import ITEM, Cell, GroupPrinter, Shared, in_pairs
 from .spans import Half, dot_of_bytes, sum_of_bytes
@@ -17,42 +17,57 @@ _ALLOWED = 2e-4  # expected NMSE; MUL_MAT's limit is 5e-4
 _FAINT = 1e-30  # below this, squares that vanished may have counted
 
 
+def floats_of_noise(kernel: GroupPrinter) -> int:
+    """In shared memory, with the group's vote."""
+    return 2 * (kernel.items + kernel.side) + 1
+
+
 class Noise:
-    """Of one pass. In each step of so many `spans`, an item has half a span of a row, and one of a column."""
+    """Of one pass. In each step of so many `spans`, an item has half a span of a row, and one of a column.
+
+    A step has only one barrier, so odd and even steps have places of their own.
+    """
 
     def __init__(self, kernel: GroupPrinter, tiles: Tiles, spans: int) -> None:
         self._kernel, self._tiles, self._spans = kernel, tiles, spans
-        self._of_items = kernel.shared("of_items", kernel.items)
-        self._of_lines = kernel.shared("of_lines", kernel.side)
+        self._of_items = kernel.shared("of_items", 2 * kernel.items)
+        self._of_lines = kernel.shared("of_lines", 2 * kernel.side)
         self._weights, self._drift, self._squares, self._expected = (kernel.cell() for _ in range(4))
+        self._waiting = kernel.cell()  # the squares of errors that have not met their weights' yet
 
-    def stage(self, half: Half, error_squares: Expr, error_sum: Expr) -> None:
-        """Before the step's first barrier."""
+    def stage(self, step: Expr, half: Half, error_squares: Expr, error_sum: Expr) -> None:
+        """Before the step's barrier."""
         weight_squares, weight_sum = _squares_and_sum(half)
-        self._kernel.write(self._of_items, ITEM, [weight_squares])
+        self._kernel.write(self._of_items, ITEM + (step & 1) * self._kernel.items, [weight_squares])
         self._add(self._weights, weight_sum)
         self._add(self._drift, error_sum)
         self._add(self._squares, error_squares)
 
-    def gather(self) -> None:
-        """Between the step's barriers, a line of items adds up the weights' squares, span by span."""
+    def gather(self, step: Expr, error_squares: Expr) -> None:
+        """After the barrier, a line of items adds up the weights' squares, span by span."""
         kernel, side, in_row = self._kernel, self._kernel.side, 2 * self._spans
+        self._add_errors(step - 1)
+        kernel.set(self._waiting, error_squares)
         with kernel.when(side > ITEM):
             place = ITEM % in_row * (side // in_row) + ITEM // in_row
-            kernel.write(self._of_lines, place, [kernel.total(self._of_items, ITEM, side, side)])
+            total = kernel.total(self._of_items, ITEM + (step & 1) * kernel.items, side, side)
+            kernel.write(self._of_lines, place + (step & 1) * side, [total])
 
-    def add(self, error_squares: Expr) -> None:
-        """After the step's second barrier."""
-        count = self._kernel.side // self._spans
-        first = ITEM // self._tiles.height % self._spans * count
-        self._add(self._expected, error_squares * self._kernel.total(self._of_lines, first, count))
+    def _add_errors(self, step: Expr) -> None:
+        """A barrier after the step's `gather`."""
+        kernel, count = self._kernel, self._kernel.side // self._spans
+        first = ITEM // self._tiles.height % self._spans * count + (step & 1) * kernel.side
+        expected = kernel.get(self._waiting) * kernel.total(self._of_lines, first, count)
+        self._add(self._expected, where(step < 0, 0, expected))
 
     def _add(self, cell: Cell, value: Expr) -> None:
         self._kernel.set(cell, self._kernel.get(cell) + value)
 
-    def drowns(self, sums: Sums, length: int) -> Expr:
+    def drowns(self, sums: Sums, steps: int) -> Expr:
         """Whether it is too much for any column of the tile. It overwrites the staged operands."""
         kernel, tiles, side = self._kernel, self._tiles, self._kernel.side
+        kernel.barrier()
+        self._add_errors(arg(steps - 1))
         quads = ceil_div(len(sums), 4)
         sizes = [in_pairs([x * x for x in map(kernel.get, cells)]) for cells in sums] * 4
         for k in range(quads):
@@ -68,7 +83,7 @@ class Noise:
             lambda rest, k: where((column // side % 4).equals(k), four[k], rest), (1, 2, 3), four[0]
         )
         rows = [self._sums(tiles.a, (ITEM % side * across + k) * in_row, in_row)[0] for k in range(across)]
-        means = [row * real(1 / length) for row in rows]
+        means = [row * real(1 / (steps * self._spans * SPAN)) for row in rows]
         kernel.write(self._of_items, ITEM, [in_pairs([mean * mean for mean in means])])
         kernel.barrier()
         leaning = kernel.total(self._of_items, lift(0), side) * drift * drift
