@@ -23,9 +23,10 @@ from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import DST, Operand, Task
 from ggmlops.runtime.threads import Lock
 
+from .commands import Commands, Launch
 from .kernels.dispatch import program_for
 from .kernels.printer import GROUPS_ACROSS, Features, Program
-from .queue import Commands, Launch, Queue
+from .queue import Queue
 from .shaders import shader_module
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU")  # the best first; any other may be software
@@ -79,7 +80,7 @@ class WebGpuDevice(Device):
         self._require_own_process = backend.require_own_process
         self._tasks = backend.launches
         self._lock = Lock()  # wgpu's errors belong to the device, and not to a thread
-        self._pipelines: dict[str, Any] = {}
+        self._pipelines: dict[str, tuple[Any, Any]] = {}
         adapter = _adapters()[int(info.which)]
         self._largest_binding = _largest_binding(adapter)
         self.features = Features(
@@ -134,7 +135,7 @@ class WebGpuDevice(Device):
                     task, call = step
                     program = self._program_for(task)
                     launches.append(self._launch(program, [each.region(call) for each in program.operands]))
-        commands = Commands(self._device, launches)
+            commands = Commands(self._device, launches)
 
         def replay(_pointed_to: object = steps) -> None:
             with self._failures():
@@ -175,14 +176,8 @@ class WebGpuDevice(Device):
             }
             kinds = ["storage" if k in written else "read-only-storage" for k in range(len(buffers))]
             self._pipelines[source] = on_a_large_stack(lambda: self._pipeline(source, ["uniform", *kinds]))
-        pipeline, layout = self._pipelines[source]
-        numbers = np.array([*program.numbers, *offsets], np.int64).astype(np.int32)
-        arguments = self._device.create_buffer_with_data(
-            data=np.pad(numbers, (0, -numbers.size % 4)), usage=wgpu.BufferUsage.UNIFORM
-        )
-        entries = [{"binding": k, "resource": each} for k, each in enumerate([arguments, *buffers])]
         groups = min(program.groups, GROUPS_ACROSS), ceil_div(program.groups, GROUPS_ACROSS)
-        return pipeline, self._device.create_bind_group(layout=layout, entries=entries), groups
+        return Launch(*self._pipelines[source], [*program.numbers, *offsets], buffers, groups)
 
     def _pipeline(self, source: str, kinds: Sequence[str]) -> tuple[Any, Any]:
         device = self._device

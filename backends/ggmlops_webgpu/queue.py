@@ -1,7 +1,6 @@
 """A device's queue: launches, and copies to and from the host.
 
-Through wgpu's own methods a launch takes longer to record than to run, and a wait goes round a thread that
-sleeps. Those two call its C interface instead, which is why the package's version is pinned.
+wgpu's own wait goes round a thread that sleeps, so this one calls its C interface.
 """
 
 import time
@@ -19,12 +18,11 @@ from ggmlops.core.host import at_fork
 from ggmlops.core.integers import power_of_two, round_up
 from ggmlops.core.types import Array
 
-Launch = tuple[Any, Any, tuple[int, int]]  # the pipeline, the bindings and the groups
+from .commands import Commands, finished, new_encoder, submit, write
+
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
 _SPIN_SECONDS = 0.03
-_FIRST_PIECE = 16  # launches
-_GROWTH = 8  # of a piece over the one before it
 
 
 _devices: WeakSet[Any] = WeakSet()
@@ -38,43 +36,6 @@ def _keep_for_ever() -> None:
 
 
 at_fork(after_in_child=_keep_for_ever)
-
-
-class Commands:
-    """Launches, recorded in growing pieces. A recording serves only once.
-
-    It is left unfinished until then, since wgpu never frees finished commands that are not submitted.
-    """
-
-    def __init__(self, device: Any, launches: Sequence[Launch]) -> None:
-        self._device = device
-        self._launches = launches
-        self._encoders: list[Any] = []
-
-    def record(self) -> None:
-        encoders, start, stop = [], 0, _FIRST_PIECE
-        while start < len(self._launches):
-            encoders.append(self._encoder(self._launches[start:stop]))
-            start, stop = stop, stop + _GROWTH * (stop - start)
-        self._encoders = encoders
-
-    def take(self) -> list[Any]:
-        if not self._encoders:
-            self.record()
-        encoders, self._encoders = self._encoders, []
-        return encoders
-
-    def _encoder(self, launches: Sequence[Launch]) -> Any:
-        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, ffi.NULL)
-        encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
-        commands = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
-        for pipeline, bindings, (across, down) in launches:
-            lib.wgpuComputePassEncoderSetPipeline(commands, pipeline._internal)
-            lib.wgpuComputePassEncoderSetBindGroup(commands, 0, bindings._internal, 0, ffi.NULL)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(commands, across, down, 1)
-        lib.wgpuComputePassEncoderEnd(commands)
-        lib.wgpuComputePassEncoderRelease(commands)
-        return encoder
 
 
 class _Read(NamedTuple):
@@ -94,6 +55,7 @@ class Queue:
         self._is_ahead = False  # whether any work was queued after the last read
         self._reads: list[_Read] = []
         self._copies: Any = None  # the encoder of the reads that are not yet submitted
+        self._submitted: WeakSet[Commands] = WeakSet()  # since the last wait
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)  # staging buffers, by size
         self._waits = 0
         self._statuses: list[int] = []
@@ -103,22 +65,15 @@ class Queue:
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
     def submit(self, commands: Commands) -> None:
-        """Each piece is finished while the last one runs, and the next run's are then recorded."""
         self._submit_reads()
         self._is_ahead = True
-        for encoder in commands.take():
-            # `libf` raises errors, and finishing has those of the commands before it.
-            finished = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-            try:
-                libf.wgpuQueueSubmit(self._device.queue._internal, 1, [finished])
-            finally:
-                lib.wgpuCommandBufferRelease(finished)
-        commands.record()
+        commands.run()
+        self._submitted.add(commands)
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
         self._submit_reads()
         self._is_ahead = True
-        self._device.queue.write_buffer(buffer, offset, np.ascontiguousarray(words))
+        write(self._device, buffer, offset, np.ascontiguousarray(words))
 
     def start_read(self, buffer: Any, offset: int, into: Array) -> None:
         early = offset % 4
@@ -126,21 +81,24 @@ class Queue:
         size = power_of_two(nbytes, 256) if nbytes <= _KEPT_STAGING else nbytes
         spare = self._spare.get(size)
         staged = spare.pop() if spare else self._device.create_buffer(size=size, usage=_STAGING)
-        self._copies = self._copies or self._device.create_command_encoder()
-        self._copies.copy_buffer_to_buffer(buffer, offset - early, staged, 0, nbytes)
+        self._copies = self._copies or new_encoder(self._device)
+        libf.wgpuCommandEncoderCopyBufferToBuffer(
+            self._copies, buffer._internal, offset - early, staged._internal, 0, nbytes
+        )
         self._reads.append(_Read(staged, early, into))
         self._is_ahead = False
 
     def _submit_reads(self) -> None:
         copies, self._copies = self._copies, None
         if copies:
-            self._device.queue.submit([copies.finish()])
+            submit(self._device, finished(copies))
 
     def wait(self) -> None:
         if self._is_ahead:
             self.start_read(self._fence, 0, np.empty(4, np.uint8))
         reads, self._reads = self._reads, []
         self._submit_reads()
+        self._prepare(reads)
         self._map([read.staged for read in reads])
         for staged, early, into in reads:
             mapped = libf.wgpuBufferGetConstMappedRange(staged._internal, 0, staged.size)
@@ -148,6 +106,13 @@ class Queue:
             libf.wgpuBufferUnmap(staged._internal)
             if staged.size <= _KEPT_STAGING:
                 self._spare[staged.size].append(staged)
+
+    def _prepare(self, reads: Sequence[_Read]) -> None:
+        """While the device works: the next run's commands, and the pages that the results go to."""
+        while self._submitted:
+            self._submitted.pop().record_ahead()
+        for read in reads:
+            read.into.fill(0)
 
     def _map(self, buffers: Sequence[Any]) -> None:
         self._waits += 1

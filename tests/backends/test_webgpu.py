@@ -119,11 +119,27 @@ def test_commands_that_were_recorded_ahead_meet_a_lost_device(webgpu):
     lost = webgpu.backend.connect(webgpu.info)
     buffer = lost.allocate(32)
     replay = lost.bind([Copy(Region(buffer), Region(buffer, 16), 16)])
-    replay()
-    lost.wait()
+    for _ in range(2):
+        replay()
+        lost.wait()
     lost._device.destroy()
     with pytest.raises(gg.DeviceError, match="webgpu"):
         replay()
+    del replay  # which must not submit them either
+
+
+def test_commands_that_were_recorded_ahead_go_without_effect(webgpu):
+    from wgpu.backends.wgpu_native._helpers import generate_report
+
+    total, ones = gg.tensor(np.zeros(128)), gg.tensor(np.ones((128, 32)), "q8_0")
+    sums = gg.mul_mat(ones, gg.tensor(np.ones(32))) + total
+    plan = gg.plan([], webgpu.name, effects=gg.cpy(sums, total))
+    for _ in range(3):
+        plan.run()
+    before = generate_report()["hub"]["commandBuffers"]["kept"]
+    del plan
+    assert generate_report()["hub"]["commandBuffers"]["kept"] < before
+    np.testing.assert_allclose(total.numpy(), 3 * 32, rtol=1e-3)
 
 
 def test_an_interrupt_within_the_callback_of_a_wait_is_raised(webgpu):

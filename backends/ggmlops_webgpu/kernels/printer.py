@@ -32,6 +32,7 @@ _ENTRY = """const GROUP = {items};
 
 @compute @workgroup_size(GROUP)
 fn run(@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) invocation: u32) {{
+    if numbers[0][1] == 0 {{ return; }}
     let item = i32(invocation);
     let group = i32(place.x + place.y * {across}u);"""
 
@@ -179,7 +180,7 @@ class WgslPrinter(Printer):
 
     def __init__(self, task: Map) -> None:
         super().__init__(task)
-        self.numbers.insert(0, 0)  # for `rounded`
+        self.numbers[:0] = 0, 1  # for `rounded`, and to run at all
         self.loop_turns = 0
         self._repeats = 1  # of the line that is being printed
         self._longest = max((each.size * 32 for each in task.operands), default=0)
