@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from ..runtime.task import Operand
+from .expr import Expr, arg, real, to_float, where
+from .functions import exp
 from .strided import Strided
 
 
@@ -33,3 +35,10 @@ class Attention:
     @property
     def operands(self) -> list[Operand]:
         return [each.operand for each in (self.dst, self.q, self.k, self.v, self.mask, self.sinks) if each]
+
+
+def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:
+    """What a head multiplies its mask by."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = where(head < arg(whole), to_float(head) + 1, to_float(head - arg(whole)) + 0.5)
+    return exp(steps * real(-max_bias / whole * math.log(2)))

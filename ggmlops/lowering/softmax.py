@@ -2,21 +2,15 @@
 
 import math
 
+from ..codegen.attention import alibi_slope
 from ..codegen.elementwise import by_rows
-from ..codegen.expr import COLUMN, INDEX, Expr, arg, fma, maximum, over_row, real, to_float, top_number, where
+from ..codegen.expr import COLUMN, INDEX, arg, fma, maximum, over_row, real, top_number, where
 from ..codegen.functions import LARGEST, exp
 from ..codegen.map import Map
 from ..codegen.strided import optional_view, views
 from ..core.tensor import Tensor
 from ..core.types import FLOATS
 from .table import lowers
-
-
-def alibi_slope(head: Expr, heads: int, max_bias: float) -> Expr:
-    """What a head multiplies its mask by."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = where(head < arg(whole), to_float(head) + 1, to_float(head - arg(whole)) + 0.5)
-    return exp(steps * real(-max_bias / whole * math.log(2)))
 
 
 @lowers("SOFT_MAX", FLOATS)

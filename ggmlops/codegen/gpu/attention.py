@@ -19,7 +19,8 @@ from ..functions import LARGEST, exp
 from ..map import Map
 from ..strided import Strided
 from .printer import ITEM, GroupPrinter
-from .scores import bias_of, gain, is_seen, mask_row, matrix_of, score, slope_of
+from .products import repeated
+from .scores import bias_of, gain, is_seen, mask_row, score, slope_of
 from .short_attention import is_short, short_attention
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
 from .words import quad
@@ -90,7 +91,7 @@ class _Band:
             (arg(bands - 1) - band) * tiles.height
         )  # the last queries see most, so go first
         self.of_k, self.of_v = (
-            matrix_of(kernel, each, (self.shared_head, self.image), (heads // self.sharing, images))
+            repeated(kernel, each, (self.shared_head, self.image), (heads // self.sharing, images))
             for each in (task.k, task.v)
         )
         self.lefts = [kernel.now((piece * widths + k) * tiles.width) for k in range(widths)]

@@ -68,12 +68,15 @@ class Matrix(NamedTuple):
         return [minimum(number, self.stop - 1), *self.batch]
 
 
+def repeated(kernel: GroupPrinter, source: Strided, at: Sequence[Expr], sizes: Sequence[int]) -> list[Expr]:
+    """Which matrix of the source serves one of so many heads and images."""
+    shares = (n // own for n, own in zip(sizes, source.sizes[2:], strict=True))
+    return [kernel.now(x // arg(share) if share > 1 else x) for x, share in zip(at, shares, strict=True)]
+
+
 def matrix_of(task: MatMul, batch: Sequence[Expr], kernel: GroupPrinter) -> Matrix:
     if not (routes := task.routes):
-        shares = (n // own for n, own in zip(task.b.sizes[2:], task.a.sizes[2:], strict=True))
-        of_a = [
-            kernel.now(at // arg(share) if share > 1 else at) for at, share in zip(batch, shares, strict=True)
-        ]
+        of_a = repeated(kernel, task.a, batch, task.b.sizes[2:])
         return Matrix(task.a, of_a, batch, lift(0), arg(task.dst.sizes[1]))
     heads, images = task.dst.sizes[2:]
     table = routes.table.with_axes([(3, 1), (heads, 3), (images, 3 * heads)])

@@ -1,21 +1,13 @@
-"""What the kernels of attention share: a row's matrices, its scores, and the gain of its sums."""
+"""What the kernels of attention share: a row's mask, its scores, and the gain of its sums."""
 
-import math
 from collections.abc import Sequence
 
-from ..attention import Attention
-from ..expr import Expr, arg, fma, lift, minimum, real, to_bits, to_float, where
+from ..attention import Attention, alibi_slope
+from ..expr import Expr, arg, fma, lift, minimum, real, to_bits, where
 from ..functions import LARGEST, exp, tanh
-from ..strided import Strided
 from .printer import GroupPrinter
 
 _HIDDEN = -0x800000  # the bits of -inf
-
-
-def matrix_of(kernel: GroupPrinter, source: Strided, at: Sequence[Expr], sizes: Sequence[int]) -> list[Expr]:
-    """Of K or V, for one of so many heads and images."""
-    shares = (n // own for n, own in zip(sizes, source.sizes[2:], strict=True))
-    return [kernel.now(each // arg(share)) for each, share in zip(at, shares, strict=True)]
 
 
 def mask_row(kernel: GroupPrinter, task: Attention, query: Expr, *outer: Expr) -> list[Expr]:
@@ -36,11 +28,7 @@ def is_seen(task: Attention, key: Expr, bias: Expr) -> Expr:
 
 
 def slope_of(task: Attention, head: Expr) -> Expr:
-    if task.max_bias <= 0:
-        return lift(1.0)
-    whole = arg(1 << int(math.log2(task.q.sizes[2])))
-    rank = to_float(where(head < whole, 2 * head + 2, 2 * (head - whole) + 1))
-    return exp(rank * real(-task.max_bias * math.log(2) / (2 * whole.detail)))
+    return alibi_slope(head, task.q.sizes[2], task.max_bias) if task.max_bias > 0 else lift(1.0)
 
 
 def score(task: Attention, slope: Expr, product: Expr, bias: Expr, seen: Expr) -> Expr:

@@ -13,7 +13,8 @@ from ..attention import Attention
 from ..expr import Expr, arg, fma, lift, maximum, minimum, to_bits, to_float, to_int, where
 from ..functions import LARGEST, exp
 from .printer import ITEM, GroupPrinter, in_pairs
-from .scores import bias_of, gain, is_seen, mask_row, matrix_of, score, slope_of
+from .products import repeated
+from .scores import bias_of, gain, is_seen, mask_row, score, slope_of
 from .words import quad, quads
 
 _MOST_KEYS, _MOST_GROUPS = 1024, 256
@@ -36,7 +37,7 @@ class _Row:
         size, *rows = task.dst.sizes
         piece, *self._row = kernel.place(ceil_div(size, 4 * kernel.side), *rows)
         self._quad = kernel.now(piece * kernel.side + ITEM % kernel.side)
-        self._of_k, self._of_v = (matrix_of(kernel, x, self._row[1:], rows[1:]) for x in (task.k, task.v))
+        self._of_k, self._of_v = (repeated(kernel, x, self._row[1:], rows[1:]) for x in (task.k, task.v))
         self._scores, self._seen = (kernel.shared(name, _MOST_KEYS) for name in ("scores", "seen"))
         self._parts = kernel.shared("parts", kernel.items, 4)
         self._each = min(_VALUES, kernel.side)
