@@ -65,12 +65,14 @@ def try_in_bytes(
     steps = ceil_div(packed.sizes[3], SPANS)
     with kernel.repeat(PASSES) as number, kernel.when_all(kernel.get(waits) > 0):
         noise = Noise(kernel, tiles, SPANS)
-        take = kernel.ahead(partial(_operands, tiles, matrix, packed, corner, number))
+        operands = kernel.ahead(partial(_operands, tiles, matrix, packed, corner, number))
         with kernel.repeat(steps) as step:
-            half, words = take(step, kernel.now(minimum(step + 1, arg(steps - 1))))
+            following = kernel.now(minimum(step + 1, arg(steps - 1)))
+            half, words = operands.take(step)
             error_squares, error_sum = errors_in(words[-1])
             noise.stage(step, half, error_squares, error_sum)
             first = byte_tiles.stage(step, half, words)
+            operands.start(following)  # now that their registers are free
             byte_tiles.multiply(first, 0, sums)
             noise.gather(step, error_squares)
             byte_tiles.multiply(first, 1, sums)
@@ -85,17 +87,21 @@ def _operands(
     tiles: Tiles, matrix: Matrix, packed: Strided, corner: tuple[Expr, Expr], number: Expr, step: Expr
 ) -> tuple[Half, list[Expr]]:
     """An item has half a span of a row, and a span of a column. Beyond the end, that one's numbers are 0."""
-    last = arg(packed.sizes[3] - 1)
-    span = minimum(step * SPANS + (ITEM >> 1 & SPANS - 1), last)
+    last, overruns = arg(packed.sizes[3] - 1), packed.sizes[3] % SPANS
+
+    def within(span: Expr) -> Expr:
+        return minimum(span, last) if overruns else span
+
+    span = within(step * SPANS + (ITEM >> 1 & SPANS - 1))
     (half,) = in_bytes(matrix.a, span, [ITEM & 1], matrix.row(corner[0] + ITEM // (2 * SPANS)))
     span = step * SPANS + ITEM // tiles.height % SPANS
     column, *batch = matrix.column(corner[1] + ITEM % tiles.height)
     outer = [
-        minimum(span, last),
+        within(span),
         number,
         *(at if n > 1 else 0 for at, n in zip(batch, packed.sizes[5:], strict=True)),
     ]
     words = from_words(
         [packed.load([k % 4, column, k // 4, *outer]) for k in range(4 * QUADS_OF_A_SPAN)], True
     )
-    return half, [*words[:8], *(where(span <= last, each, 0) for each in words[8:])]
+    return half, [*words[:8], *(where(span <= last, each, 0) if overruns else each for each in words[8:])]

@@ -79,18 +79,18 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
         places = [matrix.row(first + k * teams) for k in range(at_once)]
         return [way.weights(replace(matrix.a, operand=x), part, at) for at in places for x in operands]
 
-    take_ahead = kernel.ahead(weights) if looks_ahead else None
+    next_weights = kernel.ahead(weights) if looks_ahead else None
 
     def take_weights(number: Expr) -> list[list[Half]]:
-        if take_ahead:
-            return take_ahead(number, kernel.now(minimum(number + 1, arg(turns * steps - 1))))
+        if next_weights:
+            return next_weights.take(number, kernel.now(minimum(number + 1, arg(turns * steps - 1))))
         kernel.start_loads(values := weights(number))
         return values
 
     def quad_at(number: Expr, column: Value) -> list[Expr]:
         return formula.quad(number) if formula else quad(task.b, number, matrix.column(left + column))
 
-    take_quads = kernel.ahead(lambda turn: [quad_at(*at) for at in way.places(turn)])
+    next_quads = kernel.ahead(lambda turn: [quad_at(*at) for at in way.places(turn)])
     row, column = ITEM // columns, ITEM % columns  # of the result that this item may finish
     loaded = loads_of_epilogue(task, matrix, top + row % (teams * rows), left + column)
     loaded = {load: kernel.exactly(value) for load, value in loaded.items()}
@@ -98,7 +98,7 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
         kernel.work_out(formula)
     with kernel.repeat(turns, where(left < matrix.stop, arg(turns), 0)) as turn:
         part = kernel.now(turn * team + member)
-        quads = take_quads(turn, kernel.now(minimum(turn + 1, arg(turns - 1))))
+        quads = next_quads.take(turn, kernel.now(minimum(turn + 1, arg(turns - 1))))
         early = take_weights(turn) if steps == 1 else None  # they arrive while the columns are staged
         terms = way.staged([[*map(kernel.exactly, each)] for each in quads])
         held = terms(0) if columns == 1 else None

@@ -7,8 +7,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ...core.integers import ceil_div
 from ...runtime.task import Operand
@@ -155,19 +155,10 @@ class GroupPrinter(Printer):
         for load in _first_loads(values):
             self.emit(load)
 
-    def ahead(self, values_at: Callable[[Expr], _Values]) -> Callable[[Expr, Expr], _Values]:
-        """Starts the loads for 0. What it returns takes a number's values, and starts the next one's."""
+    def ahead(self, values_at: Callable[[Expr], _Values]) -> "Ahead[_Values]":
+        """Starts the loads for 0."""
         cells = [self.cell(load) for load in _first_loads(values_at(self._taken("0", variable())))]
-
-        def take(number: Expr, following: Expr) -> _Values:
-            values = values_at(number)
-            for load, cell in zip(_first_loads(values), cells, strict=True):
-                self.bind(load, self.emit(self.get(cell)))
-            for load, cell in zip(_first_loads(values_at(following)), cells, strict=True):
-                self.set(cell, load)
-            return values
-
-        return take
+        return Ahead(self, values_at, cells)
 
     def row_by(self, formula: Map) -> RowFormula:
         self._row_length = formula.sizes[0]
@@ -296,3 +287,25 @@ class GroupPrinter(Printer):
         """The present value of something that changes."""
         self.declare(name := self.fresh(), text, made)
         return self._named(name, made)
+
+
+@dataclass(frozen=True)
+class Ahead(Generic[_Values]):
+    """Values for each turn of a loop, whose loads start in the turn before."""
+
+    kernel: GroupPrinter
+    values_at: Callable[[Expr], _Values]
+    cells: Sequence[Cell]
+
+    def take(self, number: Expr, following: Expr | None = None) -> _Values:
+        """Those that were last started. It starts the `following` ones."""
+        values = self.values_at(number)
+        for load, cell in zip(_first_loads(values), self.cells, strict=True):
+            self.kernel.bind(load, self.kernel.emit(self.kernel.get(cell)))
+        if following is not None:
+            self.start(following)
+        return values
+
+    def start(self, number: Expr) -> None:
+        for load, cell in zip(_first_loads(self.values_at(number)), self.cells, strict=True):
+            self.kernel.set(cell, load)

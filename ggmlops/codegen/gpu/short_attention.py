@@ -41,7 +41,7 @@ class _Row:
         self._scores, self._seen = (kernel.shared(name, _MOST_KEYS) for name in ("scores", "seen"))
         self._parts = kernel.shared("parts", kernel.items, 4)
         self._each = min(_VALUES, kernel.side)
-        self._take_values = kernel.ahead(lambda turn: [*map(self._value, self._keys(turn))])
+        self._next_values = kernel.ahead(lambda turn: [*map(self._value, self._keys(turn))])
 
     def _keys(self, turn: Expr) -> list[Expr]:
         side = self._kernel.side
@@ -55,11 +55,11 @@ class _Row:
         """The highest score, and the number of keys up to the last one that is seen."""
         task, kernel = self._task, self._kernel
         of_mask, slope = mask_row(kernel, task, *self._row), kernel.now(slope_of(task, self._row[1]))
-        take_bias = kernel.ahead(lambda turn: [bias_of(task, turn * kernel.items + ITEM, of_mask)])
+        next_bias = kernel.ahead(lambda turn: [bias_of(task, turn * kernel.items + ITEM, of_mask)])
         peak, reach = kernel.cell(-LARGEST), kernel.cell()
         with kernel.repeat(ceil_div(task.k.sizes[1], kernel.items)) as turn:
             key = kernel.now(turn * kernel.items + ITEM)
-            (bias,) = take_bias(turn, kernel.now(turn + 1))
+            (bias,) = next_bias.take(turn, kernel.now(turn + 1))
             seen = kernel.now(is_seen(task, key, bias))
             own = kernel.exactly(score(task, slope, self._product(key, seen), bias, seen))
             kernel.write(self._scores, key, [own])
@@ -96,7 +96,7 @@ class _Row:
         in_turn = self._each * kernel.side
         turns = kernel.now((reach + (in_turn - 1)) // in_turn)
         with kernel.repeat(ceil_div(task.k.sizes[1], in_turn), turns) as turn:
-            values = self._take_values(turn, kernel.now(minimum(turn + 1, turns - 1)))
+            values = self._next_values.take(turn, kernel.now(minimum(turn + 1, turns - 1)))
             for key, four in zip(self._keys(turn), values, strict=True):
                 seen = to_bits(kernel.read(self._seen, key)[0]) > 0
                 weight = kernel.now(where(seen, exp(kernel.read(self._scores, key)[0] - peak), 0))
