@@ -49,6 +49,33 @@ def write(device: Any, buffer: Any, offset: int, data: Any) -> None:
     libf.wgpuQueueWriteBuffer(device.queue._internal, buffer._internal, offset, raw, len(raw))
 
 
+class Unused:
+    """Commands that were recorded for a run that never came.
+
+    wgpu frees finished commands, and their buffers, only after they have run. So they run empty.
+    """
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._process = os.getpid()
+        self._commands: dict[Any, Any] = {}  # by the buffer of their numbers
+        self.device_is_idle = False
+
+    def add(self, numbers: Any, commands: Any) -> None:
+        """In any thread. A finalizer would swallow an interrupt, so it must not wait for other work."""
+        self._commands[numbers] = commands
+        if self.device_is_idle and self._process == os.getpid():
+            with suppress(wgpu.GPUError):  # the device is lost
+                self.free()
+
+    def free(self) -> None:
+        for numbers in list(self._commands):
+            write(self._device, numbers, 0, bytes(numbers.size))
+            if commands := self._commands.pop(numbers, None):  # unless another thread was quicker
+                submit(self._device, commands)
+                libf.wgpuDevicePoll(self._device._internal, True, ffi.NULL)
+
+
 class Commands:
     """Launches that run again and again. One buffer has the numbers of them all."""
 
@@ -82,13 +109,11 @@ class Commands:
         else:
             submit(self._device, self._recorded())
 
-    def record_ahead(self) -> None:
+    def record_ahead(self, unused: Unused) -> None:
         """Unless they have run only once, as many do."""
         if self._runs > 1 and not (self._ahead and self._ahead.alive):
             self._next = self._recorded()
-            self._ahead = weakref.finalize(
-                self, _discard, self._device, self._numbers, self._next, os.getpid()
-            )
+            self._ahead = weakref.finalize(self, unused.add, self._numbers, self._next)
             self._ahead.atexit = False
 
     def _recorded(self) -> Any:
@@ -101,12 +126,3 @@ class Commands:
         lib.wgpuComputePassEncoderEnd(commands)
         lib.wgpuComputePassEncoderRelease(commands)
         return finished(encoder)
-
-
-def _discard(device: Any, numbers: Any, commands: Any, process: int) -> None:
-    """wgpu frees finished commands, and their buffers, only after they have run. So they run empty."""
-    if process == os.getpid():
-        with suppress(wgpu.GPUError):  # the device is lost
-            write(device, numbers, 0, bytes(numbers.size))
-            submit(device, commands)
-            libf.wgpuDevicePoll(device._internal, True, ffi.NULL)

@@ -18,7 +18,7 @@ from ggmlops.core.host import at_fork
 from ggmlops.core.integers import power_of_two, round_up
 from ggmlops.core.types import Array
 
-from .commands import Commands, finished, new_encoder, submit, write
+from .commands import Commands, Unused, finished, new_encoder, submit, write
 
 _STAGING = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
 _KEPT_STAGING = 2**21  # bytes; a buffer of up to that size serves a later read too
@@ -56,6 +56,7 @@ class Queue:
         self._reads: list[_Read] = []
         self._copies: Any = None  # the encoder of the reads that are not yet submitted
         self._submitted: WeakSet[Commands] = WeakSet()  # since the last wait
+        self._unused = Unused(device)
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)  # staging buffers, by size
         self._waits = 0
         self._statuses: list[int] = []
@@ -65,15 +66,17 @@ class Queue:
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *", fields)
 
     def submit(self, commands: Commands) -> None:
-        self._submit_reads()
-        self._is_ahead = True
+        self._start_work()
         commands.run()
         self._submitted.add(commands)
 
     def write(self, buffer: Any, offset: int, words: Array) -> None:
-        self._submit_reads()
-        self._is_ahead = True
+        self._start_work()
         write(self._device, buffer, offset, np.ascontiguousarray(words))
+
+    def _start_work(self) -> None:
+        self._submit_reads()
+        self._is_ahead, self._unused.device_is_idle = True, False
 
     def start_read(self, buffer: Any, offset: int, into: Array) -> None:
         early = offset % 4
@@ -106,11 +109,13 @@ class Queue:
             libf.wgpuBufferUnmap(staged._internal)
             if staged.size <= _KEPT_STAGING:
                 self._spare[staged.size].append(staged)
+        self._unused.device_is_idle = True
+        self._unused.free()
 
     def _prepare(self, reads: Sequence[_Read]) -> None:
         """While the device works: the next run's commands, and the pages that the results go to."""
         while self._submitted:
-            self._submitted.pop().record_ahead()
+            self._submitted.pop().record_ahead(self._unused)
         for read in reads:
             read.into.fill(0)
 

@@ -1,5 +1,6 @@
 """What is particular to WGSL and to WebGPU's limits."""
 
+import gc
 import sys
 from dataclasses import replace
 
@@ -128,17 +129,28 @@ def test_commands_that_were_recorded_ahead_meet_a_lost_device(webgpu):
     del replay  # which must not submit them either
 
 
-def test_commands_that_were_recorded_ahead_go_without_effect(webgpu):
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_commands_that_were_recorded_ahead_go_without_effect(webgpu, is_busy):
     from wgpu.backends.wgpu_native._helpers import generate_report
 
+    def kept():
+        return generate_report()["hub"]["commandBuffers"]["kept"]
+
+    gc.collect()
     total, ones = gg.tensor(np.zeros(128)), gg.tensor(np.ones((128, 32)), "q8_0")
     sums = gg.mul_mat(ones, gg.tensor(np.ones(32))) + total
     plan = gg.plan([], webgpu.name, effects=gg.cpy(sums, total))
     for _ in range(3):
         plan.run()
-    before = generate_report()["hub"]["commandBuffers"]["kept"]
+    other = gg.plan(gg.tensor([1.0]) * 2, webgpu.name)
+    webgpu.wait()
+    if is_busy:
+        other.launch()
+    before = kept()
     del plan
-    assert generate_report()["hub"]["commandBuffers"]["kept"] < before
+    assert kept() == before - (not is_busy)  # or dropping it would wait for the other's work
+    webgpu.wait()
+    assert kept() < before
     np.testing.assert_allclose(total.numpy(), 3 * 32, rtol=1e-3)
 
 

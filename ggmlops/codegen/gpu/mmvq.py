@@ -16,7 +16,7 @@ from .products import IN_BYTES, LONG_SUM, GroupProduct, finish, loads_of_epilogu
 from .spans import Half
 from .words import quad
 
-_TEAM = 32  # a larger one stages more of a column, and fewer groups then run at once
+_TEAM = 32  # as a rule: a larger one stages more of a column, and fewer groups then run at once
 _MOST_SUMS = 8  # of an item
 _GROUPS = 256  # that a large GPU runs at once
 

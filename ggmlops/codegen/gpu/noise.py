@@ -25,7 +25,7 @@ def floats_of_noise(kernel: GroupPrinter) -> int:
 class Noise:
     """Of one pass. In each step of so many `spans`, an item has half a span of a row, and one of a column.
 
-    A step has only one barrier, so odd and even steps have places of their own.
+    A step may have only one barrier, so odd and even steps have places of their own.
     """
 
     def __init__(self, kernel: GroupPrinter, tiles: Tiles, spans: int) -> None:
