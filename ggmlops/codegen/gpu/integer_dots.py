@@ -64,7 +64,7 @@ def try_in_bytes(
     waits = kernel.cell(where(corner[1] < matrix.stop, 1, 0))
     steps = ceil_div(packed.sizes[3], SPANS)
     with kernel.repeat(PASSES) as number, kernel.when_all(kernel.get(waits) > 0):
-        noise = Noise(kernel, tiles, SPANS)
+        noise = Noise(kernel, tiles)
         operands = kernel.ahead(partial(_operands, tiles, matrix, packed, corner, number))
         with kernel.repeat(steps) as step:
             following = kernel.now(minimum(step + 1, arg(steps - 1)))

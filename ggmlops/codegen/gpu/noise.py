@@ -9,6 +9,7 @@ from ...core.integers import ceil_div
 from ..blocks import LANES, SPAN
 from ..expr import Expr, arg, lift, real, to_float, where
 from ..functions import LARGEST
+from .byte_tiles import SPANS
 from .printer import ITEM, Cell, GroupPrinter, Shared, in_pairs
 from .spans import Half, dot_of_bytes, sum_of_bytes
 from .tiles import Sums, Tiles
@@ -23,13 +24,13 @@ def floats_of_noise(kernel: GroupPrinter) -> int:
 
 
 class Noise:
-    """Of one pass. In each step of so many `spans`, an item has half a span of a row, and one of a column.
+    """Of one pass. In each step of SPANS, an item has half a span of a row, and one of a column.
 
     A step may have only one barrier, so odd and even steps have places of their own.
     """
 
-    def __init__(self, kernel: GroupPrinter, tiles: Tiles, spans: int) -> None:
-        self._kernel, self._tiles, self._spans = kernel, tiles, spans
+    def __init__(self, kernel: GroupPrinter, tiles: Tiles) -> None:
+        self._kernel, self._tiles = kernel, tiles
         self._of_items = kernel.shared("of_items", 2 * kernel.items)
         self._of_lines = kernel.shared("of_lines", 2 * kernel.side)
         self._weights, self._drift, self._squares, self._expected = (kernel.cell() for _ in range(4))
@@ -45,7 +46,7 @@ class Noise:
 
     def gather(self, step: Expr, error_squares: Expr) -> None:
         """After the barrier, a line of items adds up the weights' squares, span by span."""
-        kernel, side, in_row = self._kernel, self._kernel.side, 2 * self._spans
+        kernel, side, in_row = self._kernel, self._kernel.side, 2 * SPANS
         self._add_errors(step - 1)
         kernel.set(self._waiting, error_squares)
         with kernel.when(side > ITEM):
@@ -55,8 +56,8 @@ class Noise:
 
     def _add_errors(self, step: Expr) -> None:
         """A barrier after the step's `gather`."""
-        kernel, count = self._kernel, self._kernel.side // self._spans
-        first = ITEM // self._tiles.height % self._spans * count + (step & 1) * kernel.side
+        kernel, count = self._kernel, self._kernel.side // SPANS
+        first = ITEM // self._tiles.height % SPANS * count + (step & 1) * kernel.side
         expected = kernel.get(self._waiting) * kernel.total(self._of_lines, first, count)
         self._add(self._expected, where(step < 0, 0, expected))
 
@@ -76,14 +77,14 @@ class Noise:
         kernel.write(tiles.a, ITEM, [*map(kernel.get, totals)])
         kernel.barrier()
 
-        column, in_row, across = ITEM % tiles.height, 2 * self._spans, len(tiles.xs)
-        _, drift, squares, expected = self._sums(tiles.a, column, self._spans, tiles.height)
+        column, in_row, across = ITEM % tiles.height, 2 * SPANS, len(tiles.xs)
+        _, drift, squares, expected = self._sums(tiles.a, column, SPANS, tiles.height)
         four = self._sums(tiles.b, (column % side * quads + column // side // 4) * side, side)
         size = reduce(
             lambda rest, k: where((column // side % 4).equals(k), four[k], rest), (1, 2, 3), four[0]
         )
         rows = [self._sums(tiles.a, (ITEM % side * across + k) * in_row, in_row)[0] for k in range(across)]
-        means = [row * real(1 / (steps * self._spans * SPAN)) for row in rows]
+        means = [row * real(1 / (steps * SPANS * SPAN)) for row in rows]
         kernel.write(self._of_items, ITEM, [in_pairs([mean * mean for mean in means])])
         kernel.barrier()
         leaning = kernel.total(self._of_items, lift(0), side) * drift * drift
