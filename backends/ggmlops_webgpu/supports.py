@@ -7,7 +7,7 @@ from ggmlops.codegen.gpu.integer_dots import with_integer_dots
 from ggmlops.core.descriptors import registry
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
-from ggmlops.lowering import attention, matmul, moe, rope
+from ggmlops.lowering import attention, copy, matmul, moe, rope
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
 from ggmlops.lowering.upscale import upscale
@@ -47,6 +47,7 @@ _ACCUMULATORS = ("default", "f32", "bf16", "f16")
 _PRECISIONS = {"prec_acc": _ACCUMULATORS, "prec_src": (*_ACCUMULATORS, "q8", "q4")}
 _HINTS = ("none", "hadamard")
 _by_experts = partial(moe.mul_mat_id, takes_blocks=True, for_many=True)
+table.relower("CPY", copy.in_groups)
 table.relower("MUL_MAT", matmul.in_groups, hint=_HINTS, **_PRECISIONS)
 table.relower("MUL_MAT_ID", _by_experts, **_PRECISIONS)
 table.relower("FLASH_ATTN_EXT", attention.in_groups, prec_acc=_ACCUMULATORS)

@@ -1,11 +1,17 @@
 """Copies and conversions, between any layouts."""
 
+from collections.abc import Sequence
+
 from ..codegen.elementwise import copy
+from ..codegen.gpu.quantise import QUANTISED_IN_GROUPS, Quantise
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
-from ..core.types import PLAIN, QUANTISED
+from ..core.types import FLOATS, PLAIN, QUANTISED
+from ..runtime.task import Task
 from .table import lowers
+
+_MANY_ELEMENTS = 2**18  # fewer would leave most of a GPU idle, at a block to an item
 
 
 @lowers("CONCAT", PLAIN + QUANTISED)
@@ -32,6 +38,18 @@ def copy_in_order(node: Tensor) -> list[Map]:
     # No set of axes describes both, as with rows of 6 into rows of 10: go through a packed copy.
     packed = [Strided.scratch(dst.operand.type, tensor.sizes) for tensor in (src, dst)]
     return [copy(packed[0], src), copy(dst, packed[1])]
+
+
+def in_groups(node: Tensor) -> Sequence[Task]:
+    """For a backend that has the kernels of `codegen.gpu`, and is slow to store bytes."""
+    dst, src, *_ = views(node)
+    source, count = node.parents[0], node.layout.count
+    is_quantised = node.type in QUANTISED_IN_GROUPS and source.type in FLOATS
+    is_packed = node.layout.is_contiguous and source.layout.is_contiguous
+    in_words = dst.is_aligned and node.layout.nbytes % 4 == 0
+    if is_quantised and is_packed and in_words and count >= _MANY_ELEMENTS:
+        return [Quantise(dst.operand, src.with_axes([(count, 1)]))]
+    return copy_in_order(node)
 
 
 def _common_axes(first: Strided, second: Strided) -> tuple[Strided, Strided] | None:

@@ -11,11 +11,12 @@ import ggmlops as gg
 import ggmlops_webgpu
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
+from ggmlops.codegen.gpu.quantise import QUANTISED_IN_GROUPS, Quantise
 from ggmlops.runtime.backend import Copy, Region
 from ggmlops.runtime.discovery import open_device
 from ggmlops_webgpu.kernels.printer import Features
-from quant_data import assert_same_floats
-from support import iota, need_device, python
+from quant_data import assert_same_floats, hard_values
+from support import iota, need_device, python, run_on
 
 
 @pytest.fixture
@@ -51,6 +52,31 @@ LARGE = gg.new_tensor("f32", [1027, 1025])
 def test_large_tasks_take_several_elements_at_once(webgpu, node):
     outcome = check_case(Case.of(node), webgpu)
     assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("type", "source", "shared_memory"),
+    [
+        *((type, "f32", 2**15) for type in QUANTISED_IN_GROUPS),
+        ("q8_0", "f16", 2**14),
+        ("q4_1", "bf16", 2**14),
+    ],
+)
+def test_many_blocks_are_quantised_to_the_same_bits(webgpu, monkeypatch, type, source, shared_memory):
+    limits = replace(webgpu.info.capabilities, shared_memory=shared_memory)
+    monkeypatch.setattr(webgpu, "info", replace(webgpu.info, capabilities=limits))
+    values = hard_values(type, 5120).clip(-6e4, 6e4)[-8302:]  # the last group is not full
+    values[:4, [0, 20]] = [[np.nan, 1], [1, np.nan], [np.inf, 1], [1, -np.inf]]
+    floats, whole = gg.tensor(values, source), gg.tensor(np.ones((len(values) + 16, 32)), type)
+    size, before = whole.nb[1], whole.tobytes()
+    node = gg.cpy(floats, gg.view_2d(whole, 32, len(values), size, 8 * size))
+    assert isinstance(*webgpu.backend.tasks(node), Quantise)
+    with np.errstate(invalid="ignore"):
+        assert not np.isfinite(run_on(webgpu.name, node)[:4]).any()
+    finite = gg.tensor(floats.numpy()[4:], type).tobytes()
+    assert whole.tobytes()[12 * size :] == finite + before[-8 * size :]
+    assert whole.tobytes()[: 8 * size] == before[: 8 * size]
 
 
 @pytest.mark.parametrize("type", ["i8", "i16", "f16"])
@@ -115,7 +141,9 @@ def test_a_lost_device_is_a_device_error(webgpu):
         lost.write(buffer, 0, np.zeros(16, np.uint8))
 
 
-def test_commands_that_were_recorded_ahead_meet_a_lost_device(webgpu):
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("is_dropped_first", [False, True])
+def test_commands_that_were_recorded_ahead_meet_a_lost_device(webgpu, is_dropped_first):
     """wgpu ends the process if it is a submission that finds the loss."""
     lost = webgpu.backend.connect(webgpu.info)
     buffer = lost.allocate(32)
@@ -124,9 +152,12 @@ def test_commands_that_were_recorded_ahead_meet_a_lost_device(webgpu):
         replay()
         lost.wait()
     lost._device.destroy()
-    with pytest.raises(gg.DeviceError, match="webgpu"):
-        replay()
+    if not is_dropped_first:
+        with pytest.raises(gg.DeviceError, match="webgpu"):
+            replay()
     del replay  # which must not submit them either
+    with pytest.raises(gg.DeviceError, match="webgpu"):
+        lost.write(buffer, 0, np.zeros(16, np.uint8))
 
 
 @pytest.mark.parametrize("is_busy", [False, True])

@@ -8,6 +8,7 @@ from ggmlops.codegen.gpu.attention import GroupAttention, attention
 from ggmlops.codegen.gpu.mmq import product
 from ggmlops.codegen.gpu.pack import Pack, pack
 from ggmlops.codegen.gpu.printer import GroupPrinter
+from ggmlops.codegen.gpu.quantise import Quantise, quantise
 from ggmlops.codegen.gpu.together import Together, together
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.scan import Scan
@@ -20,6 +21,7 @@ _IN_GROUPS: dict[type, Callable[[Any, GroupPrinter], None]] = {
     Together: together,
     GroupAttention: attention,
     Pack: pack,
+    Quantise: quantise,
 }
 
 

@@ -1,0 +1,85 @@
+"""Quantises a long run of floats. An item makes a whole block, and its group writes them out as words.
+
+A Map gives each lane single bytes to store, and WGSL has only atomic operations for those.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from ...core.integers import ceil_div
+from ...core.types import TYPES
+from ...runtime.task import Operand
+from ..access import store_at
+from ..blocks import LANES, SPAN, Block
+from ..encoders import ENCODERS
+from ..expr import COLUMN, Expr, arg, from_bits, lift, maximum, minimum, restated, to_bits
+from ..strided import Strided
+from .printer import ITEM, GroupPrinter
+from .words import Words, from_words
+
+QUANTISED_IN_GROUPS = tuple(type for type in ENCODERS if type != "iq4_nl")  # its scale takes a loop
+_CARRIER = 0x4B000000  # shared memory holds floats, and an ordinary one keeps its low bits
+
+
+@dataclass(frozen=True)
+class Quantise:
+    """`dst` starts on a word, and is a whole number of them. `src` is one packed row."""
+
+    dst: Operand
+    src: Strided
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.dst, self.src.operand]
+
+
+def quantise(task: Quantise, kernel: GroupPrinter) -> None:
+    blocks, pairs = task.dst.size, TYPES[task.dst.type].size // 2
+    taken = min(kernel.items, kernel.shared_memory // (4 * pairs) & -2)  # blocks of a group
+    staged = kernel.shared("pairs", taken * pairs)
+    (group,) = kernel.place(ceil_div(blocks, taken))
+    with kernel.when(taken > ITEM):
+        made = _byte_pairs(task, minimum(group * taken + ITEM, arg(blocks - 1)))
+        for k, pair in enumerate(made):
+            kernel.write(staged, ITEM * pairs + k, [kernel.exactly(from_bits(pair | _CARRIER))])
+    kernel.barrier()
+    words, each = replace(task.dst, type="i32", size=blocks * pairs // 2), taken * pairs // 2
+    for first in range(0, each, kernel.items):
+        number = ITEM + first
+        place = group * each + number
+        with kernel.when((number < each) & (place < arg(words.size))):
+            low, high = map(to_bits, kernel.read_many(staged, number * 2, 2)[0])
+            kernel.stores([store_at(words, place, low & 0xFFFF | high << 16)])
+
+
+def _byte_pairs(task: Quantise, number: Expr) -> list[Expr]:
+    """A block as integers of 16 bits, from its encoder's stores in every column."""
+    block = Block(task.dst, lift(0))
+    stores = ENCODERS[block.type](block, lambda position: task.src.load([number * SPAN + position]))
+    parts: defaultdict[int, list[Expr]] = defaultdict(list)
+    for store in restated(stores, {}, _unrolled):
+        field = TYPES[store.detail.operand.type]
+        for made in _in_each_column(store) if COLUMN in store.free else [store]:
+            (address,) = restated(made.args[:1], {}, Words(is_aligned=True).folded)
+            pair, byte = divmod(address.detail * field.size, 2)
+            bits = Expr("to_f16", "int", made.args[1]) if field.name == "f16" else made.args[1]
+            parts[pair].append((bits & 256**field.size - 1) << 8 * byte)
+    return from_words([reduce(operator.or_, parts[pair]) for pair in sorted(parts)], task.src.is_aligned)
+
+
+def _unrolled(expr: Expr) -> Expr:
+    """An `over_row`, for an item that has all the columns."""
+    if expr.op != "over_row":
+        return expr
+    terms = _in_each_column(expr.args[0])
+    if expr.detail == "sum":
+        return reduce(operator.add, terms)
+    lowest = [lift(-math.inf)] if expr.kind == "float" else []  # so that a NaN never leads
+    return reduce(lambda top, term: maximum(term, top), [*lowest, *terms])
+
+
+def _in_each_column(expr: Expr) -> list[Expr]:
+    return [restated([expr], {COLUMN: lift(column)})[0] for column in range(LANES)]
