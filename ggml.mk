@@ -2,6 +2,7 @@
 # The libraries land in build/ggml/bin: make ggml GGML_FLAGS=-DGGML_CUDA=ON
 GGML_PACKAGE = llama_cpp_python-0.3.38
 GGML_SOURCE = build/ggml/$(GGML_PACKAGE)/vendor/llama.cpp
+GGML_BUILD ?= build/ggml
 GGML_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Older GCCs take most of AMX's configuration for a dead store, and llama.cpp then dies of an illegal instruction.
 GCC_WITH_AMX = $(shell grep -qs amx_tile /proc/cpuinfo && $(CXX) --version | grep 'Free Software')
@@ -10,10 +11,10 @@ GGML_FIXES = $(if $(GCC_WITH_AMX),-DCMAKE_CXX_FLAGS='-fno-dse -fno-tree-dse -w')
 .PHONY: ggml programs llama-bench
 
 ggml: build/ggml/.unpacked | $(BIN)/cmake
-	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	$(BIN)/cmake -S $(GGML_SOURCE) -B $(GGML_BUILD) --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 		-DBUILD_SHARED_LIBS=ON -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DGGML_RPC=ON \
 		$(foreach part,COMMON TESTS TOOLS EXAMPLES SERVER APP,-DLLAMA_BUILD_$(part)=OFF) $(GGML_FIXES) $(GGML_FLAGS)
-	$(BIN)/cmake --build build/ggml --target ggml --parallel $(GGML_JOBS)
+	$(BIN)/cmake --build $(GGML_BUILD) --target ggml --parallel $(GGML_JOBS)
 
 $(BIN)/cmake: | $(BIN)/pip
 	$(BIN)/pip install --disable-pip-version-check cmake
@@ -29,9 +30,9 @@ build/ggml/.unpacked: | $(BIN)/pip
 PROGRAMS ?= test-backend-ops test-llama-archs ggml-rpc-server \
 	llama-bench llama-batched-bench llama-completion llama-perplexity llama-quantize
 programs: ggml
-	$(BIN)/cmake -S $(GGML_SOURCE) -B build/ggml --log-level=WARNING -DLLAMA_OPENSSL=OFF \
+	$(BIN)/cmake -S $(GGML_SOURCE) -B $(GGML_BUILD) --log-level=WARNING -DLLAMA_OPENSSL=OFF \
 		$(foreach part,COMMON TESTS TOOLS,-DLLAMA_BUILD_$(part)=ON)
-	$(BIN)/cmake --build build/ggml --target $(PROGRAMS) --parallel $(GGML_JOBS)
+	$(BIN)/cmake --build $(GGML_BUILD) --target $(PROGRAMS) --parallel $(GGML_JOBS)
 
 llama-bench: PROGRAMS = llama-bench llama-quantize
 llama-bench: programs

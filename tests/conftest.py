@@ -17,6 +17,8 @@ pytest.register_assert_rewrite("support")
 
 from support import BACKENDS, ROOT, missing, need_device  # noqa: E402
 
+LIBGGML = Path(os.environ.get("GGMLOPS_LIBGGML") or ROOT / "build/ggml/bin").absolute()
+
 
 @pytest.fixture(params=BACKENDS)
 def device(request):
@@ -36,22 +38,26 @@ def gated(request):
     return need_device(request.param)
 
 
+@pytest.fixture(autouse=True)
+def _no_ggml_unless_asked(monkeypatch):
+    monkeypatch.delenv("GGMLOPS_LIBGGML", raising=False)
+
+
 @pytest.fixture
 def libggml(monkeypatch):
     """The folder of ggml 1.0.0's libraries, named in the environment."""
-    folder = os.environ.get("GGMLOPS_LIBGGML") or ROOT / "build/ggml/bin"
-    if not os.path.isdir(folder):
+    if not LIBGGML.is_dir():
         missing("needs ggml 1.0.0: run `make ggml`, or name its folder in GGMLOPS_LIBGGML")
-    monkeypatch.setenv("GGMLOPS_LIBGGML", str(folder))
-    return folder
+    monkeypatch.setenv("GGMLOPS_LIBGGML", str(LIBGGML))
+    return LIBGGML
 
 
 @pytest.fixture
 def programs(libggml):
     """The same folder, with llama.cpp's tools and tests in it."""
-    if not Path(libggml, "test-llama-archs").exists():
+    if not (libggml / "test-llama-archs").exists():
         missing("needs llama.cpp's programs: run `make programs`")
-    return Path(libggml)
+    return libggml
 
 
 @pytest.fixture

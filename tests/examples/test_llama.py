@@ -17,7 +17,7 @@ from llama_convert import convert
 from llama_model import Conversation, Llama
 from llama_text import Vocabulary
 from small_models import TEXT, save_llama
-from support import ROOT, need_module
+from support import need_module
 
 TOKENS = np.random.default_rng(0).integers(300, size=45).tolist()
 
@@ -245,13 +245,10 @@ def test_the_real_model_in_f16_equals_transformers(tmp_path):
         *(pytest.param(x, marks=pytest.mark.large) for x in ("Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_1")),
     ],
 )
-def test_a_file_from_llama_cpps_quantiser_errs_no_more_than_on_ggml(tmp_path, monkeypatch, type):
-    if not (quantiser := ROOT / "build/ggml/bin/llama-quantize").exists():
-        pytest.skip("needs `make llama-bench`")
-    monkeypatch.setenv("GGMLOPS_LIBGGML", str(quantiser.parent))
+def test_a_file_from_llama_cpps_quantiser_errs_no_more_than_on_ggml(tmp_path, programs, type):
     whole, file = tmp_path / "whole.gguf", tmp_path / "quantised.gguf"
     convert(llama.HUB_MODEL, "f16", whole)
-    subprocess.run([quantiser, whole, file, type], check=True, capture_output=True)
+    subprocess.run([programs / "llama-quantize", whole, file, type], check=True, capture_output=True)
     model = llama.load(str(file))
     tokens = Vocabulary(model.metadata).encode(TEXT)
     wanted = by_transformers(fetched(llama.HUB_MODEL), tuple(tokens))

@@ -15,11 +15,6 @@ PAD = "61 0 6 3 1 1 16 1 1 0 0 0 0 0 0 1 0 0 0 0 0 0 0 1 0 4 3 1 1 4 16 48 48"
 SLEEP = "99 0 4 1 1 1 1 5 1 0 4 1 1 1 4 16 16 16 -"
 
 
-@pytest.fixture(autouse=True)
-def _no_library(monkeypatch):
-    monkeypatch.delenv("GGMLOPS_LIBGGML", raising=False)
-
-
 @pytest.mark.parametrize(
     "save",
     [
