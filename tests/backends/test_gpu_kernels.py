@@ -15,6 +15,7 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.strided import Strided
 from ggmlops.core.types import QUANTISED
 from ggmlops.runtime.discovery import open_device
+from ggmlops_webgpu.kernels.dispatch import program_for
 from support import need_device, run_on
 
 F32_ERROR = 1e-10
@@ -48,6 +49,20 @@ def test_a_whole_group_takes_a_long_row_of_floats():
     assert_exact(open_device(need_device("webgpu")), product("f16", 70_001, 3, 5))
 
 
+def tiny_products(type="f32"):
+    """Each matrix of `a` serves six of `b`, and the last group is not full."""
+    a = gg.transpose(gg.new_tensor(type, [3, 5, 67, 1]))
+    return gg.mul_mat(a, gg.new_tensor("f32", [5, 13, 134, 3]))
+
+
+@pytest.mark.parametrize("type", ["f32", "f16"])
+def test_tiny_products_share_their_groups(type):
+    device, node = open_device(need_device("webgpu")), tiny_products(type)
+    (task,) = device.backend.tasks(node)
+    assert program_for(task, 2**14).groups == 62
+    assert_exact(device, node)
+
+
 def masked_attention(queries, size, keys=1100):
     q, kv = gg.new_tensor("f32", [size, queries, 2]), gg.new_tensor("f16", [size, keys, 1])
     return gg.flash_attn_ext(q, kv, kv, gg.new_tensor("f16", [keys, queries]), 0.5)
@@ -58,6 +73,7 @@ NODES = {
     "several columns": product("q6_K", 1280, 21, 3),
     "large tiles": product("q4_0", 32, 2000, 2000),
     "a long sum": product("f32", 20_000, 5, 13),
+    "tiny products": tiny_products(),
     "split keys": masked_attention(3, 20),
     "few keys": masked_attention(3, 128, 400),
 }
@@ -136,11 +152,12 @@ def test_products_work_out_their_norm_and_share_a_launch(backend, request, monke
     assert len(launched) == 5
 
 
-def test_a_gate_and_its_value_share_a_launch():
+@pytest.mark.parametrize(("type", "terms", "batch"), [("q8_0", 64, 1), ("f32", 7, 300)])
+def test_a_gate_and_its_value_share_a_launch(type, terms, batch):
     device = need_device("webgpu")
     random = np.random.default_rng(0)
-    x = gg.tensor(random.normal(size=64))
-    gate, value = (gg.mul_mat(gg.tensor(random.normal(size=(9, 64)), "q8_0"), x) for _ in range(2))
+    x = gg.tensor(random.normal(size=(batch, 1, terms)))
+    gate, value = (gg.mul_mat(gg.tensor(random.normal(size=(batch, 9, terms)), type), x) for _ in range(2))
     node = gg.swiglu_split(gate, value) + 1
     assert len(gg.plan(node, device)._schedule.steps) == 1
     assert nmse(run_on(device, node), *evaluate([node])) < F32_ERROR

@@ -14,6 +14,7 @@ from .printer import ITEM, Cell, GroupPrinter
 from .products import LONG_SUM, GroupProduct, Matrix, finish, is_thin, loads_of_epilogue, matrix_of
 from .spans import in_blocks
 from .tiles import DEPTH, QUADS, Piece, Sums, Tiles
+from .tiny_products import is_tiny, tiny_products
 from .words import quad
 
 # An item's sums across and down, and the groups that they need.
@@ -130,4 +131,4 @@ def _move_up(kernel: GroupPrinter, cells: Sequence[Cell]) -> None:
 
 
 def product(task: MatMul, kernel: GroupPrinter) -> None:
-    (mmvq if is_thin(task) else mmq)(task, kernel)
+    (tiny_products if is_tiny(task) else mmvq if is_thin(task) else mmq)(task, kernel)

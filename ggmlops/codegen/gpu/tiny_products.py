@@ -1,0 +1,38 @@
+"""A batch of tiny products, with an item for each sum. In mmvq or mmq each would take a whole group."""
+
+import math
+from dataclasses import replace
+
+from ...core.integers import ceil_div
+from ..expr import arg, minimum
+from ..matmul import PRODUCT, SECOND_PRODUCT, MatMul
+from .printer import ITEM, GroupPrinter
+from .products import finish, matrix_of
+
+_FEW_SUMS, _FEW_TERMS = 64, 32  # of a matrix
+_MANY_MATRICES = 256  # more groups than a large GPU runs at once
+
+
+def is_tiny(task: MatMul) -> bool:
+    m, n, *batch = task.dst.sizes
+    is_small = m * n <= _FEW_SUMS and task.a.sizes[0] <= _FEW_TERMS
+    is_plain = task.a.block == task.b.block == 1 and not task.routes
+    return is_small and is_plain and math.prod(batch) > _MANY_MATRICES
+
+
+def tiny_products(task: MatMul, kernel: GroupPrinter) -> None:
+    count = math.prod(task.dst.sizes)
+    (group,) = kernel.place(ceil_div(count, kernel.items))
+    number = group * kernel.items + ITEM
+    row, column, *batch = kernel.digits(minimum(number, arg(count - 1)), task.dst.sizes)
+    matrix = matrix_of(task, batch, kernel)
+    operands = [task.a.operand, *filter(None, [task.second_a])]
+    sums = [kernel.cell() for _ in operands]
+    with kernel.repeat(task.a.sizes[0]) as k:
+        term = task.b.load([k, column, *batch])
+        for operand, cell in zip(operands, sums, strict=True):
+            weight = replace(task.a, operand=operand).load([k, row, *matrix.of_a])
+            kernel.set(cell, kernel.get(cell) + weight * term)
+    totals = dict(zip((PRODUCT, SECOND_PRODUCT), map(kernel.get, sums), strict=False))
+    with kernel.when(number < arg(count)):
+        finish(task, kernel, matrix, row, column, totals)
