@@ -67,10 +67,6 @@ class BlockProduct(MatMul):
         return self.pack is not None and not self.pack.is_for_mmvq
 
     @property
-    def weights(self) -> list[Operand]:
-        return [self.a.operand, *([self.second_a] if self.second_a else [])]
-
-    @property
     def operands(self) -> list[Operand]:
         return [*super().operands, *(self.pack.operands if self.pack else ())]
 

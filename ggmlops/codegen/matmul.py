@@ -60,6 +60,11 @@ class MatMul:
         return (4 if self.second_a else 2) * math.prod(self.dst.sizes) * self.a.sizes[0]
 
     @property
+    def weights(self) -> list[Operand]:
+        """That of `a`, and any `second_a`."""
+        return [self.a.operand, *filter(None, [self.second_a])]
+
+    @property
     def all_columns(self) -> Strided:
         """Of `b`. Routes to bands pick theirs from all of a packed operand."""
         if not self.routes:

@@ -61,7 +61,7 @@ def mmvq(task: MatMul, kernel: GroupPrinter) -> None:
     formula = kernel.row_by(task.column) if isinstance(task, GroupProduct) and task.column else None
     columns, team, rows, at_once, looks_ahead = _shares(task, kernel, parts, bool(formula))
     teams, turns, steps = kernel.items // team, ceil_div(parts, team), rows // at_once
-    operands = [task.a.operand, *filter(None, [task.second_a])]
+    operands = task.weights
     each = len(operands) * columns  # sums for a row
     piece, band, *at = kernel.place(ceil_div(n, columns), ceil_div(m, teams * rows), *batch)
     matrix = matrix_of(task, at, kernel)

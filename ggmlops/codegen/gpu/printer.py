@@ -121,6 +121,15 @@ class GroupPrinter(Printer):
                 self.line("return;")
         return self.digits(GROUP - arg(first) if first else GROUP, counts)
 
+    @contextmanager
+    def item_for_each(self, sizes: Sequence[int]) -> Iterator[list[Expr]]:
+        """As `place`, with an item for each position. No barrier may stand inside."""
+        count = math.prod(sizes)
+        (group,) = self.place(ceil_div(count, self.items))
+        number = group * self.items + ITEM
+        with self.when(number < arg(count)):
+            yield self.digits(number, sizes)
+
     def digits(self, number: Expr, sizes: Sequence[int]) -> list[Expr]:
         """An axis of one position belongs to the kernel's layout."""
         found = []

@@ -3,10 +3,8 @@
 import math
 from dataclasses import replace
 
-from ...core.integers import ceil_div
-from ..expr import arg, minimum
 from ..matmul import PRODUCT, SECOND_PRODUCT, MatMul
-from .printer import ITEM, GroupPrinter
+from .printer import GroupPrinter
 from .products import finish, matrix_of
 
 _FEW_SUMS, _FEW_TERMS = 64, 32  # of a matrix
@@ -21,18 +19,13 @@ def is_tiny(task: MatMul) -> bool:
 
 
 def tiny_products(task: MatMul, kernel: GroupPrinter) -> None:
-    count = math.prod(task.dst.sizes)
-    (group,) = kernel.place(ceil_div(count, kernel.items))
-    number = group * kernel.items + ITEM
-    row, column, *batch = kernel.digits(minimum(number, arg(count - 1)), task.dst.sizes)
-    matrix = matrix_of(task, batch, kernel)
-    operands = [task.a.operand, *filter(None, [task.second_a])]
-    sums = [kernel.cell() for _ in operands]
-    with kernel.repeat(task.a.sizes[0]) as k:
-        term = task.b.load([k, column, *batch])
-        for operand, cell in zip(operands, sums, strict=True):
-            weight = replace(task.a, operand=operand).load([k, row, *matrix.of_a])
-            kernel.set(cell, kernel.get(cell) + weight * term)
-    totals = dict(zip((PRODUCT, SECOND_PRODUCT), map(kernel.get, sums), strict=False))
-    with kernel.when(number < arg(count)):
+    with kernel.item_for_each(task.dst.sizes) as (row, column, *batch):
+        matrix = matrix_of(task, batch, kernel)
+        sums = [kernel.cell() for _ in task.weights]
+        with kernel.repeat(task.a.sizes[0]) as k:
+            term = task.b.load([k, column, *batch])
+            for operand, cell in zip(task.weights, sums, strict=True):
+                weight = replace(task.a, operand=operand).load([k, row, *matrix.of_a])
+                kernel.set(cell, kernel.get(cell) + weight * term)
+        totals = dict(zip((PRODUCT, SECOND_PRODUCT), map(kernel.get, sums), strict=False))
         finish(task, kernel, matrix, row, column, totals)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ...core.integers import ceil_div
 from ...runtime.backend import Call, Copy
 from ...runtime.task import BAD_INDEX, Operand, Task
-from ..expr import INDEX, arg
+from ..expr import INDEX
 from ..map import Map
 from ..waves import Work, in_waves, works_of
 from .mmq import product
-from .printer import ITEM, GroupPrinter, in_part
+from .printer import GroupPrinter, in_part
 from .products import GroupProduct, is_thin
 
 _FEW_ELEMENTS = 2**15
@@ -84,14 +83,8 @@ def together(joined: Together, kernel: GroupPrinter) -> None:
     for number, task in enumerate(joined.tasks):
         with kernel.part(number, joined.slots):
             if isinstance(task, Map):
-                _each_element(task, kernel)
+                with kernel.item_for_each(task.sizes) as place:
+                    kernel.finish(task.stores, dict(zip(INDEX, place, strict=False)))
             else:
                 assert isinstance(task, GroupProduct)
                 product(task, kernel)
-
-
-def _each_element(task: Map, kernel: GroupPrinter) -> None:
-    (group,) = kernel.place(ceil_div(task.elements, kernel.items))
-    number = group * kernel.items + ITEM
-    with kernel.when(number < arg(task.elements)):
-        kernel.finish(task.stores, dict(zip(INDEX, kernel.digits(number, task.sizes), strict=False)))
