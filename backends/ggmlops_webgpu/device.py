@@ -32,7 +32,9 @@ from .shaders import shader_module
 _KINDS = ("DiscreteGPU", "IntegratedGPU")  # the best first; any other may be software
 _LARGEST_BUFFER = 2**31 - 2**20  # a kernel counts its bytes in an i32
 _LLVMPIPE_TURNS = 65535  # its guard against endless loops
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+# A buffer that could be a uniform is better aligned. Without that it may start within a line of the cache,
+# where some kernels run at half their speed.
+_USAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
 
 
 @cache
