@@ -4,7 +4,6 @@ A block is one row of a task of sixteen columns, each of which has two elements:
 sixteen further on. A value that is not finite makes its block's scale so, which keeps the fault visible.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -15,46 +14,58 @@ from .blocks import LANES, SPAN, Block, table
 from .decoders import IQ4_LEVELS
 from .expr import (
     COLUMN,
+    SIZE_MASK,
     Expr,
+    Value,
+    apply,
     arg,
     fma,
     fold,
+    from_bits,
     least_of_row,
     maximum,
     minimum,
     over_row,
     quotient,
+    size_bits,
     to_bits,
+    to_float,
     to_int,
-    top_number,
     where,
 )
-from .functions import fabs, floor, nearest
+from .functions import fabs
 
 Source = Callable[[Expr], Expr]  # a block's elements by their position in it
 _HALVES = (COLUMN, COLUMN + LANES)
 _SMALLEST_NORMAL = 2.0**-126
+_WHOLE = 1.5 * 2**23  # a sum with it is an integer, in its low bits
 
 
-def _top(early: Expr, late: Expr) -> Expr:
-    return top_number(maximum(early, late))
+def _top(x: Source, score: Callable[[Expr], Expr]) -> Expr:
+    """Scores are integers, which compare cheaply on every device, and leave NaN a place."""
+    return over_row("max", maximum(*(score(x(position)) for position in _HALVES)))
 
 
-def _ranked(score: Expr) -> Expr:
-    """NaN as the highest score."""
-    return where(score.equals(score), score, math.inf)
-
-
-def _best(x: Source, score: Callable[[Expr], Expr]) -> Expr:
-    """The first element with the highest score."""
-    early, late = (_ranked(score(x(position))) for position in _HALVES)
-    top = _top(early, late)
-    position = where(early.equals(top), _HALVES[0], where(late.equals(top), _HALVES[1], SPAN - 1))
-    return x(least_of_row(position))
+def _first(x: Source, bits: Expr, compared: Value) -> Expr:
+    """The first element that agrees with these bits, in the `compared` ones."""
+    early, late = ((apply("xor", to_bits(x(position)), bits) & compared).equals(0) for position in _HALVES)
+    return x(least_of_row(where(early, _HALVES[0], where(late, _HALVES[1], SPAN - 1))))
 
 
 def _extreme(x: Source) -> Expr:
-    return _best(x, fabs) + 0.0  # a zero loses its sign
+    return _first(x, _top(x, size_bits), SIZE_MASK) + 0.0  # a zero loses its sign
+
+
+def _in_order(bits: Expr) -> Expr:
+    """A float's bits as an integer in the floats' order, and back. NaN lies at either end."""
+    return apply("xor", bits, bits >> 31 & SIZE_MASK)
+
+
+def _ends(x: Source) -> tuple[Expr, Expr]:
+    """The lowest and the highest. If the lowest is a zero, it has the sign of the first zero."""
+    highest = _in_order(_top(x, lambda value: _in_order(to_bits(value))))
+    lowest = _in_order(least_of_row(minimum(*(_in_order(to_bits(x(position))) for position in _HALVES))))
+    return _first(x, lowest, where((lowest & SIZE_MASK).equals(0), SIZE_MASK, -1)), from_bits(highest)
 
 
 def _inverse(d: Expr) -> Expr:
@@ -77,18 +88,20 @@ def _centred(width: int, block: Block, x: Source) -> list[Expr]:
 
 
 def _from_minimum(width: int, block: Block, x: Source) -> list[Expr]:
-    lowest = _best(x, Expr.__neg__)
-    highest = _top(*map(x, _HALVES))
+    lowest, highest = _ends(x)
     d = quotient(highest - lowest + 0.0, 2**width - 1)
     codes = [to_int((x(position) - lowest) * _inverse(d) + 0.5) for position in _HALVES]
     return [*_packed(block, 4, codes, width), block.store("f16", 0, d), block.store("f16", 2, lowest)]
 
 
+def _rounded(value: Expr) -> Expr:
+    """The nearest byte. The sum rounds halves to even, so a last bit first moves them away from zero."""
+    return to_bits(from_bits(to_bits(value) | 1) + _WHOLE) & 255
+
+
 def _q8_0(block: Block, x: Source) -> list[Expr]:
-    d = quotient(_top(*(_ranked(fabs(x(position))) for position in _HALVES)), 127)
-    codes = [
-        block.store("i8", position + 2, to_int(nearest(x(position) * _inverse(d)))) for position in _HALVES
-    ]
+    d = quotient(from_bits(_top(x, size_bits)), 127)
+    codes = [block.store("i8", position + 2, _rounded(x(position) * _inverse(d))) for position in _HALVES]
     return [*codes, block.store("f16", 0, d)]
 
 
@@ -108,7 +121,9 @@ def _iq4_nl(block: Block, x: Source) -> list[Expr]:
     inverse = quotient(1.0, quotient(extreme, IQ4_LEVELS[0]))
 
     def half_of(value: Expr) -> Expr:
-        return to_int(floor(minimum(maximum(value * inverse * 2, -256), 255))) + 256
+        doubled = value * inverse * 2
+        near = to_bits(doubled + _WHOLE) + 256 & 511
+        return near + (to_bits(doubled - to_float(near - 256)) >> 31) & 511  # the floor
 
     def weighted_sum(factor: Callable[[Expr, Expr], Expr]) -> Expr:
         def add(total: Expr, position: Expr) -> Expr:

@@ -13,7 +13,7 @@ import numpy as np
 
 Kind = Literal["float", "int", "bool"]
 RUN = 1024  # terms that one f32 may gather; with many more, it would round them away
-_SIZE = 0x7FFFFFFF  # of a float's bits
+SIZE_MASK = 0x7FFFFFFF  # of a float's bits
 
 
 class Expr:
@@ -202,7 +202,7 @@ def as_f16(value: Expr) -> Expr:
 
 def size_bits(value: Expr) -> Expr:
     """In the order of the floats' sizes, with NaN on top."""
-    return to_bits(value) & _SIZE
+    return to_bits(value) & SIZE_MASK
 
 
 def from_bits(value: Expr) -> Expr:
@@ -297,7 +297,8 @@ def over_row(combine: Literal["sum", "max"], value: Expr, when: Expr | None = No
         return _reduced(combine, value, when)
     # As integers in the floats' order, with NaN on top.
     bits = to_bits(value)
-    top = _reduced("max", where(value.equals(value), where(bits < 0, -1 - (bits & _SIZE), bits), _SIZE), when)
+    ordered = where(bits < 0, -1 - (bits & SIZE_MASK), bits)
+    top = _reduced("max", where(value.equals(value), ordered, SIZE_MASK), when)
     return where(top < 0, -from_bits(-1 - top), from_bits(top))
 
 

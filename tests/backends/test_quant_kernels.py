@@ -35,6 +35,15 @@ def test_quantising_gives_the_same_bits(device, type):
     np.testing.assert_array_equal(*(bytearray(x.tobytes()) for x in (target, gg.tensor(values, type))))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("type", ["q8_0", "q4_0", "q4_1"])
+def test_a_value_that_is_not_finite_spoils_its_whole_block(device, type):
+    values = np.ones((8, 32), np.float32)
+    values[range(8), [3] * 4 + [20] * 4] = [np.nan, -np.nan, np.inf, -np.inf] * 2
+    with np.errstate(invalid="ignore"):
+        assert not np.isfinite(run_on(device, gg.cast(gg.tensor(values), type))).any()
+
+
 def test_the_scale_of_iq4_nl_is_summed_in_order(device):
     """Another order changes about one scale in 5,000."""
     values = np.random.default_rng(0).uniform(-1, 1, (64 if device == INTERPRETER else 50_000, 32))
