@@ -7,7 +7,7 @@ from ggmlops.codegen.gpu.integer_dots import with_integer_dots
 from ggmlops.core.descriptors import registry
 from ggmlops.core.errors import size_text
 from ggmlops.core.tensor import Tensor
-from ggmlops.lowering import attention, copy, matmul, moe, rope
+from ggmlops.lowering import attention, copy, matmul, moe, repeat, rope
 from ggmlops.lowering.ssm import SCAN_OPS, wide_state
 from ggmlops.lowering.table import shared_table
 from ggmlops.lowering.upscale import upscale
@@ -51,6 +51,7 @@ table.relower("CPY", copy.in_groups)
 table.relower("MUL_MAT", matmul.in_groups, hint=_HINTS, **_PRECISIONS)
 table.relower("MUL_MAT_ID", _by_experts, **_PRECISIONS)
 table.relower("FLASH_ATTN_EXT", attention.in_groups, prec_acc=_ACCUMULATORS)
+table.relower("REPEAT_BACK", repeat.repeat_back_in_two_stages)
 table.relower("ROPE ROPE_BACK", rope.on_a_gpu, **rope.MODES)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ..codegen.elementwise import copy
-from ..codegen.gpu.quantise import QUANTISED_IN_GROUPS, Quantise
+from ..codegen.gpu.dequantise import Dequantise
+from ..codegen.gpu.quantise import Quantise
 from ..codegen.map import Map
 from ..codegen.strided import Strided, views
 from ..core.tensor import Tensor
@@ -11,7 +12,7 @@ from ..core.types import FLOATS, PLAIN, QUANTISED
 from ..runtime.task import Task
 from .table import lowers
 
-_MANY_ELEMENTS = 2**18  # fewer would leave most of a GPU idle, at a block to an item
+_MANY_ELEMENTS = 2**18  # fewer would leave most of a GPU idle, at up to a block to an item
 
 
 @lowers("CONCAT", PLAIN + QUANTISED)
@@ -41,14 +42,17 @@ def copy_in_order(node: Tensor) -> list[Map]:
 
 
 def in_groups(node: Tensor) -> Sequence[Task]:
-    """For a backend that has the kernels of `codegen.gpu`, and is slow to store bytes."""
+    """For a backend that has the kernels of `codegen.gpu`, where a Map is slow with the bytes of blocks."""
     dst, src, *_ = views(node)
     source, count = node.parents[0], node.layout.count
-    is_quantised = node.type in QUANTISED_IN_GROUPS and source.type in FLOATS
     is_packed = node.layout.is_contiguous and source.layout.is_contiguous
     in_words = dst.is_aligned and node.layout.nbytes % 4 == 0
-    if is_quantised and is_packed and in_words and count >= _MANY_ELEMENTS:
-        return [Quantise(dst.operand, src.with_axes([(count, 1)]))]
+    if is_packed and in_words and count >= _MANY_ELEMENTS:
+        row = src.with_axes([(count, 1)])
+        if dst.block > 1 and source.type in FLOATS:
+            return [Quantise(dst.operand, row)]
+        if node.type in FLOATS and src.block > 1:
+            return [Dequantise(dst.operand, row)]
     return copy_in_order(node)
 
 

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from ..codegen.elementwise import copy, in_tiles, zeros
 from ..codegen.map import Map
 from ..codegen.strided import views
+from ..core.integers import ceil_div, power_of_two
 from ..core.tensor import Tensor
 from ..core.types import PLAIN
 from .reduce import DOWN_COLUMN, total
 from .table import lowers
+
+_FEW_TERMS = 2**17
+_MOST_DOWN = 256
 
 
 @lowers("REPEAT", PLAIN)
@@ -17,10 +21,15 @@ def repeat(node: Tensor) -> list[Map]:
 
 
 @lowers("REPEAT_BACK", PLAIN)
-def repeat_back(node: Tensor, down_column: Sequence[int] = (DOWN_COLUMN,)) -> list[Map]:
+def repeat_back(node: Tensor, down_column: Sequence[int] = (DOWN_COLUMN,), few: int = 0) -> list[Map]:
     dst, src = views(node)
     if 0 in src.sizes:
         return [zeros(dst)]
-    return total(
-        in_tiles(dst, dst.sizes, src.sizes), in_tiles(src, dst.sizes, src.sizes), down_column=down_column
-    )
+    sums, terms = (in_tiles(each, dst.sizes, src.sizes) for each in (dst, src))
+    return total(sums, terms, down_column=down_column, few=few)
+
+
+def repeat_back_in_two_stages(node: Tensor) -> list[Map]:
+    """For a GPU whose launches are slow. The first stage leaves enough sums to fill it, and few more."""
+    terms = power_of_two(ceil_div(node.src[0].layout.count, _FEW_TERMS), DOWN_COLUMN)
+    return repeat_back(node, (min(terms, _MOST_DOWN), DOWN_COLUMN), _FEW_TERMS)

@@ -11,12 +11,12 @@ import ggmlops as gg
 import ggmlops_webgpu
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
-from ggmlops.codegen.gpu.quantise import QUANTISED_IN_GROUPS, Quantise
+from ggmlops.core.types import dtype_of
 from ggmlops.runtime.backend import Copy, Region
 from ggmlops.runtime.discovery import open_device
 from ggmlops_webgpu.kernels.printer import Features
-from quant_data import assert_same_floats, hard_values
-from support import iota, need_device, python, run_on
+from quant_data import assert_same_floats
+from support import iota, need_device, python
 
 
 @pytest.fixture
@@ -34,49 +34,18 @@ def test_with_the_adapters_features_and_without(webgpu, monkeypatch, is_plain):
     assert_same_floats(gg.compute(gg.cast(gg.tensor(halves), "f32"), device=webgpu.name), np.float32(halves))
 
 
-LARGE = gg.new_tensor("f32", [1027, 1025])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "node",
-    [
-        gg.cast(LARGE, "f16"),
-        gg.cont(gg.transpose(LARGE)),
-        gg.pad(gg.new_tensor("i8", LARGE.ne), 2, 1),
-        gg.sum_rows(LARGE),
-        gg.repeat_back(gg.new_tensor("f32", [2**15, 11]), [2**15]),
-    ],
-    ids=lambda node: node.op.name,
-)
-def test_large_tasks_take_several_elements_at_once(webgpu, node):
-    outcome = check_case(Case.of(node), webgpu)
-    assert outcome.status == "passed", outcome.detail
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("type", "source", "shared_memory"),
-    [
-        *((type, "f32", 2**15) for type in QUANTISED_IN_GROUPS),
-        ("q8_0", "f16", 2**14),
-        ("q4_1", "bf16", 2**14),
-    ],
-)
-def test_many_blocks_are_quantised_to_the_same_bits(webgpu, monkeypatch, type, source, shared_memory):
-    limits = replace(webgpu.info.capabilities, shared_memory=shared_memory)
-    monkeypatch.setattr(webgpu, "info", replace(webgpu.info, capabilities=limits))
-    values = hard_values(type, 5120).clip(-6e4, 6e4)[-8302:]  # the last group is not full
-    values[:4, [0, 20]] = [[np.nan, 1], [1, np.nan], [np.inf, 1], [1, -np.inf]]
-    floats, whole = gg.tensor(values, source), gg.tensor(np.ones((len(values) + 16, 32)), type)
-    size, before = whole.nb[1], whole.tobytes()
-    node = gg.cpy(floats, gg.view_2d(whole, 32, len(values), size, 8 * size))
-    assert isinstance(*webgpu.backend.tasks(node), Quantise)
-    with np.errstate(invalid="ignore"):
-        assert not np.isfinite(run_on(webgpu.name, node)[:4]).any()
-    finite = gg.tensor(floats.numpy()[4:], type).tobytes()
-    assert whole.tobytes()[12 * size :] == finite + before[-8 * size :]
-    assert whole.tobytes()[: 8 * size] == before[: 8 * size]
+@pytest.mark.parametrize("type", ["f16", "bf16"])
+def test_narrow_floats_round_to_even_at_every_border(webgpu, type):
+    infinity = np.array(np.inf, dtype_of(type))
+    exact = np.float64(np.arange(infinity.view(np.uint16), dtype=np.uint16).view(infinity.dtype))
+    borders = np.float32(exact + np.diff(exact, append=2 * exact[-1] - exact[-2]) / 2).view(np.int32)
+    sizes = np.float32(
+        [*np.add.outer(borders, np.int32([-1, 0, 1])).view(np.float32).flat, 3e38, np.inf, np.nan]
+    )
+    values = np.concatenate([sizes, -sizes])
+    with np.errstate(over="ignore"):
+        expected = np.float32(values.astype(dtype_of(type)))
+    assert_same_floats(np.float32(gg.compute(gg.cast(gg.tensor(values), type), device=webgpu.name)), expected)
 
 
 @pytest.mark.parametrize("type", ["i8", "i16", "f16"])

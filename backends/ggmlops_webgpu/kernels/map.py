@@ -3,82 +3,54 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr, unrolled
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.printer import meetings
-from ggmlops.core.integers import ceil_div, round_up
+from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
 
 from .printer import TYPE_NAMES, Program, WgslPrinter
+from .tiles import AHEAD, FEW_ELEMENTS, LIGHT, Tile, choose_tile
 
-GROUP = 64
-_WIDE_GROUP = 256
-_FEW_ELEMENTS, _MANY_ELEMENTS = 2**15, 2**20
-_FEW_ROWS = 512
-_AHEAD = 4  # loads that start together. WGSL's loops are not unrolled, so each would wait for the last.
-_LIGHT = 200  # the weight of a formula that is worth printing so often
-_EACH = 16
-_TURNED_LANES = 8
-
-
-class Tile(NamedTuple):
-    items: int  # in a group
-    lanes: int
-    span: int  # columns
-    band: int = 1  # rows
-    ahead: int = 1  # columns that a lane takes at once
-
-
-def choose_tile(task: Map) -> Tile:
-    width = task.sizes[0]
-    lanes = GROUP if width > 16 else 16 if width > 2 else 1
-    is_light = task.weight <= _LIGHT and not task.has_folds
-    if task.reduces_rows:  # lanes meet at barriers, so all of a group must do equally many rows
-        if task.rows <= _FEW_ROWS and width >= _AHEAD * _WIDE_GROUP:
-            return Tile(_WIDE_GROUP, _WIDE_GROUP, width, 1, 2 * _AHEAD if is_light else 1)
-        is_long = width >= _AHEAD * lanes and task.elements >= _MANY_ELEMENTS
-        return Tile(GROUP, lanes, width, 1, _AHEAD if is_light and is_long else 1)
-    if task.elements >= _MANY_ELEMENTS and is_light and task.transposed:  # whole sectors, both ways
-        return Tile(_WIDE_GROUP, _TURNED_LANES, _TURNED_LANES * _EACH, 1, _AHEAD)
-    if task.elements >= _MANY_ELEMENTS and is_light and width >= _AHEAD * 12:
-        lanes = GROUP if width >= _AHEAD * 48 else 16
-        span = round_up(ceil_div(width, max(width // (lanes * _EACH), 1)), lanes * _AHEAD)
-        return Tile(GROUP, lanes, span, max(lanes * _EACH // span, 1), _AHEAD)
-    each = 1 if task.elements <= _FEW_ELEMENTS or task.has_folds else 4
-    span = min(width, lanes * each)
-    return Tile(GROUP, lanes, span, max(lanes * each // max(span, lanes), 1))
+_FRACTION = 21  # bits of a width's inverse: exact, and no overflow, in tiles of up to 1,024
 
 
 class MapPrinter(WgslPrinter):
     def __init__(self, task: Map, tile: Tile) -> None:
         super().__init__(task)
         width, height, *outer = task.sizes
-        self.items, self.lanes, self.span, band, self._ahead = tile
+        self.items, self.lanes, self.span, band, self._ahead, self._is_flat, self._abreast = tile
         self._is_unrolling = False
-        pieces, bands = ceil_div(width, self.span), ceil_div(height, band)
-        tiles = pieces * bands * math.prod(outer)
+        axes = [("first", "last", self.span, width), ("top", "bottom", band, height)]
+        if self._is_flat:
+            axes = [("first", "last", self.span, width * height)]
+        tiles = math.prod(ceil_div(total, step) for *_, step, total in axes) * math.prod(outer)
         self.groups = ceil_div(tiles * self.lanes, self.items)
         self.declarations += [
             f"var<workgroup> partial_{type}: array<{type}, GROUP>;" for type in ("f32", "i32")
         ]
 
-        self.line(f"let lane = item % {self.lanes};")
-        self.line(f"var rest = u32(group) * {self.items // self.lanes} + invocation / {self.lanes};")
+        own = f"invocation % {self._abreast}" if self._abreast > 1 else f"invocation / {self.lanes}"
+        self.line(f"let lane = item / {self._abreast} % {self.lanes};")
+        self.line(f"var rest = u32(group) * {self.items // self.lanes} + {own};")
         self.line(f"let is_spare = i32(rest) >= {self.number(tiles)};")
         self.line(f"if is_spare {{ {'rest = 0' if task.reduces_rows else 'return'}; }}")
-        axes = [("first", "last", self.span, pieces, width), ("top", "bottom", band, bands, height)]
-        for start, stop, step, count, total in axes[:: -1 if task.transposed else 1]:
-            size, times = self.number(step), self.number(count)
-            self.line(f"let {start} = i32(rest % u32({times})) * {size}; rest /= u32({times});")
+        for start, stop, step, total in axes[:: -1 if task.transposed else 1]:
+            size = self.number(step)
+            self.line(f"let {start} = {self._digit(ceil_div(total, step))} * {size};")
             self.line(f"let {stop} = min({start} + {size}, {self.number(total)});")
-        for axis, size in enumerate(map(self.number, outer), 2):
-            self.line(f"let at{axis} = i32(rest % u32({size})); rest /= u32({size});")
+        for axis, count in enumerate(outer, 2):
+            self.line(f"let at{axis} = {self._digit(count) if axis <= len(outer) else 'i32(rest)'};")
             self.bind(INDEX[axis], f"at{axis}")
         if task.only_if is not None:
             self.line(f"if !{self.emit(task.only_if)} {{ return; }}")
         self.hoist(task.stores)
+        if self._is_flat:
+            self.line(f"let width = {self.number(width)}; let top = i32(u32(first) / u32(width));")
+            self.line(f"let per_width = {self.number(ceil_div(2**_FRACTION, width))};")
+            self.row()
+            return
         with (
             self.block("{ let row = top;", "}")
             if task.has_loops
@@ -86,6 +58,14 @@ class MapPrinter(WgslPrinter):
         ):
             self.bind(ROW, "row")
             self.row()
+
+    def _digit(self, count: int) -> str:
+        """The tile's place on its next axis."""
+        if count == 1 and self._is_flat:  # other tiles keep to one kernel for all sizes
+            return "0"
+        name, size = self.fresh(), self.number(count)
+        self.line(f"let {name} = i32(rest % u32({size})); rest /= u32({size});")
+        return name
 
     def whole(self) -> Program:
         return self.program(self.items, self.groups)
@@ -113,8 +93,18 @@ class MapPrinter(WgslPrinter):
 
     def _in_column(self, column: str, exprs: Sequence[Expr]) -> list[str]:
         with self.scope():
-            self.bind(COLUMN, f"min({column}, last - 1)")
+            place = f"min({column}, last - 1)"
+            self.bind(COLUMN, self._in_its_row(place) if self._is_flat else place)
             return [self.emit(each) for each in exprs]
+
+    def _in_its_row(self, place: str) -> str:
+        """The column of a place in a flat tile. It binds the row, and spares the division."""
+        along, down = self.fresh(), self.fresh()
+        is_narrow = self.task.sizes[0] < self.span
+        rows = f"({along} * per_width) >> {_FRACTION}u" if is_narrow else f"i32({along} >= width)"
+        self.line(f"let {along} = {place} - top * width; let {down} = {rows};")
+        self.bind(ROW, f"(top + {down})")
+        return f"({along} - {down} * width)"
 
     def row(self) -> None:
         stores = [store for store in self.task.stores if COLUMN in store.free]
@@ -149,11 +139,11 @@ class MapPrinter(WgslPrinter):
                 self.store(store, address, value, condition)
 
     def _fold(self, expr: Expr) -> str:
-        is_long = expr.args[0].op == "arg" and expr.args[0].detail >= 2 * _AHEAD and not self._is_unrolling
-        if not is_long or self.task.weight > _LIGHT or self.task.elements < _FEW_ELEMENTS:
+        is_long = expr.args[0].op == "arg" and expr.args[0].detail >= 2 * AHEAD and not self._is_unrolling
+        if not is_long or self.task.weight > LIGHT or self.task.elements < FEW_ELEMENTS:
             return super()._fold(expr)
         self._is_unrolling = True
-        totals = self.emit(unrolled(expr, _AHEAD))
+        totals = self.emit(unrolled(expr, AHEAD))
         self._is_unrolling = False
         return totals
 
@@ -202,7 +192,8 @@ class MapPrinter(WgslPrinter):
             self.loop_turns += self._repeats * self.items // 4
         elif self.lanes > 1:
             partial = f"partial_{TYPE_NAMES[expr.kind]}"
-            for distance, count in meetings(self.lanes):
+            for apart, count in meetings(self.lanes):
+                distance = apart * self._abreast
                 first = f"(item & ~{(count - 1) * distance})"
                 self.line(f"{partial}[item] = {total}; workgroupBarrier(); {total} = {initial};")
                 for k in range(count):

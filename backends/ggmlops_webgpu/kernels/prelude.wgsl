@@ -30,19 +30,18 @@ fn funnel(low: i32, high: i32, shift: u32) -> i32 {
     return bitcast<i32>(bitcast<u32>(low) >> shift) + high * (2 << (31u - shift));
 }
 
-// To nearest, ties to even.
-fn without_bits(bits: i32, count: u32) -> i32 {
-    return (bits + (1 << (count - 1u)) - 1 + ((bits >> count) & 1)) >> count;
-}
-
+// `pack2x16float` may round either way. A sum with a float whose last bit is f16's rounds to nearest, and
+// that float's low bits hold the exponent already.
 fn to_f16(x: f32) -> i32 {
-    let size = size_of(x);
-    let subnormal = without_bits((size & 0x7FFFFF) | 0x800000, u32(clamp(126 - (size >> 23u), 14, 25)));
-    let finite = select(min(without_bits(size - (112 << 23u), 13u), 0x7C00), subnormal, size < (113 << 23u));
-    return select(finite | ((bits_of(x) >> 16u) & 0x8000), 0x7E00, is_nan(x));
+    let size = min(size_of(x), 0x47800000);
+    let carrier = max(size >> 23u, 113) * ((1 << 23u) + (1 << 10u)) + ((13 << 23u) - (113 << 10u));
+    let sum = bits_of(float_of(carrier) + float_of(size));
+    return select((sum & 0x7FFF) | ((bits_of(x) >> 16u) & 0x8000), 0x7E00, is_nan(x));
 }
 
-fn to_bf16(x: f32) -> i32 { return select(without_bits(bits_of(x), 16u), 0x7FC0, is_nan(x)); }
+fn to_bf16(x: f32) -> i32 {
+    return select((bits_of(x) + 0x7FFF + ((bits_of(x) >> 16u) & 1)) >> 16u, 0x7FC0, is_nan(x));  // ties to even
+}
 
 // An index of 64 bits that does not fit 32 is out of range in any case.
 fn narrowed(low: i32, high: i32) -> i32 { return select((high >> 31u) ^ 0x7FFFFFFF, low, high == (low >> 31u)); }

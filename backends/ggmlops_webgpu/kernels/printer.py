@@ -176,6 +176,7 @@ class WgslPrinter(Printer):
         "low_i16": "({0} << 16u) >> 16u",
         "low_f16": "from_f16({0})",
         "to_f16": "to_f16({0})",
+        "to_bf16": "to_bf16({0})",
         **{name: name + "_of({0})" for name in PRIMITIVES},
     }
 

@@ -7,8 +7,9 @@ from ggmlops.codegen.expr import COLUMN
 from ggmlops.codegen.scan import Scan, ScanPrinter
 from ggmlops.core.integers import power_of_two
 
-from .map import GROUP, MapPrinter, Tile
+from .map import MapPrinter
 from .printer import Program
+from .tiles import GROUP, Tile
 
 _LANE_COLUMNS = 16
 

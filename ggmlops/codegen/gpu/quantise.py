@@ -3,7 +3,6 @@
 A Map gives each lane single bytes to store, and WGSL has only atomic operations for those.
 """
 
-import math
 import operator
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -15,12 +14,12 @@ from ...runtime.task import Operand
 from ..access import store_at
 from ..blocks import LANES, SPAN, Block
 from ..encoders import ENCODERS
-from ..expr import COLUMN, Expr, arg, from_bits, lift, maximum, minimum, restated, to_bits
+from ..expr import COLUMN, Expr, arg, fold, from_bits, lift, maximum, minimum, restated, to_bits
 from ..strided import Strided
 from .printer import ITEM, GroupPrinter
 from .words import Words, from_words
 
-QUANTISED_IN_GROUPS = tuple(type for type in ENCODERS if type != "iq4_nl")  # its scale takes a loop
+_SIDE = 8  # small groups, so that some load while others wait at their barrier
 _CARRIER = 0x4B000000  # shared memory holds floats, and an ordinary one keeps its low bits
 
 
@@ -37,16 +36,14 @@ class Quantise:
 
 
 def quantise(task: Quantise, kernel: GroupPrinter) -> None:
+    kernel.side = _SIDE
     blocks, pairs = task.dst.size, TYPES[task.dst.type].size // 2
-    taken = min(kernel.items, kernel.shared_memory // (4 * pairs) & -2)  # blocks of a group
-    staged = kernel.shared("pairs", taken * pairs)
-    (group,) = kernel.place(ceil_div(blocks, taken))
-    with kernel.when(taken > ITEM):
-        made = _byte_pairs(task, minimum(group * taken + ITEM, arg(blocks - 1)))
-        for k, pair in enumerate(made):
-            kernel.write(staged, ITEM * pairs + k, [kernel.exactly(from_bits(pair | _CARRIER))])
+    staged = kernel.shared("pairs", kernel.items * pairs)
+    (group,) = kernel.place(ceil_div(blocks, kernel.items))
+    for k, pair in enumerate(_byte_pairs(task, minimum(group * kernel.items + ITEM, arg(blocks - 1)))):
+        kernel.write(staged, ITEM * pairs + k, [kernel.exactly(from_bits(pair | _CARRIER))])
     kernel.barrier()
-    words, each = replace(task.dst, type="i32", size=blocks * pairs // 2), taken * pairs // 2
+    words, each = replace(task.dst, type="i32", size=blocks * pairs // 2), kernel.items * pairs // 2
     for first in range(0, each, kernel.items):
         number = ITEM + first
         place = group * each + number
@@ -71,14 +68,13 @@ def _byte_pairs(task: Quantise, number: Expr) -> list[Expr]:
 
 
 def _unrolled(expr: Expr) -> Expr:
-    """An `over_row`, for an item that has all the columns."""
+    """An `over_row` or a loop over the block, for an item that has all the columns."""
+    if expr.op == "folded":
+        (count, initial, step), (counter, (carried,)) = expr.args[0].args, expr.args[0].detail
+        return fold(count.detail, initial, lambda total, k: restated([step], {counter: k, carried: total})[0])
     if expr.op != "over_row":
         return expr
-    terms = _in_each_column(expr.args[0])
-    if expr.detail == "sum":
-        return reduce(operator.add, terms)
-    lowest = [lift(-math.inf)] if expr.kind == "float" else []  # so that a NaN never leads
-    return reduce(lambda top, term: maximum(term, top), [*lowest, *terms])
+    return reduce(operator.add if expr.detail == "sum" else maximum, _in_each_column(expr.args[0]))
 
 
 def _in_each_column(expr: Expr) -> list[Expr]:

@@ -69,6 +69,20 @@ def from_words(values: Sequence[Expr], is_aligned: bool) -> list[Expr]:
     return words.of(restated(values, {}, words.folded))
 
 
+def runs_in_quads(access: Expr, index: Expr) -> bool:
+    """Whether the elements follow each other along this index, from the start of a quad."""
+    _, terms, start, _ = _address(access)
+    moving = [(each, factor) for each, factor in terms if index in each.free]
+    others = tuple(term for term in terms if term not in moving)
+    is_packed = moving == [(index, TYPES[access.detail.operand.type].size)]
+    return is_packed and start % 16 == 0 and _are_multiples(others, 16)
+
+
+def takes_strides(access: Expr, index: Expr) -> bool:
+    """Whether the address moves along this index by a distance that only the launch knows."""
+    return any(each.op == "mul" and index in each.free for each, _ in _address(access)[1])
+
+
 def side_by_side(codes: Sequence[Expr]) -> Expr:
     """The lowest bytes of four integers, as a word."""
     return reduce(Expr.__or__, [(code & 255) << 8 * k for k, code in enumerate(codes)])
@@ -202,7 +216,7 @@ def _address(load: Expr) -> tuple[Operand, _Terms, int, Value]:
 
     add(load.args[0], TYPES[load.detail.operand.type].size)
     unknown = tuple((each, factor) for each, factor in terms.items() if each is not None)
-    words, start = _as_words(load.detail.operand), terms[None]
+    words, start = as_words(load.detail.operand), terms[None]
     odd = [term for term in unknown if not _are_multiples((term,), 4)]
     if len(odd) == 1 and 0 < odd[0][1] * _at_most(odd[0][0]) < 4 - start % 4:
         return words, tuple(term for term in unknown if term not in odd), start, odd[0][0] * odd[0][1]
@@ -210,7 +224,7 @@ def _address(load: Expr) -> tuple[Operand, _Terms, int, Value]:
 
 
 @lru_cache(maxsize=4096)
-def _as_words(operand: Operand) -> Operand:
+def as_words(operand: Operand) -> Operand:
     words = replace(operand, type="i32", size=ceil_div(operand.size * TYPES[operand.type].size, 4))
     if isinstance(operand, Table) and isinstance(words, Table):
         return replace(

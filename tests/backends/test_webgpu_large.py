@@ -1,0 +1,107 @@
+"""The kernels that webgpu keeps for large tensors, which no sample reaches."""
+
+import numpy as np
+import pytest
+
+import ggmlops as gg
+from ggmlops.checking.cases import Case
+from ggmlops.checking.check import check_case
+from ggmlops.codegen.encoders import ENCODERS
+from ggmlops.codegen.gpu.dequantise import Dequantise
+from ggmlops.codegen.gpu.quantise import Quantise
+from ggmlops.core.types import QUANTISED, TYPES
+from ggmlops.runtime.discovery import open_device
+from ggmlops_webgpu.kernels.dispatch import program_for
+from quant_data import hard_values
+from support import need_device, run_on
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def webgpu():
+    return open_device(need_device("webgpu"))
+
+
+def floats(*ne):
+    return gg.new_tensor("f32", ne)
+
+
+def assert_passes(device, node):
+    outcome = check_case(Case.of(node), device)
+    assert outcome.status == "passed", outcome.detail
+
+
+def stores_quads(device, node):
+    return "set_quad" in program_for(device.backend.tasks(node)[0], 2**14).code
+
+
+ODD, EVEN = floats(1027, 1025), floats(1028, 1028)
+BY_ELEMENTS = {
+    "cast": gg.cast(ODD, "f16"),
+    "transpose": gg.cont(gg.transpose(ODD)),
+    "wide rows": gg.pad(gg.new_tensor("i8", ODD.ne), 2, 1),
+    "narrow rows": gg.pad_ext_circular(floats(13, 40, 2009), 1, 1, 1, 1),
+    "small planes": gg.pad(gg.new_tensor("f16", [2, 4, 70_001]), 1, 1),
+    "strided loads": gg.pool_2d(floats(2048, 2050), "max", 2, 2, 2, 2, 0, 0),
+    "sums of rows": gg.sum_rows(ODD),
+    "sums of columns": gg.sum_rows(gg.transpose(floats(77, 301, 3))),
+    "norms of columns": gg.norm(gg.transpose(floats(77, 301, 3)), 1e-5),
+    "one stage of sums": gg.repeat_back(floats(2**15, 11), [2**15]),
+}
+IN_QUADS = {
+    "in place": gg.scale_inplace(floats(1028, 1025), 3),
+    "between quads": gg.sqr(gg.view_1d(EVEN, 2**20 + 4, 4)),
+    "from halves": gg.cast(gg.new_tensor("f16", EVEN.ne), "i32"),
+    "transpose": gg.cont(gg.transpose(floats(516, 684, 3))),
+    "narrow rows": gg.add(floats(36, 30_001), floats(36)),
+    "absent rows": gg.win_part(floats(388, 50, 50), 14),
+    "absent columns": gg.pad_ext(floats(1026, 1025), 1, 1, 2, 0),
+}
+
+
+@pytest.mark.parametrize("name", BY_ELEMENTS)
+def test_a_lane_takes_several_elements_at_once(webgpu, name):
+    assert not stores_quads(webgpu, BY_ELEMENTS[name])
+    assert_passes(webgpu, BY_ELEMENTS[name])
+
+
+@pytest.mark.parametrize("name", IN_QUADS)
+def test_rows_of_whole_quads_go_as_such(webgpu, name):
+    assert stores_quads(webgpu, IN_QUADS[name])
+    assert_passes(webgpu, IN_QUADS[name])
+
+
+@pytest.mark.parametrize("type", ["f32", "i32"])
+def test_the_gradient_of_a_bias_takes_two_launches(webgpu, type):
+    node = gg.repeat_back(gg.new_tensor(type, [76, 4099, 3]), [76])
+    assert len(webgpu.backend.tasks(node)) == 2
+    assert_passes(webgpu, node)
+
+
+@pytest.mark.parametrize(
+    ("source", "type"),
+    [*((each, "f32") for each in QUANTISED if TYPES[each].block > 1), ("q4_K", "f16"), ("iq2_xs", "bf16")],
+)
+def test_many_blocks_are_decoded_to_the_same_bits(webgpu, source, type):
+    node = gg.cast(gg.new_tensor(source, [768, 343]), type)  # the last group is not full
+    assert isinstance(*webgpu.backend.tasks(node), Dequantise)
+    outcome = check_case(Case.of(node), webgpu)
+    assert (outcome.status, outcome.nmse) == ("passed", 0), outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("type", "source"), [*((type, "f32") for type in ENCODERS), ("q8_0", "f16"), ("q4_1", "bf16")]
+)
+def test_many_blocks_are_quantised_to_the_same_bits(webgpu, type, source):
+    values = hard_values(type, 5120).clip(-6e4, 6e4)[-8302:]  # the last group is not full
+    values[:4, [0, 20]] = [[np.nan, 1], [1, -np.nan], [np.inf, 1], [1, -np.inf]]
+    floats, whole = gg.tensor(values, source), gg.tensor(np.ones((len(values) + 16, 32)), type)
+    size, before = whole.nb[1], whole.tobytes()
+    node = gg.cpy(floats, gg.view_2d(whole, 32, len(values), size, 8 * size))
+    assert isinstance(*webgpu.backend.tasks(node), Quantise)
+    with np.errstate(invalid="ignore"):
+        assert not np.isfinite(run_on(webgpu.name, node)[:4]).any()
+    finite = gg.tensor(floats.numpy()[4:], type).tobytes()
+    assert whole.tobytes()[12 * size :] == finite + before[-8 * size :]
+    assert whole.tobytes()[: 8 * size] == before[: 8 * size]
