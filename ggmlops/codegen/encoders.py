@@ -121,9 +121,11 @@ def _iq4_nl(block: Block, x: Source) -> list[Expr]:
     inverse = quotient(1.0, quotient(extreme, IQ4_LEVELS[0]))
 
     def half_of(value: Expr) -> Expr:
+        """In the tables, whatever the value. -0 gets the half below, which has the same level."""
         doubled = value * inverse * 2
-        near = to_bits(doubled + _WHOLE) + 256 & 511
-        return near + (to_bits(doubled - to_float(near - 256)) >> 31) & 511  # the floor
+        nearest = (to_bits(doubled + _WHOLE) + 256) & 511
+        excess = to_bits(doubled - to_float(nearest - 256)) >> 31  # -1 if it was rounded up
+        return (nearest + excess) & 511
 
     def weighted_sum(factor: Callable[[Expr, Expr], Expr]) -> Expr:
         def add(total: Expr, position: Expr) -> Expr:

@@ -26,14 +26,14 @@ def total(
     offset: int = 0,
     down_column: Sequence[int] = (DOWN_COLUMN,),
     along_row: int = ALONG_ROW,
-    few: int = 0,
+    most_across: int = 0,
 ) -> list[Map]:
     """Sum `term` of the sources, or the one source, over the axes on which `dst` has stride 0.
 
     All have the same sizes. The sum is divided by `divisor`. Scratch memory is used from `offset` on.
     `down_column` has the terms in a partial sum of each stage; the last entry holds for the rest.
     `along_row` is the same for sums along the first axis, in every stage.
-    A stage of at most `few` terms in all takes any axis as it would the first, which spares launches.
+    A stage of at most `most_across` terms in all takes any axis as it would the first, which spares launches.
     """
 
     def scaled(value: Expr) -> Expr:
@@ -47,8 +47,9 @@ def total(
         summed = [axis for axis, step in enumerate(dst.strides) if step == 0]
         if not summed:
             return [elementwise(dst, tensors, term) if term else copy(dst, tensors[0])]
-        axis = 0 if summed[0] == 0 and sizes[0] >= 16 else max(summed, key=lambda axis: sizes[axis])
-        in_row = sizes[axis] >= 16 if axis == 0 else sizes[axis] > DOWN_COLUMN and math.prod(sizes) <= few
+        in_row = summed[0] == 0 and sizes[0] >= 16
+        axis = 0 if in_row else max(summed, key=lambda axis: sizes[axis])
+        in_row |= sizes[axis] > DOWN_COLUMN and math.prod(sizes) <= most_across
         terms = min(sizes[axis], along_row if in_row else down_column[min(len(tasks), len(down_column) - 1)])
         parts = ceil_div(sizes[axis], terms)
         dst = dst.with_axes([*dst.axes[:axis], *dst.axes[axis + 1 :], (parts, 0)])

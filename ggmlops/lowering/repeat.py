@@ -21,12 +21,12 @@ def repeat(node: Tensor) -> list[Map]:
 
 
 @lowers("REPEAT_BACK", PLAIN)
-def repeat_back(node: Tensor, down_column: Sequence[int] = (DOWN_COLUMN,), few: int = 0) -> list[Map]:
+def repeat_back(node: Tensor, down_column: Sequence[int] = (DOWN_COLUMN,), most_across: int = 0) -> list[Map]:
     dst, src = views(node)
     if 0 in src.sizes:
         return [zeros(dst)]
     sums, terms = (in_tiles(each, dst.sizes, src.sizes) for each in (dst, src))
-    return total(sums, terms, down_column=down_column, few=few)
+    return total(sums, terms, down_column=down_column, most_across=most_across)
 
 
 def repeat_back_in_two_stages(node: Tensor) -> list[Map]:

@@ -72,6 +72,16 @@ def test_rows_of_whole_quads_go_as_such(webgpu, name):
     assert_passes(webgpu, IN_QUADS[name])
 
 
+def test_a_transpose_of_few_rows_leaves_no_item_idle(webgpu):
+    node = gg.cont(gg.transpose(floats(8, 32, 4096)))
+    assert program_for(*webgpu.backend.tasks(node), 2**14).groups == 2**20 // (16 * 256)
+    assert_passes(webgpu, node)
+
+
+def test_a_few_long_columns_stay_within_llvmpipes_loops(webgpu):
+    assert webgpu.target.supports_op(gg.norm(gg.transpose(floats(8, 2**21)), 1e-5))
+
+
 @pytest.mark.parametrize("type", ["f32", "i32"])
 def test_the_gradient_of_a_bias_takes_two_launches(webgpu, type):
     node = gg.repeat_back(gg.new_tensor(type, [76, 4099, 3]), [76])

@@ -19,13 +19,10 @@ _FRACTION = 21  # bits of a width's inverse: exact, and no overflow, in tiles of
 class MapPrinter(WgslPrinter):
     def __init__(self, task: Map, tile: Tile) -> None:
         super().__init__(task)
-        width, height, *outer = task.sizes
-        self.items, self.lanes, self.span, band, self._ahead, self._is_flat, self._abreast = tile
+        outer = task.sizes[2:]
+        self.items, self.lanes, self.span, self._band, self._ahead, _, self._abreast = tile
         self._is_unrolling = False
-        axes = [("first", "last", self.span, width), ("top", "bottom", band, height)]
-        if self._is_flat:
-            axes = [("first", "last", self.span, width * height)]
-        tiles = math.prod(ceil_div(total, step) for *_, step, total in axes) * math.prod(outer)
+        tiles = math.prod(ceil_div(total, step) for *_, step, total in self._axes()) * math.prod(outer)
         self.groups = ceil_div(tiles * self.lanes, self.items)
         self.declarations += [
             f"var<workgroup> partial_{type}: array<{type}, GROUP>;" for type in ("f32", "i32")
@@ -36,7 +33,7 @@ class MapPrinter(WgslPrinter):
         self.line(f"var rest = u32(group) * {self.items // self.lanes} + {own};")
         self.line(f"let is_spare = i32(rest) >= {self.number(tiles)};")
         self.line(f"if is_spare {{ {'rest = 0' if task.reduces_rows else 'return'}; }}")
-        for start, stop, step, total in axes[:: -1 if task.transposed else 1]:
+        for start, stop, step, total in self._axes()[:: -1 if task.transposed else 1]:
             size = self.number(step)
             self.line(f"let {start} = {self._digit(ceil_div(total, step))} * {size};")
             self.line(f"let {stop} = min({start} + {size}, {self.number(total)});")
@@ -46,26 +43,27 @@ class MapPrinter(WgslPrinter):
         if task.only_if is not None:
             self.line(f"if !{self.emit(task.only_if)} {{ return; }}")
         self.hoist(task.stores)
-        if self._is_flat:
-            self.line(f"let width = {self.number(width)}; let top = i32(u32(first) / u32(width));")
-            self.line(f"let per_width = {self.number(ceil_div(2**_FRACTION, width))};")
-            self.row()
-            return
-        with (
-            self.block("{ let row = top;", "}")
-            if task.has_loops
-            else self.loop("var row = top; row < bottom; row++", band)
-        ):
-            self.bind(ROW, "row")
-            self.row()
+        self._rows()
+
+    def _axes(self) -> list[tuple[str, str, int, int]]:
+        """The names of a tile's ends, its size and the task's."""
+        width, height = self.task.sizes[:2]
+        return [("first", "last", self.span, width), ("top", "bottom", self._band, height)]
 
     def _digit(self, count: int) -> str:
         """The tile's place on its next axis."""
-        if count == 1 and self._is_flat:  # other tiles keep to one kernel for all sizes
-            return "0"
         name, size = self.fresh(), self.number(count)
         self.line(f"let {name} = i32(rest % u32({size})); rest /= u32({size});")
         return name
+
+    def _rows(self) -> None:
+        with (
+            self.block("{ let row = top;", "}")
+            if self.task.has_loops
+            else self.loop("var row = top; row < bottom; row++", self._band)
+        ):
+            self.bind(ROW, "row")
+            self.row()
 
     def whole(self) -> Program:
         return self.program(self.items, self.groups)
@@ -93,18 +91,11 @@ class MapPrinter(WgslPrinter):
 
     def _in_column(self, column: str, exprs: Sequence[Expr]) -> list[str]:
         with self.scope():
-            place = f"min({column}, last - 1)"
-            self.bind(COLUMN, self._in_its_row(place) if self._is_flat else place)
+            self._go_to(f"min({column}, last - 1)")
             return [self.emit(each) for each in exprs]
 
-    def _in_its_row(self, place: str) -> str:
-        """The column of a place in a flat tile. It binds the row, and spares the division."""
-        along, down = self.fresh(), self.fresh()
-        is_narrow = self.task.sizes[0] < self.span
-        rows = f"({along} * per_width) >> {_FRACTION}u" if is_narrow else f"i32({along} >= width)"
-        self.line(f"let {along} = {place} - top * width; let {down} = {rows};")
-        self.bind(ROW, f"(top + {down})")
-        return f"({along} - {down} * width)"
+    def _go_to(self, place: str) -> None:
+        self.bind(COLUMN, place)
 
     def row(self) -> None:
         stores = [store for store in self.task.stores if COLUMN in store.free]
@@ -204,5 +195,31 @@ class MapPrinter(WgslPrinter):
         return total
 
 
+class _FlatPrinter(MapPrinter):
+    """`first` and `last` count the elements of a plane, and each element works its row out."""
+
+    def _axes(self) -> list[tuple[str, str, int, int]]:
+        return [("first", "last", self.span, math.prod(self.task.sizes[:2]))]
+
+    def _digit(self, count: int) -> str:
+        """Only large tasks come here, so a kernel of its own for an axis of one is repaid."""
+        return "0" if count == 1 else super()._digit(count)
+
+    def _rows(self) -> None:
+        width = self.task.sizes[0]
+        self.line(f"let width = {self.number(width)}; let top = i32(u32(first) / u32(width));")
+        self.line(f"let per_width = {self.number(ceil_div(2**_FRACTION, width))};")
+        self.row()
+
+    def _go_to(self, place: str) -> None:
+        along, down = self.fresh(), self.fresh()
+        is_narrow = self.task.sizes[0] < self.span
+        rows = f"({along} * per_width) >> {_FRACTION}u" if is_narrow else f"i32({along} >= width)"
+        self.line(f"let {along} = {place} - top * width; let {down} = {rows};")
+        self.bind(ROW, f"(top + {down})")
+        self.bind(COLUMN, f"({along} - {down} * width)")
+
+
 def program(task: Map) -> Program:
-    return MapPrinter(task, choose_tile(task)).whole()
+    tile = choose_tile(task)
+    return (_FlatPrinter if tile.is_flat else MapPrinter)(task, tile).whole()

@@ -41,10 +41,10 @@ def choose_tile(task: Map) -> Tile:
     width = task.sizes[0]
     lanes = GROUP if width > 16 else 16 if width > 2 else 1
     if task.reduces_rows:  # lanes meet at barriers, so all of a group must do equally many rows
-        if task.transposed and task.elements > FEW_ELEMENTS and width > GROUP and _is_light(task):
-            return Tile(_WIDE_GROUP, _WIDE_GROUP // _SECTOR, width, 1, AHEAD, abreast=_SECTOR)
         if task.rows <= _FEW_ROWS and width >= AHEAD * _WIDE_GROUP:
             return Tile(_WIDE_GROUP, _WIDE_GROUP, width, 1, 2 * AHEAD if _is_light(task) else 1)
+        if task.transposed and task.elements > FEW_ELEMENTS and width > GROUP and _is_light(task):
+            return Tile(_WIDE_GROUP, _WIDE_GROUP // _SECTOR, width, 1, AHEAD, abreast=_SECTOR)
         return Tile(GROUP, lanes, width, 1, AHEAD if is_streamed(task) and width >= AHEAD * lanes else 1)
     if is_streamed(task) and (tile := _for_streaming(task)):
         return tile

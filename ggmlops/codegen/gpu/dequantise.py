@@ -9,12 +9,10 @@ from ..blocks import LANES, SPAN
 from ..decoders import CODEBOOKS, Place
 from ..expr import Expr, apply, arg, from_bits, to_bits
 from ..strided import Strided, decoded
-from .printer import ITEM, GroupPrinter
+from .printer import ITEM, SMALL_SIDE, GroupPrinter
 from .quads import Quad, in_words, store_quads, within
 from .spans import in_blocks
 from .words import from_words
-
-_STAGING_SIDE = 8  # small groups, so that some load while others wait at their barrier
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def _by_quads(task: Dequantise, kernel: GroupPrinter) -> list[Quad]:
     items, count = task.half_quads, LANES // task.half_quads
     (group,) = kernel.place(ceil_div(task.spans * items, kernel.items))
     span, exists = within((group * kernel.items + ITEM) // items, task.spans)
-    own = ITEM & items - 1
+    own = ITEM & (items - 1)
     places = [Place(span, half, own * count + k) for half in range(2) for k in range(count)]
     values = from_words([decoded(task.src, at, []) for at in places], task.src.is_aligned)
     words = in_words(values, task.dst.type)
@@ -57,24 +55,23 @@ def _by_quads(task: Dequantise, kernel: GroupPrinter) -> list[Quad]:
 
 def _by_halves(task: Dequantise, kernel: GroupPrinter) -> list[Quad]:
     """A codebook is quick to read only for whole halves. The group then deals their quads out in order."""
-    kernel.side = _STAGING_SIDE
+    kernel.side = SMALL_SIDE
     each = task.half_quads
     staged = kernel.shared("quads", each * kernel.items, 4)
 
-    def place(number: Expr) -> Expr:  # in different banks, for writing and for reading
-        return apply("xor", number, number >> 3 & each - 1)
+    def entry(number: Expr) -> Expr:  # in different banks, for writing and for reading
+        return apply("xor", number, (number >> 3) % each)
 
     (group,) = kernel.place(ceil_div(2 * task.spans, kernel.items))
-    span, _ = within(group * kernel.items + ITEM >> 1, task.spans)
+    span, _ = within((group * kernel.items + ITEM) // 2, task.spans)
     words = in_words(in_blocks(task.src, span, [ITEM & 1], []), task.dst.type)
     for k in range(each):
-        kernel.write(
-            staged, place(ITEM * each + k), [kernel.exactly(from_bits(x)) for x in words[4 * k :][:4]]
-        )
+        own = [kernel.exactly(from_bits(word)) for word in words[4 * k :][:4]]
+        kernel.write(staged, entry(ITEM * each + k), own)
     kernel.barrier()
     quads = []
     for k in range(each):
         number = (group * each + k) * kernel.items + ITEM
-        floats = kernel.read(staged, place(ITEM) + k * kernel.items)
+        floats = kernel.read(staged, entry(ITEM) + k * kernel.items)
         quads.append(Quad(number, number < arg(2 * each * task.spans), [*map(to_bits, floats)]))
     return quads

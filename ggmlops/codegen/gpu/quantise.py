@@ -16,10 +16,9 @@ from ..blocks import LANES, SPAN, Block
 from ..encoders import ENCODERS
 from ..expr import COLUMN, Expr, arg, fold, from_bits, lift, maximum, minimum, restated, to_bits
 from ..strided import Strided
-from .printer import ITEM, GroupPrinter
+from .printer import ITEM, SMALL_SIDE, GroupPrinter
 from .words import Words, from_words
 
-_SIDE = 8  # small groups, so that some load while others wait at their barrier
 _CARRIER = 0x4B000000  # shared memory holds floats, and an ordinary one keeps its low bits
 
 
@@ -36,7 +35,7 @@ class Quantise:
 
 
 def quantise(task: Quantise, kernel: GroupPrinter) -> None:
-    kernel.side = _SIDE
+    kernel.side = SMALL_SIDE
     blocks, pairs = task.dst.size, TYPES[task.dst.type].size // 2
     staged = kernel.shared("pairs", kernel.items * pairs)
     (group,) = kernel.place(ceil_div(blocks, kernel.items))

@@ -70,11 +70,11 @@ def from_words(values: Sequence[Expr], is_aligned: bool) -> list[Expr]:
 
 
 def runs_in_quads(access: Expr, index: Expr) -> bool:
-    """Whether the elements follow each other along this index, from the start of a quad."""
+    """Whether elements of 32 bits follow each other along this index, from the start of a quad."""
     _, terms, start, _ = _address(access)
     moving = [(each, factor) for each, factor in terms if index in each.free]
     others = tuple(term for term in terms if term not in moving)
-    is_packed = moving == [(index, TYPES[access.detail.operand.type].size)]
+    is_packed = TYPES[access.detail.operand.type].size == 4 and moving == [(index, 4)]
     return is_packed and start % 16 == 0 and _are_multiples(others, 16)
 
 
