@@ -40,6 +40,7 @@ ODD, EVEN = floats(1027, 1025), floats(1028, 1028)
 BY_ELEMENTS = {
     "cast": gg.cast(ODD, "f16"),
     "transpose": gg.cont(gg.transpose(ODD)),
+    "transpose of few rows": gg.cont(gg.transpose(floats(8, 32, 4096))),
     "wide rows": gg.pad(gg.new_tensor("i8", ODD.ne), 2, 1),
     "narrow rows": gg.pad_ext_circular(floats(13, 40, 2009), 1, 1, 1, 1),
     "small planes": gg.pad(gg.new_tensor("f16", [2, 4, 70_001]), 1, 1),
@@ -70,12 +71,6 @@ def test_a_lane_takes_several_elements_at_once(webgpu, name):
 def test_rows_of_whole_quads_go_as_such(webgpu, name):
     assert stores_quads(webgpu, IN_QUADS[name])
     assert_passes(webgpu, IN_QUADS[name])
-
-
-def test_a_transpose_of_few_rows_leaves_no_item_idle(webgpu):
-    node = gg.cont(gg.transpose(floats(8, 32, 4096)))
-    assert program_for(*webgpu.backend.tasks(node), 2**14).groups == 2**20 // (16 * 256)
-    assert_passes(webgpu, node)
 
 
 def test_a_few_long_columns_stay_within_llvmpipes_loops(webgpu):

@@ -9,10 +9,11 @@ from ...runtime.task import Operand
 from ..access import load_at
 from ..expr import COLUMN, INDEX, Expr, arg, lift, minimum, restated, to_bits, where
 from ..map import Map
-from .printer import GroupPrinter
+from .printer import ITEM, GroupPrinter
 from .words import as_words, from_words, runs_in_quads, takes_strides
 
 _NARROW, _WIDE = 32, 128  # columns: the fewest that go in quads, and those for each further quad of an item
+_TALL = 96  # rows of a transpose. Fewer would leave much of a group idle.
 _ACROSS = 8  # neighbouring items of a transpose, whose stores fill a line of the cache
 
 
@@ -30,27 +31,30 @@ def goes_in_quads(task: Map) -> bool:
         return False
     if any(takes_strides(load, COLUMN) for load in task.loads if load not in task.transposed):
         return False  # neighbouring items would load four strides apart
-    is_whole = width % 4 == 0 and width >= _NARROW and not (task.transposed and height % 4)
-    return is_whole and runs_in_quads(store, COLUMN)
+    if task.transposed and (height % 4 or height < _TALL):
+        return False
+    return width % 4 == 0 and width >= _NARROW and runs_in_quads(store, COLUMN)
 
 
 def in_quads(task: Map, kernel: GroupPrinter) -> None:
     width, height, *outer = task.sizes
     quads = width // 4
     if task.transposed:  # an item has four rows, so that its loads are quads too
-        with kernel.item_for_each([_ACROSS, height // 4, ceil_div(quads, _ACROSS), *outer]) as index:
-            item, rows, piece, *plane = index
-            _map(task, [(piece * _ACROSS + item, [rows * 4 + k, *plane]) for k in range(4)], kernel)
+        down = kernel.items // _ACROSS
+        y, x, *plane = kernel.place(ceil_div(height, 4 * down), ceil_div(quads, _ACROSS), *outer)
+        quad, is_across = within(x * _ACROSS + ITEM % _ACROSS, quads)
+        rows, is_down = within(y * down + ITEM // _ACROSS, height // 4)
+        _map(task, [(quad, is_across & is_down, [rows * 4 + k, *plane]) for k in range(4)], kernel)
     else:
         most = 3 if len(outer) > 1 else 2  # each axis costs an item a division
         each = min(max(width // _WIDE, 1), most)
         items = ceil_div(quads, each)  # of a row
         with kernel.item_for_each([items, height, *outer]) as (item, *row):
-            _map(task, [(item + arg(k * items), row) for k in range(each)], kernel)
+            _map(task, [(*within(item + arg(k * items), quads), row) for k in range(each)], kernel)
 
 
-def _map(task: Map, places: Sequence[tuple[Expr, Sequence[Expr]]], kernel: GroupPrinter) -> None:
-    """A place is a quad's number in its row, and the row."""
+def _map(task: Map, places: Sequence[tuple[Expr, Expr, Sequence[Expr]]], kernel: GroupPrinter) -> None:
+    """A place is a quad's number in its row, whether it exists, and the row."""
 
     def unconditional(load: Expr) -> Expr:
         """Only such loads can be quads. A row that is not there reads the first."""
@@ -66,12 +70,11 @@ def _map(task: Map, places: Sequence[tuple[Expr, Sequence[Expr]]], kernel: Group
 
     (store,) = task.stores
     address, value = restated(store.args, {}, unconditional)
-    inside = [(*within(quad, task.sizes[0] // 4), row) for quad, row in places]
-    values = [at(value, quad * 4 + k, row) for quad, _, row in inside for k in range(4)]
+    values = [at(value, quad * 4 + k, row) for quad, _, row in places for k in range(4)]
     words = in_words(from_words(values, is_aligned=False), store.detail.operand.type)
     quads = [
         Quad(at(address, quad * 4, row) >> 2, exists, words[4 * k : 4 * k + 4])
-        for k, (quad, exists, row) in enumerate(inside)
+        for k, (quad, exists, row) in enumerate(places)
     ]
     store_quads(store.detail.operand, quads, kernel)
 
