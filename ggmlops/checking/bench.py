@@ -1,6 +1,7 @@
 """How fast is a node, beside a plain copy and its peers in the same run?"""
 
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -26,6 +27,7 @@ Peer = Callable[[Tensor, str, int], Timer | None]
 
 _BATCH_SECONDS = 0.01  # runs are batched to this length, which hides the cost of starting and waiting
 _MOST_REPEATS = 200
+_LONGEST_WARM_UP = 1.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def bench_case(case: Case, device: Device, against: Device | None = None, rounds
         assert node is not None
         if node.layout.count == 0:
             return Timing(case, "skipped: an empty result needs no launch")
+        idle_since = time.perf_counter()
         fixture = Fixture(node)
         note = ""
         call = fixture.upload(device)
@@ -84,12 +87,21 @@ def bench_case(case: Case, device: Device, against: Device | None = None, rounds
         for name, peer in peers().items() if device.info.kind != "remote" else ():
             if timer := peer(node, device.info.kind, repeats):
                 timers[name] = timer
+        if device.info.kind == "gpu":
+            _warm_up(timers["copy"], time.perf_counter() - idle_since)
         # The first of each pair wakes that contestant's threads, and lets the last one's go to sleep.
         times = [{name: min(timer(), timer()) for name, timer in timers.items()} for _ in range(rounds)]
     except DeviceError as error:
         return Timing(case, f"crashed: {error}")
     medians = {name: statistics.median(each[name] for each in times) / repeats for name in timers}
     return Timing(case, note, traffic(node), medians.pop(""), medians)
+
+
+def _warm_up(work: Timer, idle_seconds: float) -> None:
+    """A GPU may lower its clocks while a case is prepared, and takes a while to raise them."""
+    end = time.perf_counter() + min(idle_seconds, _LONGEST_WARM_UP)
+    while time.perf_counter() < end:
+        work()
 
 
 def _rival(fixture: Fixture, device: Device, repeats: int) -> Timer | str:
