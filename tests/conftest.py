@@ -38,6 +38,11 @@ def gated(request):
     return need_device(request.param)
 
 
+@pytest.fixture
+def webgpu():
+    return open_device(need_device("webgpu"))
+
+
 @pytest.fixture(autouse=True)
 def _no_ggml_unless_asked(monkeypatch):
     monkeypatch.delenv("GGMLOPS_LIBGGML", raising=False)

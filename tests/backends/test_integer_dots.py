@@ -13,17 +13,11 @@ from ggmlops.checking.reference import evaluate, nmse
 from ggmlops.codegen.gpu.pack import Pack
 from ggmlops.codegen.gpu.together import Together
 from ggmlops.core.types import QUANTISED, TYPES
-from ggmlops.runtime.discovery import open_device
 from ggmlops_webgpu.kernels.dispatch import program_for
-from support import need_device, run_on
+from support import run_on
 
 pytestmark = pytest.mark.slow
 F32_ERROR = 1e-10
-
-
-@pytest.fixture
-def webgpu():
-    return open_device(need_device("webgpu"))
 
 
 def product(type, k, m, n, **precision):

@@ -13,15 +13,9 @@ from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
 from ggmlops.core.types import dtype_of
 from ggmlops.runtime.backend import Copy, Region
-from ggmlops.runtime.discovery import open_device
 from ggmlops_webgpu.kernels.printer import Features
 from quant_data import assert_same_floats
-from support import iota, need_device, python
-
-
-@pytest.fixture
-def webgpu():
-    return open_device(need_device("webgpu"))
+from support import iota, python
 
 
 @pytest.mark.parametrize("is_plain", [False, True])

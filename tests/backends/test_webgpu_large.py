@@ -10,17 +10,11 @@ from ggmlops.codegen.encoders import ENCODERS
 from ggmlops.codegen.gpu.dequantise import Dequantise
 from ggmlops.codegen.gpu.quantise import Quantise
 from ggmlops.core.types import QUANTISED, TYPES
-from ggmlops.runtime.discovery import open_device
 from ggmlops_webgpu.kernels.dispatch import program_for
 from quant_data import hard_values
-from support import need_device, run_on
+from support import run_on
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def webgpu():
-    return open_device(need_device("webgpu"))
 
 
 def floats(*ne):

@@ -1,30 +1,20 @@
 """Decodes a long run of blocks. An item takes several elements under one scale, and stores them as quads."""
 
-from dataclasses import dataclass
-
 from ...core.integers import ceil_div
 from ...core.types import TYPES
-from ...runtime.task import Operand
 from ..blocks import LANES, SPAN
 from ..decoders import CODEBOOKS, Place
 from ..expr import Expr, apply, arg, from_bits, to_bits
-from ..strided import Strided, decoded
+from ..strided import decoded
+from .conversion import Conversion
 from .printer import ITEM, SMALL_SIDE, GroupPrinter
 from .quads import Quad, in_words, store_quads, within
 from .spans import in_blocks
 from .words import from_words
 
 
-@dataclass(frozen=True)
-class Dequantise:
-    """`dst` has floats, and starts on a word. `src` is one packed row."""
-
-    dst: Operand
-    src: Strided
-
-    @property
-    def operands(self) -> list[Operand]:
-        return [self.dst, self.src.operand]
+class Dequantise(Conversion):
+    """From blocks to floats."""
 
     @property
     def spans(self) -> int:

@@ -5,33 +5,23 @@ A Map gives each lane single bytes to store, and WGSL has only atomic operations
 
 import operator
 from collections import defaultdict
-from dataclasses import dataclass, replace
 from functools import reduce
 
 from ...core.integers import ceil_div
 from ...core.types import TYPES
-from ...runtime.task import Operand
 from ..access import store_at
 from ..blocks import LANES, SPAN, Block
 from ..encoders import ENCODERS
 from ..expr import COLUMN, Expr, arg, fold, from_bits, lift, maximum, minimum, restated, to_bits
-from ..strided import Strided
+from .conversion import Conversion
 from .printer import ITEM, SMALL_SIDE, GroupPrinter
-from .words import Words, from_words
+from .words import Words, as_words, from_words
 
 _CARRIER = 0x4B000000  # shared memory holds floats, and an ordinary one keeps its low bits
 
 
-@dataclass(frozen=True)
-class Quantise:
-    """`dst` starts on a word, and is a whole number of them. `src` is one packed row."""
-
-    dst: Operand
-    src: Strided
-
-    @property
-    def operands(self) -> list[Operand]:
-        return [self.dst, self.src.operand]
+class Quantise(Conversion):
+    """From floats to blocks."""
 
 
 def quantise(task: Quantise, kernel: GroupPrinter) -> None:
@@ -42,7 +32,7 @@ def quantise(task: Quantise, kernel: GroupPrinter) -> None:
     for k, pair in enumerate(_byte_pairs(task, minimum(group * kernel.items + ITEM, arg(blocks - 1)))):
         kernel.write(staged, ITEM * pairs + k, [kernel.exactly(from_bits(pair | _CARRIER))])
     kernel.barrier()
-    words, each = replace(task.dst, type="i32", size=blocks * pairs // 2), kernel.items * pairs // 2
+    words, each = as_words(task.dst), kernel.items * pairs // 2
     for first in range(0, each, kernel.items):
         number = ITEM + first
         place = group * each + number
