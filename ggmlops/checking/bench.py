@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import DeviceError
-from ..core.integers import ceil_div
+from ..core.integers import ceil_div, round_up
 from ..core.tensor import Tensor
 from ..ops.leaves import new_tensor
 from ..planning.plan import plan
@@ -77,7 +77,8 @@ def bench_case(case: Case, device: Device, against: Device | None = None, rounds
         once = _timer(device, call, 1)
         repeats = int(np.clip(_BATCH_SECONDS / min(once(), once()), 1, _MOST_REPEATS))
         timers = {"": _timer(device, call, repeats)}
-        timers["copy"] = _timer(device, plain_copy(device, ceil_div(traffic(node), 2)), repeats)
+        copied = round_up(ceil_div(traffic(node), 2), 16)  # an odd size could slow it, and flatter the node
+        timers["copy"] = _timer(device, plain_copy(device, copied), repeats)
         if against:
             rival = _rival(fixture, against, repeats)
             if isinstance(rival, str):
