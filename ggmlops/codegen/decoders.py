@@ -4,15 +4,15 @@ A decoder takes a block and a place in it. With the lane as the column, scales a
 sixteen elements, and codes are loaded as runs.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from ..core.types import Array
 from .blocks import LANES, SPAN, Block, bits, counted, table
-from .expr import Expr, Value, fma, from_bits, to_float, where
+from .expr import COLUMN, Expr, Value, apply, fma, from_bits, to_bits, to_float, where
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _iq4_level = table("f32", 16, lambda: np.array(IQ4_LEVELS))
@@ -127,92 +127,106 @@ def _codebook(name: str, count: int) -> Callable[[Expr], Expr]:
     return table("i8", count + 2 * LANES, lambda: np.pad(codebook(name), LANES))
 
 
-def _levels(name: str, size: int, entries: Sequence[Expr], lane: Expr) -> Expr:
-    """Entries of a codebook side by side. Each is loaded as a whole run, of which its own lanes are kept."""
-    width = LANES // len(entries)
+def _in_parts(lane: Expr, count: int, of_part: Callable[[Value, Expr, Expr | None], Expr]) -> Expr:
+    """For a half in equal parts. `of_part` takes a part's number, the lane within it, and whether it is.
+
+    Columns work every part out as a whole run, and keep their own.
+    """
+    width = LANES // count
+    if lane is not COLUMN:
+        return of_part(lane >> width.bit_length() - 1, lane & width - 1, None)
+    runs = [
+        of_part(k, lane - k * width, (lane >= k * width) & (lane < (k + 1) * width)) for k in range(count)
+    ]
+    return reduce(lambda value, k: where(lane < k * width, value, runs[k]), range(1, count), runs[0])
+
+
+def _level(name: str, size: int, width: int, lane: Expr, entry: Callable[[Value], Expr]) -> Expr:
+    """From a codebook of so many entries, which lie side by side in a half."""
     look_up = _codebook(name, size * width)
-    runs = [look_up(entry * width + (LANES - k * width) + lane) for k, entry in enumerate(entries)]
-    level = runs[0]
-    for k, run in enumerate(runs[1:], 1):
-        level = where(lane < k * width, level, run)
-    return counted(level + 128, -128)
+    return _in_parts(lane, LANES // width, lambda k, within, _: look_up(entry(k) * width + LANES + within))
 
 
 def _odd(scale: Expr) -> Expr:
     return to_float(scale * 2 + 1)
 
 
-def _signed(value: Expr, signs: Expr, lane: Expr) -> Expr:
-    return where(bits(signs, lane, 1).equals(0), value, -value)
+def _signed(level: Expr, signs: Expr, bit: Expr) -> Expr:
+    return from_bits(apply("xor", to_bits(to_float(level)), bits(signs, bit, 1) << 31))
 
 
-def _signs_by_seven(first: Expr, second: Expr) -> Expr:
-    return _eight_signs(first) | _eight_signs(second) << 8
+def _signed_by_seven(level: Expr, lane: Expr, seven: Callable[[Value], Expr]) -> Expr:
+    return _signed(level, _in_parts(lane, 2, lambda k, *_: _eight_signs(seven(k))), lane & 7)
 
 
-def _scaled_by_word(word: Expr, at: Place, unit: Expr, levels: Expr) -> Scaled:
+def _scaled_by_word(word: Expr, at: Place, unit: Expr, level: Expr) -> Scaled:
     """The word has seven signs for each eight elements of the span, and then its scale."""
-    signs = _signs_by_seven(*(bits(word, at.half * 14 + 7 * k, 7) for k in range(2)))
-    return Scaled(_signed(levels, signs, at.lane), unit * _odd(bits(word, 28, 4)))
+    signed = _signed_by_seven(level, at.lane, lambda k: bits(word, at.half * 14 + 7 * k, 7))
+    return Scaled(signed, unit * _odd(bits(word, 28, 4)))
 
 
 def _iq2_xxs(x: Block, at: Place) -> Scaled:
-    entries = [x.u8(at.span * 8 + (at.half * 2 + 2 + k)) for k in range(2)]
-    return _scaled_by_word(
-        x.word(at.span * 8 + 6), at, x.f16(0) * 0.125, _levels("IQ2_XXS", 256, entries, at.lane)
-    )
+    level = _level("IQ2_XXS", 256, 8, at.lane, lambda k: x.u8(at.span * 8 + (at.half * 2 + 2 + k)))
+    return _scaled_by_word(x.word(at.span * 8 + 6), at, x.f16(0) * 0.125, level)
 
 
 def _iq3_xxs(x: Block, at: Place) -> Scaled:
-    entries = [x.u8(at.group * 4 + (2 + k)) for k in range(4)]
-    return _scaled_by_word(
-        x.word(at.span * 4 + 66), at, x.f16(0) * 0.25, _levels("IQ3_XXS", 256, entries, at.lane)
-    )
+    level = _level("IQ3_XXS", 256, 4, at.lane, lambda k: x.u8(at.group * 4 + (2 + k)))
+    return _scaled_by_word(x.word(at.span * 4 + 66), at, x.f16(0) * 0.25, level)
 
 
 def _iq2_xs(x: Block, at: Place) -> Scaled:
-    codes = [x.u16(at.group * 4 + (2 + 2 * k)) for k in range(2)]
+    def code(k: Value) -> Expr:
+        return x.u16(at.group * 4 + (2 + 2 * k))
+
     scale = x.f16(0) * 0.125 * _odd(bits(x.u8(at.span + 66), at.half * 4, 4))
-    levels = _levels("IQ2_XS", 512, [code & 511 for code in codes], at.lane)
-    return Scaled(_signed(levels, _signs_by_seven(*(code >> 9 for code in codes)), at.lane), scale)
+    level = _level("IQ2_XS", 512, 8, at.lane, lambda k: code(k) & 511)
+    return Scaled(_signed_by_seven(level, at.lane, lambda k: code(k) >> 9), scale)
 
 
 def _iq2_s(x: Block, at: Place) -> Scaled:
     high = x.u8(at.span + 66) >> at.half * 4
-    entries = [x.u8(at.group * 2 + (2 + k)) | bits(high, 2 * k, 2) << 8 for k in range(2)]
+    level = _level(
+        "IQ2_S", 1024, 8, at.lane, lambda k: x.u8(at.group * 2 + (2 + k)) | bits(high, 2 * k, 2) << 8
+    )
     scale = x.f16(0) * 0.125 * _odd(bits(x.u8(at.span + 74), at.half * 4, 4))
-    return Scaled(_signed(_levels("IQ2_S", 1024, entries, at.lane), x.u16(at.group * 2 + 34), at.lane), scale)
+    return Scaled(_signed(level, x.u16(at.group * 2 + 34), at.lane), scale)
 
 
 def _iq3_s(x: Block, at: Place) -> Scaled:
     high = x.u8(at.span + 66) >> at.half * 4
-    entries = [x.u8(at.group * 4 + (2 + k)) | bits(high, k, 1) << 8 for k in range(4)]
+    level = _level("IQ3_S", 512, 4, at.lane, lambda k: x.u8(at.group * 4 + (2 + k)) | bits(high, k, 1) << 8)
     scale = x.f16(0) * _odd(bits(x.u8((at.span >> 1) + 106), (at.span & 1) * 4, 4))
-    return Scaled(_signed(_levels("IQ3_S", 512, entries, at.lane), x.u16(at.group * 2 + 74), at.lane), scale)
+    return Scaled(_signed(level, x.u16(at.group * 2 + 74), at.lane), scale)
 
 
-def _shifted(entries: Sequence[Expr], is_lowered: Expr, lane: Expr, scale: Expr) -> Scaled:
+def _shifted(lane: Expr, entry: Callable[[Value], Expr], is_lowered: Expr, scale: Expr) -> Scaled:
     """Each level moves by an eighth, so they are counted in eighths."""
-    eighths = fma(_levels("IQ1_S", 2048, entries, lane), 8.0, where(is_lowered.equals(0), 1.0, -1.0))
-    return Scaled(eighths, scale * 0.125)
+    eighths = _level("IQ1_S", 2048, 8, lane, entry) * 8 + where(is_lowered.equals(0), 129, 127)
+    return Scaled(counted(eighths, -128), scale * 0.125)
 
 
 def _iq1_s(x: Block, at: Place) -> Scaled:
+    def entry(k: Value) -> Expr:
+        return x.u8(at.group * 2 + (2 + k)) | bits(high, at.half * 6 + 3 * k, 3) << 8
+
     high = x.u16(at.span * 2 + 34)
-    entries = [x.u8(at.group * 2 + (2 + k)) | bits(high, at.half * 6 + 3 * k, 3) << 8 for k in range(2)]
-    return _shifted(entries, high >> 15, at.lane, x.f16(0) * _odd(bits(high, 12, 3)))
+    return _shifted(at.lane, entry, high >> 15, x.f16(0) * _odd(bits(high, 12, 3)))
 
 
 def _iq1_m(x: Block, at: Place) -> Scaled:
     """The top four bits of each of the last four pairs of bytes are a quarter of an f16 scale."""
+
+    def entry(k: Value) -> Expr:
+        return x.u8(at.group * 2 + k) | bits(high, 4 * k, 3) << 8
+
     a, b, c, top = (x.u8(49 + 2 * k) >> 4 for k in range(4))
     code = a | b << 4 | c << 8 | (top & 7) << 12
     size = where(code < 0x7C00, _magnitude(code, 10, 15), from_bits(code << 13 | 0xFF << 23))
     scale = _odd(bits(x.u16((at.span & 6) + 48), (at.span & 1) * 6 + at.half * 3, 3))
     high = x.u8(at.group + 32)
-    entries = [x.u8(at.group * 2 + k) | bits(high, 4 * k, 3) << 8 for k in range(2)]
-    is_lowered = high & where(at.lane < 8, 0x08, 0x80)
-    return _shifted(entries, is_lowered, at.lane, where(top < 8, size, -size) * scale)
+    is_lowered = _in_parts(at.lane, 2, lambda k, *_: bits(high, 4 * k + 3, 1))
+    return _shifted(at.lane, entry, is_lowered, where(top < 8, size, -size) * scale)
 
 
 def _nibble(x: Block, at: Place, start: Value) -> Expr:
@@ -239,8 +253,9 @@ def _mxfp4(x: Block, at: Place) -> Scaled:
 
 def _nvfp4(x: Block, at: Place) -> Scaled:
     scale = x.u8(at.group)
-    start = at.group * 8 + at.lane
-    code = x.u8(start + 4, at.lane < 8) & 15 | x.u8(start - 4, at.lane >= 8) >> 4
+    code = _in_parts(
+        at.lane, 2, lambda k, within, when: bits(x.u8(at.group * 8 + 4 + within, when), 4 * k, 4)
+    )
     return Scaled(_doubled_f4(code), where(scale.equals(127), 0, _magnitude(scale & 127, 3, 8)))
 
 
