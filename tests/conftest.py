@@ -43,6 +43,13 @@ def webgpu():
     return open_device(need_device("webgpu"))
 
 
+@pytest.fixture(params=[True, False], ids=["featured", "plain"])
+def either_features(request, webgpu, monkeypatch):
+    """webgpu with what its adapter has, and with none of it."""
+    kept = (has and request.param for has in webgpu.features)
+    monkeypatch.setattr(webgpu, "features", webgpu.features._make(kept))
+
+
 @pytest.fixture(autouse=True)
 def _no_ggml_unless_asked(monkeypatch):
     monkeypatch.delenv("GGMLOPS_LIBGGML", raising=False)

@@ -30,14 +30,14 @@ for (const [source, node] of shaders) {
 console.log(shaders.length, "shaders");
 """
 
-sources = {}
+sources, features = {}, Features(True, True, True, True)
 backends = [ggmlops_webgpu.backend.within(replace(MINIMUMS, has_integer_dots=x)) for x in (False, True)]
 for op, backend in product(gg.registry.values(), backends):
     for node in (*op.samples(), *op.benchmarks()):
         for task in backend.tasks(node) if node.computes and backend.supports_op(node) else ():
             program = program_for(task, 2**15)
             bindings = range(len(program.operands))
-            sources[program.source(bindings, [0] * len(bindings), Features(True, True, True))] = repr(node)
+            sources[program.source(bindings, [0] * len(bindings), features)] = repr(node)
 
 command = ["node", "--input-type=module", "--eval", TRANSLATE]
 sys.exit(subprocess.run(command, input=json.dumps(sources), text=True, cwd=sys.argv[1]).returncode)

@@ -1,9 +1,10 @@
 """A WebGPU adapter as a device."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 from ggmlops.codegen.elementwise import copy
 from ggmlops.codegen.gpu.together import launches as in_launches
 from ggmlops.codegen.gpu.words import SLACK
+from ggmlops.codegen.map import Map
 from ggmlops.codegen.strided import Strided
 from ggmlops.core.errors import DeviceError
 from ggmlops.core.integers import ceil_div, round_up
@@ -35,6 +37,9 @@ _LLVMPIPE_TURNS = 65535  # its guard against endless loops
 # A buffer that could be a uniform is better aligned. Without that it may start within a line of the cache,
 # where some kernels run at half their speed.
 _USAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
+# For f16: ties that go down and up, among normal and subnormal numbers, and one that overflows.
+_TIES = (1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25, 2**-14 - 2**-25, 65520.0)
+_HARD_TO_ROUND = (*(x * (1 + ulps * 2**-23) for x in _TIES for ulps in (-1, 0, 1)), 0.0, 1e38, np.inf, np.nan)
 
 
 @cache
@@ -86,15 +91,17 @@ class WebGpuDevice(Device):
         adapter = _adapters()[int(info.which)]
         self._largest_binding = _largest_binding(adapter)
         self.features = Features(
-            "subgroup" in adapter.features,
-            "shader-f16" in adapter.features,
-            adapter.info["backend_type"] != "Metal",
+            subgroups="subgroup" in adapter.features,
+            f16="shader-f16" in adapter.features,
+            rounds_to_f16=True,  # for the trial below
+            stores_in_vectors=adapter.info["backend_type"] != "Metal",
         )
         with self._failures():
             self._device = adapter.request_device_sync(
                 required_features=["subgroup"] * self.features.subgroups
             )
             self._queue = Queue(self._device, spins=info.kind == "gpu")
+        self.features = self.features._replace(rounds_to_f16=self._rounds_to_f16())
 
     def allocate(self, nbytes: int) -> Any:
         if nbytes > (limit := self.info.capabilities.largest_buffer):
@@ -135,8 +142,7 @@ class WebGpuDevice(Device):
                     launches += [self._copy(step)] if step.nbytes else []
                 else:
                     task, call = step
-                    program = self._program_for(task)
-                    launches.append(self._launch(program, [each.region(call) for each in program.operands]))
+                    launches.append(self._launch(task, methodcaller("region", call)))
             commands = Commands(self._device, launches)
 
         def replay(_pointed_to: object = steps) -> None:
@@ -149,21 +155,35 @@ class WebGpuDevice(Device):
         with self._failures():
             self._queue.wait()
 
-    def _program_for(self, task: Task) -> Program:
-        return program_for(task, self.info.capabilities.shared_memory)
+    def _program_for(self, task: Task, is_aligned: bool) -> Program:
+        return program_for(task, self.info.capabilities.shared_memory, is_aligned)
+
+    def _rounds_to_f16(self) -> bool:
+        """WGSL lets a device round either way, flush what is subnormal, and give anything on overflow."""
+        values = np.array([*_HARD_TO_ROUND, *(-x for x in _HARD_TO_ROUND)], np.float32)
+        dst, src = (Region(self.allocate(values.nbytes)) for _ in range(2))
+        self.write(*src, values.view(np.uint8))
+        with self._failures():
+            self._queue.submit(Commands(self._device, [self._cast(dst, "f16", src, "f32", values.size)]))
+        got = self.read(*dst, 2 * values.size).view(np.float16)
+        with np.errstate(over="ignore"):
+            is_same = got.view(np.int16) == values.astype(np.float16).view(np.int16)
+        return bool(np.where(np.isnan(values), np.isnan(got), is_same).all())
 
     def _copy(self, step: Copy) -> Launch:
         """As a kernel, since WebGPU copies neither within a buffer nor parts of words."""
         type = "i8" if any(n % 4 for n in (step.dst.offset, step.src.offset, step.nbytes)) else "i32"
-        count = step.nbytes // TYPES[type].size
-        program = self._program_for(
-            copy(*(Strided(Operand(slot, type, count), (count,), (1,)) for slot in (DST, 0)))
-        )
-        return self._launch(
-            program, [step.dst if each.slot == DST else step.src for each in program.operands]
-        )
+        return self._cast(step.dst, type, step.src, type, step.nbytes // TYPES[type].size)
 
-    def _launch(self, program: Program, regions: Sequence[Region]) -> Launch:
+    def _cast(self, dst: Region, dst_type: str, src: Region, src_type: str, count: int) -> Launch:
+        operands = Operand(DST, dst_type, count), Operand(0, src_type, count)
+        task = copy(*(Strided(each, (count,), (1,)) for each in operands))
+        return self._launch(task, lambda operand: dst if operand.slot == DST else src)
+
+    def _launch(self, task: Task, region_of: Callable[[Operand], Region]) -> Launch:
+        is_aligned = isinstance(task, Map) and all(region_of(each).offset % 4 == 0 for each in task.operands)
+        program = self._program_for(task, is_aligned)
+        regions = [region_of(each) for each in program.operands]
         buffers = list(dict.fromkeys(region.buffer for region in regions))
         bindings = [buffers.index(region.buffer) for region in regions]
         offsets = [

@@ -16,7 +16,6 @@ from .expr import (
     COLUMN,
     SIZE_MASK,
     Expr,
-    Value,
     apply,
     arg,
     fma,
@@ -29,7 +28,6 @@ from .expr import (
     quotient,
     size_bits,
     to_bits,
-    to_float,
     to_int,
     where,
 )
@@ -37,6 +35,7 @@ from .functions import fabs
 
 Source = Callable[[Expr], Expr]  # a block's elements by their position in it
 _HALVES = (COLUMN, COLUMN + LANES)
+_SIGN = ~SIZE_MASK
 _SMALLEST_NORMAL = 2.0**-126
 _WHOLE = 1.5 * 2**23  # a sum with it is an integer, in its low bits
 
@@ -46,26 +45,35 @@ def _top(x: Source, score: Callable[[Expr], Expr]) -> Expr:
     return over_row("max", maximum(*(score(x(position)) for position in _HALVES)))
 
 
-def _first(x: Source, bits: Expr, compared: Value) -> Expr:
-    """The first element that agrees with these bits, in the `compared` ones."""
-    early, late = ((apply("xor", to_bits(x(position)), bits) & compared).equals(0) for position in _HALVES)
-    return x(least_of_row(where(early, _HALVES[0], where(late, _HALVES[1], SPAN - 1))))
+def _largest_sizes(x: Source) -> tuple[Expr, Expr]:
+    """The bits of the largest size with a plus, and with a minus. Each is negative if there is none."""
+    return _top(x, to_bits), _top(x, lambda value: apply("xor", to_bits(value), _SIGN))
+
+
+def _sign_of_first(x: Source, size: Expr, when: Expr) -> Expr:
+    """The sign bit of the first element of this size. It is seldom needed, and only right `when` it is."""
+
+    def rank(at: Expr) -> Expr:
+        return where(size_bits(x(at)).equals(size), (SPAN - at) * 2 + (to_bits(x(at)) >> 31 & 1), 0)
+
+    return (over_row("max", maximum(*map(rank, _HALVES)), when) & 1) * _SIGN
 
 
 def _extreme(x: Source) -> Expr:
-    return _first(x, _top(x, size_bits), SIZE_MASK) + 0.0  # a zero loses its sign
-
-
-def _in_order(bits: Expr) -> Expr:
-    """A float's bits as an integer in the floats' order, and back. NaN lies at either end."""
-    return apply("xor", bits, bits >> 31 & SIZE_MASK)
+    """The first of the largest size. A zero loses its sign."""
+    plus, minus = _largest_sizes(x)
+    is_tie = plus.equals(minus) & (minus > 0)
+    sign = where(is_tie, _sign_of_first(x, plus, is_tie), where(minus > maximum(plus, 0), _SIGN, 0))
+    return from_bits(maximum(plus, minus) | sign)
 
 
 def _ends(x: Source) -> tuple[Expr, Expr]:
     """The lowest and the highest. If the lowest is a zero, it has the sign of the first zero."""
-    highest = _in_order(_top(x, lambda value: _in_order(to_bits(value))))
-    lowest = _in_order(least_of_row(minimum(*(_in_order(to_bits(x(position))) for position in _HALVES))))
-    return _first(x, lowest, where((lowest & SIZE_MASK).equals(0), SIZE_MASK, -1)), from_bits(highest)
+    plus, minus = _largest_sizes(x)
+    innermost = least_of_row(minimum(*(to_bits(x(position)) for position in _HALVES)))  # if all have one sign
+    is_zero = minus.equals(0)
+    lowest = where(is_zero, _sign_of_first(x, minus, is_zero), where(minus < 0, innermost, minus | _SIGN))
+    return from_bits(lowest), from_bits(where(plus < 0, innermost, plus))
 
 
 def _inverse(d: Expr) -> Expr:
@@ -74,8 +82,8 @@ def _inverse(d: Expr) -> Expr:
 
 def _packed(block: Block, start: int, codes: list[Expr], width: int = 4) -> list[Expr]:
     """The fifth bits, if there are any, and then two codes in each byte."""
-    early, late = (minimum(code, 2**width - 1) for code in codes)
-    fifths = [over_row("sum", (code >> 4 & 1) << COLUMN) for code in (early, late) if width > 4]
+    early, late = codes
+    fifths = [over_row("sum", (code & 16) << COLUMN) >> 4 for code in codes if width > 4]
     stores = [block.store("i16", start + 2 * k, word) for k, word in enumerate(fifths)]
     return [block.store("i8", COLUMN + (start + 2 * len(fifths)), early & 15 | late << 4), *stores]
 
@@ -84,7 +92,10 @@ def _centred(width: int, block: Block, x: Source) -> list[Expr]:
     half = 2 ** (width - 1)
     d = _extreme(x) * (-1 / half)
     codes = [to_int(x(position) * _inverse(d) + (half + 0.5)) for position in _HALVES]
-    return [*_packed(block, 2, codes, width), block.store("f16", 0, d)]
+    return [
+        *_packed(block, 2, [minimum(code, 2**width - 1) for code in codes], width),
+        block.store("f16", 0, d),
+    ]
 
 
 def _from_minimum(width: int, block: Block, x: Source) -> list[Expr]:
@@ -105,14 +116,14 @@ def _q8_0(block: Block, x: Source) -> list[Expr]:
     return [*codes, block.store("f16", 0, d)]
 
 
-def _iq4_codes() -> Array:
-    """The nearest level to each half from -128 on. Every border between two levels is such a half."""
+def _iq4_entries() -> Array:
+    """For each half from -128 on, the nearest level's bits and its code. Every border is such a half."""
     doubled_borders = np.add(IQ4_LEVELS[1:], IQ4_LEVELS[:-1])
-    return np.asarray((np.arange(-256, 256)[:, None] >= doubled_borders).sum(1))
+    codes = (np.arange(-256, 256)[:, None] >= doubled_borders).sum(1)
+    return np.asarray(np.array(IQ4_LEVELS, np.float32).view(np.int32)[codes] | codes)
 
 
-_iq4_code = table("i32", 512, _iq4_codes)
-_iq4_level = table("f32", 512, lambda: np.take(IQ4_LEVELS, _iq4_codes()))
+_iq4_entry = table("i32", 512, _iq4_entries)
 
 
 def _iq4_nl(block: Block, x: Source) -> list[Expr]:
@@ -120,24 +131,22 @@ def _iq4_nl(block: Block, x: Source) -> list[Expr]:
     is_empty = fabs(extreme) < 1e-15
     inverse = quotient(1.0, quotient(extreme, IQ4_LEVELS[0]))
 
-    def half_of(value: Expr) -> Expr:
-        """In the tables, whatever the value. -0 gets the half below, which has the same level."""
-        doubled = value * inverse * 2
-        nearest = (to_bits(doubled + _WHOLE) + 256) & 511
-        excess = to_bits(doubled - to_float(nearest - 256)) >> 31  # -1 if it was rounded up
-        return (nearest + excess) & 511
+    def entry(value: Expr) -> Expr:
+        """In quarters each border is even, so the sum rounds a value on one up to it."""
+        quarters = to_bits(value * (inverse * 4) - 0.5 + (_WHOLE + 512))
+        return _iq4_entry(quarters >> 1 & 511)
 
     def weighted_sum(factor: Callable[[Expr, Expr], Expr]) -> Expr:
         def add(total: Expr, position: Expr) -> Expr:
             value = x(position)
-            level = _iq4_level(half_of(value))
+            level = from_bits(entry(value) & -16)
             # Intel's OpenCL compiler reorders a loop of plain additions.
             return fma(value * value * level * factor(value, level), 1.0, total)
 
         return fold(arg(SPAN), 0.0, add)  # in order, since that decides the last bit
 
     d = quotient(weighted_sum(lambda value, level: value), weighted_sum(lambda value, level: level))
-    codes = [where(is_empty, 0, _iq4_code(half_of(x(position)))) for position in _HALVES]
+    codes = [entry(x(position)) & where(is_empty, 0, 15) for position in _HALVES]
     return [*_packed(block, 2, codes), block.store("f16", 0, where(is_empty, 0, d), COLUMN < 1)]
 
 

@@ -243,7 +243,7 @@ def fold_several(
             totals = step(totals, lift(k))
         return totals
     counter = variable()
-    carried = [variable(total.kind, COLUMN) for total in totals]
+    carried = tuple(variable(total.kind, COLUMN) for total in totals)
     loop = Expr("fold", totals[0].kind, count, *totals, *step(carried, counter), detail=(counter, carried))
     loop.free = (loop.free | {COLUMN}) - {counter, *carried}
     return [Expr("folded", total.kind, loop, detail=which) for which, total in enumerate(totals)]

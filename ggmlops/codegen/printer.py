@@ -68,6 +68,10 @@ class Printer(ABC):
     def declare(self, name: str, text: str, expr: Expr) -> None:
         self.assign(name, text)
 
+    def declare_total(self, name: str, text: str, expr: Expr) -> None:
+        """What a fold's loop assigns to."""
+        self.declare(name, text, expr)
+
     def assign(self, name: str, text: str) -> None:
         self.line(f"{name} = {text}")
 
@@ -213,7 +217,7 @@ class Printer(ABC):
         totals = [self.fresh() for _ in carried]
         k = self.fresh()
         for total, value in zip(totals, initial, strict=True):
-            self.declare(total, self.spread(self.emit(value), value), value)
+            self.declare_total(total, self.spread(self.emit(value), value), value)
         with self.counted_loop(k, self.trips(count)):
             for variable, name in zip((counter, *carried), (k, *totals), strict=True):
                 self.bind(variable, name)

@@ -103,7 +103,7 @@ HARD = {
 @pytest.mark.parametrize("name", HARD)
 def test_sums_that_are_small_beside_the_rounding(webgpu, monkeypatch, name, gain, shared):
     """With more shared memory, the operands have two copies. Those of so small a tile fit in any case."""
-    monkeypatch.setattr(webgpu, "_program_for", lambda task: program_for(task, shared))
+    monkeypatch.setattr(webgpu, "_program_for", lambda task, aligned: program_for(task, shared, aligned))
     weights, x = HARD[name](np.random.default_rng(0))
     x[0] = 0
     node = gg.mul_mat(gg.tensor(weights, "q8_0"), gg.tensor(x * gain, "f32"))
@@ -121,7 +121,9 @@ def test_an_infinity_reaches_its_own_column_only(webgpu):
 
 def launched_by(device, monkeypatch, nodes):
     tasks, original = [], device._program_for
-    monkeypatch.setattr(device, "_program_for", lambda task: tasks.append(task) or original(task))
+    monkeypatch.setattr(
+        device, "_program_for", lambda task, *more: tasks.append(task) or original(task, *more)
+    )
     assert max(map(nmse, gg.compute(nodes, device=device.name, fallback="error"), evaluate(nodes))) < 1e-4
     return tasks
 

@@ -11,16 +11,18 @@ import ggmlops as gg
 import ggmlops_webgpu
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
+from ggmlops.codegen.elementwise import elementwise
+from ggmlops.codegen.expr import quotient
+from ggmlops.codegen.strided import views
 from ggmlops.core.types import dtype_of
 from ggmlops.runtime.backend import Copy, Region
-from ggmlops_webgpu.kernels.printer import Features
+from ggmlops_webgpu.kernels import printer
 from quant_data import assert_same_floats
 from support import iota, python
 
 
-@pytest.mark.parametrize("is_plain", [False, True])
-def test_with_the_adapters_features_and_without(webgpu, monkeypatch, is_plain):
-    monkeypatch.setattr(webgpu, "features", Features(*(has and not is_plain for has in webgpu.features)))
+@pytest.mark.usefixtures("either_features")
+def test_with_the_adapters_features_and_without(webgpu):
     for width in (100, 1024):
         node = gg.rms_norm(gg.new_tensor("f32", [width, 1]), 1e-6)
         assert check_case(Case.of(node), webgpu).status == "passed"
@@ -28,6 +30,7 @@ def test_with_the_adapters_features_and_without(webgpu, monkeypatch, is_plain):
     assert_same_floats(gg.compute(gg.cast(gg.tensor(halves), "f32"), device=webgpu.name), np.float32(halves))
 
 
+@pytest.mark.usefixtures("either_features")
 @pytest.mark.parametrize("type", ["f16", "bf16"])
 def test_narrow_floats_round_to_even_at_every_border(webgpu, type):
     infinity = np.array(np.inf, dtype_of(type))
@@ -40,6 +43,37 @@ def test_narrow_floats_round_to_even_at_every_border(webgpu, type):
     with np.errstate(over="ignore"):
         expected = np.float32(values.astype(dtype_of(type)))
     assert_same_floats(np.float32(gg.compute(gg.cast(gg.tensor(values), type), device=webgpu.name)), expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "is_right"),
+    [
+        ("x", True),
+        ("float_of(bits_of(x) & -0x2000)", False),  # toward zero
+        ("float_of(bits_of(x) | 1)", False),  # ties away from zero
+        ("select(x, 0.0, size_of(x) < 0x38800000)", False),  # no subnormals
+        ("select(x, clamp(x, -65504.0, 65504.0), size_of(x) < 0x7F800000)", False),
+    ],
+)
+def test_only_a_device_that_rounds_rightly_is_left_to_make_f16(webgpu, monkeypatch, given, is_right):
+    text_of = printer.text_of
+    standing_in = text_of("to_f16.wgsl").replace("fn to_f16", "fn rightly")
+    standing_in += f"fn to_f16(x: f32) -> i32 {{ return rightly({given}); }}"
+    monkeypatch.setattr(
+        printer, "text_of", lambda file: standing_in if file == "native_to_f16.wgsl" else text_of(file)
+    )
+    assert type(webgpu)(webgpu.backend, webgpu.info).features.rounds_to_f16 == is_right
+
+
+def test_a_quotient_is_correctly_rounded(webgpu, monkeypatch):
+    random = np.random.default_rng(0)
+    b = np.float32(random.normal(size=2**16) * 10 ** random.uniform(-15, 15, 2**16))
+    results = np.float32([*random.normal(size=2**15), *2.0 ** random.integers(-9, 9, 2**15)])
+    a = np.float32(b * (results + np.float64(np.spacing(results)) * random.integers(-3, 4, 2**16) / 2))
+    node = gg.tensor(a) / gg.tensor(b)
+    dst, *sources = views(node)
+    monkeypatch.setattr(webgpu, "_tasks", lambda *_: [elementwise(dst, sources, quotient)])
+    assert_same_floats(gg.compute(node, device=webgpu.name), a / b)
 
 
 @pytest.mark.parametrize("type", ["i8", "i16", "f16"])

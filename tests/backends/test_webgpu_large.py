@@ -6,6 +6,8 @@ import pytest
 import ggmlops as gg
 from ggmlops.checking.cases import Case
 from ggmlops.checking.check import check_case
+from ggmlops.codegen.blocks import Table
+from ggmlops.codegen.decoders import CODEBOOKS
 from ggmlops.codegen.encoders import ENCODERS
 from ggmlops.codegen.gpu.dequantise import Dequantise
 from ggmlops.codegen.gpu.quantise import Quantise
@@ -21,19 +23,27 @@ def floats(*ne):
     return gg.new_tensor("f32", ne)
 
 
+def halves(*ne):
+    return gg.new_tensor("f16", ne)
+
+
 def assert_passes(device, node):
     outcome = check_case(Case.of(node), device)
     assert outcome.status == "passed", outcome.detail
 
 
 def stores_quads(device, node):
-    return "set_quad" in program_for(device.backend.tasks(node)[0], 2**14).code
+    return "set_quad" in program_for(device.backend.tasks(node)[0], 2**14, is_aligned=True).code
 
 
 ODD, EVEN = floats(1027, 1025), floats(1028, 1028)
 BY_ELEMENTS = {
     "cast": gg.cast(ODD, "f16"),
     "transpose": gg.cont(gg.transpose(ODD)),
+    "transpose to halves": gg.cast(gg.transpose(floats(1027, 343, 3)), "f16"),
+    "transpose of bytes": gg.cont(gg.transpose(gg.new_tensor("i8", [49, 49, 440]))),
+    "transpose and a row": gg.add(floats(1025, 1027), gg.transpose(ODD)),
+    "wide rows of halves": gg.pad_ext(halves(1026, 1025), 1, 1, 2, 0),
     "transpose of few rows": gg.cont(gg.transpose(floats(8, 32, 4096))),
     "wide rows": gg.pad(gg.new_tensor("i8", ODD.ne), 2, 1),
     "narrow rows": gg.pad_ext_circular(floats(13, 40, 2009), 1, 1, 1, 1),
@@ -49,6 +59,11 @@ IN_QUADS = {
     "between quads": gg.sqr(gg.view_1d(EVEN, 2**20 + 4, 4)),
     "from halves": gg.cast(gg.new_tensor("f16", EVEN.ne), "i32"),
     "transpose": gg.cont(gg.transpose(floats(516, 684, 3))),
+    "to halves": gg.cast(halves(*EVEN.ne), "bf16"),
+    "transpose of halves": gg.cont(gg.transpose(halves(520, 680, 3))),
+    "transpose, widened": gg.cast(gg.transpose(halves(520, 684, 3)), "f32"),
+    "rows of halves": gg.add(halves(40, 30_001), floats(40)),
+    "absent rows of halves": gg.pad_ext(halves(1030, 1025), 1, 1, 2, 0),
     "narrow rows": gg.add(floats(36, 30_001), floats(36)),
     "absent rows": gg.win_part(floats(388, 50, 50), 14),
     "absent columns": gg.pad_ext(floats(1026, 1025), 1, 1, 2, 0),
@@ -67,6 +82,28 @@ def test_rows_of_whole_quads_go_as_such(webgpu, name):
     assert_passes(webgpu, IN_QUADS[name])
 
 
+@pytest.mark.usefixtures("either_features")
+@pytest.mark.parametrize(("dst_start", "src_start"), [(0, 0), (2, 6), (1, 0), (0, 3)])
+def test_halves_may_start_within_a_quad_or_a_word(webgpu, dst_start, src_start):
+    count = 2**20
+    values = np.random.default_rng(0).normal(size=count + 8).astype(np.float16)
+    whole, src = gg.tensor(np.ones_like(values)), gg.view_1d(gg.tensor(values), count, 2 * src_start)
+    gg.compute(gg.add_inplace(gg.view_1d(whole, count, 2 * dst_start), src), device=webgpu.name)
+    expected = np.ones_like(values)
+    expected[dst_start:][:count] += values[src_start:][:count]
+    np.testing.assert_array_equal(whole.numpy(), expected)
+
+
+@pytest.mark.parametrize("type", CODEBOOKS)
+def test_a_codebook_is_read_by_words(webgpu, type):
+    for node in (
+        gg.cast(gg.new_tensor(type, [1024, 256]), "f32"),
+        gg.mul_mat(gg.new_tensor(type, [1024, 256]), floats(1024)),
+    ):
+        program = program_for(*webgpu.backend.tasks(node), 2**14)
+        assert "i8" not in [each.type for each in program.operands if isinstance(each, Table)]
+
+
 def test_a_few_long_columns_stay_within_llvmpipes_loops(webgpu):
     assert webgpu.target.supports_op(gg.norm(gg.transpose(floats(8, 2**21)), 1e-5))
 
@@ -80,7 +117,11 @@ def test_the_gradient_of_a_bias_takes_two_launches(webgpu, type):
 
 @pytest.mark.parametrize(
     ("source", "type"),
-    [*((each, "f32") for each in QUANTISED if TYPES[each].block > 1), ("q4_K", "f16"), ("iq2_xs", "bf16")],
+    [
+        *((each, "f32") for each in QUANTISED if TYPES[each].block > 1),
+        *((each, "f16") for each in ("q4_K", "q3_K", "iq3_s", "iq1_m", "nvfp4", "tq1_0")),
+        ("iq2_xs", "bf16"),
+    ],
 )
 def test_many_blocks_are_decoded_to_the_same_bits(webgpu, source, type):
     node = gg.cast(gg.new_tensor(source, [768, 343]), type)  # the last group is not full

@@ -1,7 +1,7 @@
 """The program for each kind of task."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ggmlops.codegen.gpu.attention import GroupAttention, attention
@@ -16,9 +16,11 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.scan import Scan
 from ggmlops.runtime.task import Task
 
-from . import group, map, scan
+from . import group, scan
+from .large_maps import FlatPrinter, StagedPrinter
+from .map import MapPrinter
 from .printer import Program
-from .tiles import is_streamed
+from .tiles import choose_tile, is_streamed
 
 _IN_GROUPS: dict[type, Callable[[Any, GroupPrinter], None]] = {
     Together: together,
@@ -27,14 +29,17 @@ _IN_GROUPS: dict[type, Callable[[Any, GroupPrinter], None]] = {
     Quantise: quantise,
     Dequantise: dequantise,
 }
+_BY_FORM = {"rows": MapPrinter, "flat": FlatPrinter, "staged": StagedPrinter}
 
 
 @lru_cache(maxsize=4096)
-def program_for(task: Task, shared_memory: int) -> Program:
+def program_for(task: Task, shared_memory: int, is_aligned: bool = False) -> Program:
+    """`is_aligned` says that every operand starts on a word."""
     if isinstance(task, Scan):
         return scan.program(task)
-    if isinstance(task, Map) and is_streamed(task) and goes_in_quads(task):
-        return group.program(in_quads, task, shared_memory)
+    if isinstance(task, Map) and is_streamed(task) and goes_in_quads(task, is_aligned):
+        return group.program(partial(in_quads, is_aligned=is_aligned), task, shared_memory)
     if isinstance(task, Map):
-        return map.program(task)
+        tile = choose_tile(task)
+        return _BY_FORM[tile.form](task, tile).whole()
     return group.program(_IN_GROUPS.get(type(task), product), task, shared_memory)

@@ -36,6 +36,9 @@ class _Printer(GroupPrinter, WgslPrinter):
     def declare(self, name: str, text: str, expr: Expr) -> None:
         self.line(f"let {name} = {text};")
 
+    def declare_total(self, name: str, text: str, expr: Expr) -> None:
+        super().declare(name, text, expr)
+
     def declare_shared(self, array: Shared, count: int) -> None:
         """Quads may hold any bits, which a compiler need not keep in a float."""
         entry = "vec4<i32>" if array.width > 1 else "f32"

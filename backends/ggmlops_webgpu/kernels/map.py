@@ -8,12 +8,9 @@ from ggmlops.codegen.expr import COLUMN, INDEX, ROW, RUN, Expr, unrolled
 from ggmlops.codegen.map import Map
 from ggmlops.codegen.printer import meetings
 from ggmlops.core.integers import ceil_div
-from ggmlops.core.types import TYPES
 
 from .printer import TYPE_NAMES, Program, WgslPrinter
-from .tiles import AHEAD, FEW_ELEMENTS, LIGHT, Tile, choose_tile
-
-_FRACTION = 21  # bits of a width's inverse: exact, and no overflow, in tiles of up to 1,024
+from .tiles import AHEAD, FEW_ELEMENTS, LIGHT, Tile, in_a_word
 
 
 class MapPrinter(WgslPrinter):
@@ -29,11 +26,14 @@ class MapPrinter(WgslPrinter):
         ]
 
         own = f"invocation % {self._abreast}" if self._abreast > 1 else f"invocation / {self.lanes}"
+        own = "0" if self.lanes == self.items else own  # so that a compiler sees the whole group agree
         self.line(f"let lane = item / {self._abreast} % {self.lanes};")
         self.line(f"var rest = u32(group) * {self.items // self.lanes} + {own};")
         self.line(f"let is_spare = i32(rest) >= {self.number(tiles)};")
         self.line(f"if is_spare {{ {'rest = 0' if task.reduces_rows else 'return'}; }}")
-        for start, stop, step, total in self._axes()[:: -1 if task.transposed else 1]:
+        for start, stop, step, total in self._axes()[
+            :: -1 if task.transposed and tile.form != "staged" else 1
+        ]:
             size = self.number(step)
             self.line(f"let {start} = {self._digit(ceil_div(total, step))} * {size};")
             self.line(f"let {stop} = min({start} + {size}, {self.number(total)});")
@@ -84,10 +84,11 @@ class MapPrinter(WgslPrinter):
         step = self.lanes * self._ahead
         head = f"var column = first + lane * {neighbours}; column < last; column += {step}"
         with self.loop(head, ceil_div(self.span, step)):
-            yield [
-                f"(column + {k // neighbours * neighbours * self.lanes + k % neighbours})"
-                for k in range(self._ahead)
-            ]
+            yield [f"(column + {k})" for k in self._distances(neighbours)]
+
+    def _distances(self, neighbours: int) -> list[int]:
+        """Of a lane's columns in one turn, from its first."""
+        return [k // neighbours * neighbours * self.lanes + k % neighbours for k in range(self._ahead)]
 
     def _in_column(self, column: str, exprs: Sequence[Expr]) -> list[str]:
         with self.scope():
@@ -102,28 +103,36 @@ class MapPrinter(WgslPrinter):
         if self._ahead == 1 or not stores:
             return super().row()
         self.hoist(self.task.stores)
-        sharing = [max(4 // TYPES[store.detail.operand.type].size, 1) for store in stores]
-        with self._several_columns(max(sharing)) as columns:
+        with self._several_columns(max(map(in_a_word, stores))) as columns:
             made = [
-                iter(self._in_column(column, [x for store in stores for x in store.args]))
-                for column in columns
+                self._in_column(column, [x for store in stores for x in store.args]) for column in columns
             ]
-            for store, count in zip(stores, sharing, strict=True):
-                names = [[next(each) for _ in store.args] for each in made]
-                for k in range(0, len(columns), count):
-                    self._store_run(store, columns[k : k + count], names[k : k + count])
+            exist = [f"({column} < last)" for column in columns]
+            # With a test for each store alone, a compiler moves each load behind it, and they go one by one.
+            with self.block(f"if {' & '.join(exist)} {{"):
+                self._store_all(stores, made, ["true"] * len(exist))
+            with self.block("} else {", "}"):
+                self._store_all(stores, made, exist)
         return self.stores([store for store in self.task.stores if store not in stores])
 
-    def _store_run(self, store: Expr, columns: Sequence[str], names: Sequence[Sequence[str]]) -> None:
+    def _store_all(self, stores: Sequence[Expr], made: Sequence[Sequence[str]], exist: Sequence[str]) -> None:
+        """`made` has the names of every store's arguments, for each column."""
+        remaining = [*map(iter, made)]
+        for store in stores:
+            names, count = [[next(each) for _ in store.args] for each in remaining], in_a_word(store)
+            for k in range(0, len(made), count):
+                self._store_run(store, exist[k : k + count], names[k : k + count])
+
+    def _store_run(self, store: Expr, exist: Sequence[str], names: Sequence[Sequence[str]]) -> None:
         """Elements that fill a word go at once, which spares two atomic operations for each."""
-        conditions = [
-            " & ".join([f"({column} < last)", *each[2:]]) for column, each in zip(columns, names, strict=True)
-        ]
+        conditions = [" & ".join([exists, *each[2:]]) for exists, each in zip(exist, names, strict=True)]
         (start, *others), values = ([each[k] for each in names] for k in range(2))
         k = self.position(store.detail.operand)
         if others:
             follow = [f"({at} == {start} + {n})" for n, at in enumerate(others, 1)]
-            self.line(f"if {' & '.join(['!is_spare', *conditions, *follow, f'starts_word{k}({start})'])} {{")
+            self.line(
+                f"if {' & '.join(['!is_spare', *conditions, *follow, f'(before_word{k}({start}) == 0)'])} {{"
+            )
             self.line(f"    store_word{k}({start}, vec{len(values)}({', '.join(values)}));")
         with self.block("} else {" if others else "{", "}"):
             for address, value, condition in zip((start, *others), values, conditions, strict=True):
@@ -193,33 +202,3 @@ class MapPrinter(WgslPrinter):
         if self.lanes > 1:
             self.line("storageBarrier();")  # another lane may now store in place
         return total
-
-
-class _FlatPrinter(MapPrinter):
-    """`first` and `last` count the elements of a plane, and each element works its row out."""
-
-    def _axes(self) -> list[tuple[str, str, int, int]]:
-        return [("first", "last", self.span, math.prod(self.task.sizes[:2]))]
-
-    def _digit(self, count: int) -> str:
-        """Only large tasks come here, so a kernel of its own for an axis of one is repaid."""
-        return "0" if count == 1 else super()._digit(count)
-
-    def _rows(self) -> None:
-        width = self.task.sizes[0]
-        self.line(f"let width = {self.number(width)}; let top = i32(u32(first) / u32(width));")
-        self.line(f"let per_width = {self.number(ceil_div(2**_FRACTION, width))};")
-        self.row()
-
-    def _go_to(self, place: str) -> None:
-        along, down = self.fresh(), self.fresh()
-        is_narrow = self.task.sizes[0] < self.span
-        rows = f"({along} * per_width) >> {_FRACTION}u" if is_narrow else f"i32({along} >= width)"
-        self.line(f"let {along} = {place} - top * width; let {down} = {rows};")
-        self.bind(ROW, f"(top + {down})")
-        self.bind(COLUMN, f"({along} - {down} * width)")
-
-
-def program(task: Map) -> Program:
-    tile = choose_tile(task)
-    return (_FlatPrinter if tile.is_flat else MapPrinter)(task, tile).whole()

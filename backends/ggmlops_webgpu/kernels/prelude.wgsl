@@ -30,19 +30,14 @@ fn funnel(low: i32, high: i32, shift: u32) -> i32 {
     return bitcast<i32>(bitcast<u32>(low) >> shift) + high * (2 << (31u - shift));
 }
 
-// `pack2x16float` may round either way. A sum with a float whose last bit is f16's rounds to nearest, and
-// that float's low bits hold the exponent already.
-fn to_f16(x: f32) -> i32 {
-    let size = min(size_of(x), 0x47800000);  // 65,536, which becomes infinity
-    // f16 has 13 bits fewer, and its least exponent is 113 in f32's count.
-    let carrier = max(size >> 23u, 113) * ((1 << 23u) + (1 << 10u)) + ((13 << 23u) - (113 << 10u));
-    let sum = bits_of(float_of(carrier) + float_of(size));
-    return select((sum & 0x7FFF) | ((bits_of(x) >> 16u) & 0x8000), 0x7E00, is_nan(x));
+// In the upper half. Ties go to even.
+fn with_bf16(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    return select(bits + ((bits & 0x10000u) >> 16u) + 0x7FFFu, 0x7FC00000u, bits * 2u > 0xFF000000u);
 }
 
-fn to_bf16(x: f32) -> i32 {
-    return select((bits_of(x) + 0x7FFF + ((bits_of(x) >> 16u) & 1)) >> 16u, 0x7FC0, is_nan(x));  // ties to even
-}
+fn to_bf16(x: f32) -> i32 { return i32(with_bf16(x) >> 16u); }
+fn two_bf16(low: f32, high: f32) -> i32 { return to_bf16(low) | bitcast<i32>(with_bf16(high) & 0xFFFF0000u); }
 
 // An index of 64 bits that does not fit 32 is out of range in any case.
 fn narrowed(low: i32, high: i32) -> i32 { return select((high >> 31u) ^ 0x7FFFFFFF, low, high == (low >> 31u)); }
@@ -57,11 +52,11 @@ fn quotient(a: f32, b: f32) -> f32 {
     var dividend = (bits_of(a) & 0x7FFFFF) | 0x800000;
     let is_under = dividend < divisor;
     dividend <<= u32(is_under);
-    var digits = i32(f32(dividend) / f32(divisor) * 0x1p23f);
-    let left = (dividend << 23u) - digits * divisor;  // it is small, so the overflows cancel
-    digits += (2 * left + 33 * divisor) / (2 * divisor) - 16;
-    let exponent = (size_of(a) >> 23u) - (size_of(b) >> 23u) + 126 - i32(is_under);
-    return float_of(((exponent << 23u) + digits) | (bits_of(near) & bitcast<i32>(0x80000000u)));
+    let exponent = ((size_of(a) >> 23u) - (size_of(b) >> 23u) + 126 - i32(is_under)) << 23u;
+    var left = (dividend << 23u) - (size_of(near) - exponent) * divisor;  // it is small, so the overflows cancel
+    let ulps = bits_of(f32(left) / f32(divisor) + 0x1.8p23f) - 0x4B400000;
+    left -= ulps * divisor;
+    return float_of(bits_of(near) + ulps + i32(2 * left > divisor) - i32(2 * left < -divisor));
 }
 
 fn fabs_of(x: f32) -> f32 { return float_of(size_of(x)); }

@@ -20,7 +20,7 @@ from ggmlops.codegen.map import Map
 from ggmlops.codegen.printer import OPERATORS, Printer
 from ggmlops.core.integers import ceil_div
 from ggmlops.core.types import TYPES
-from ggmlops.runtime.task import Operand
+from ggmlops.runtime.task import CONSTANT, Operand
 
 GROUPS_ACROSS = 32768  # an axis of a launch holds 65,535
 TYPE_NAMES = {"float": "f32", "int": "i32", "bool": "bool"}
@@ -42,6 +42,7 @@ class Features(NamedTuple):
 
     subgroups: bool
     f16: bool
+    rounds_to_f16: bool  # whether `pack2x16float` does so as IEEE 754 has it
     stores_in_vectors: bool  # whether a store to a part of a vector leaves the rest alone
 
 
@@ -72,15 +73,16 @@ class Program(NamedTuple):
                 whole -= set(sharing)
             lines += _buffer(binding, bool(sizes), min(sizes, default=4) < 4, not whole.isdisjoint(sharing))
         for k, (operand, binding) in enumerate(zip(self.operands, bindings, strict=True)):
-            offset = _number(len(self.numbers) + k)
+            offset = f"{offsets[k]}i" if operand.slot == CONSTANT else _number(len(self.numbers) + k)
             lines += _accessors(k, operand.type, binding, offset, operand in self.written)
             if operand in self.in_quads:
                 lines += _quads(k, binding if operand in whole else None, offset, operand in self.written)
         sums = text_of("subgroup_sums.wgsl" if features.subgroups else "sums.wgsl") * (
             "group_sum(" in self.code
         )
-        halves = text_of("native_f16.wgsl" if features.f16 else "f16.wgsl")
-        return "\n".join([text_of("prelude.wgsl"), halves, *lines, sums, self.code])
+        from_f16 = text_of("native_from_f16.wgsl" if features.f16 else "from_f16.wgsl")
+        to_f16 = text_of("native_to_f16.wgsl" if features.rounds_to_f16 else "to_f16.wgsl")
+        return "\n".join([text_of("prelude.wgsl"), from_f16, to_f16, *lines, sums, self.code])
 
 
 def _number(position: int) -> str:
@@ -135,7 +137,7 @@ def _accessors(k: int, type: str, binding: int, offset: str, is_written: bool) -
         count = 32 // width
         parts = (f"(({bits.replace('x', f'x[{n}]')} & {2**width - 1}) << {n * width}u)" for n in range(count))
         whole = f"set_word{binding}({word}, {' | '.join(parts)})"
-        lines.append(f"fn starts_word{k}(i: i32) -> bool {{ {start} return (at & {count - 1}) == 0; }}")
+        lines.append(f"fn before_word{k}(i: i32) -> i32 {{ {start} return -at & {count - 1}; }}")
         lines.append(f"fn store_word{k}(i: i32, x: vec{count}<{value}>) {{ {start} {whole}; }}")
     return lines
 
@@ -172,11 +174,13 @@ class WgslPrinter(Printer):
         "from_bits": "float_of({0})",
         "funnel": "funnel({0}, {1}, u32({2}))",
         "dot_bytes": "dot4I8Packed(bitcast<u32>({0}), bitcast<u32>({1}))",
-        "low_i8": "({0} << 24u) >> 24u",
+        "low_i8": "extractBits({0}, 0u, 8u)",
         "low_i16": "({0} << 16u) >> 16u",
         "low_f16": "from_f16({0})",
         "to_f16": "to_f16({0})",
-        "to_bf16": "to_bf16({0})",
+        "two_i16": "({0} & 0xFFFF) | ({1} << 16u)",
+        "two_f16": "two_f16({0}, {1})",
+        "two_bf16": "two_bf16({0}, {1})",
         **{name: name + "_of({0})" for name in PRIMITIVES},
     }
 
@@ -215,6 +219,9 @@ class WgslPrinter(Printer):
         return name
 
     def operation(self, expr: Expr, names: Sequence[str]) -> str:
+        if expr.op == "low_i8" and (shifted := expr.args[0]).op == "shr" and shifted.args[1].op == "const":
+            word, first = shifted.args  # a GPU may convert any byte of a word in one step
+            return f"extractBits({self.emit(word)}, {first.detail}u, 8u)"
         if self.may_reorder:
             return super().operation(expr, names)
         last = expr.args[-1]
@@ -226,8 +233,12 @@ class WgslPrinter(Printer):
             return f"plus_zero({names[0]})"
         if (expr.op, expr.detail) == ("fma", "cancels"):
             return f"cancelling_fma({', '.join(names)})"
+        if _takes_a_float_apart(expr):  # which keeps it from being fused, as `rounded` would
+            (value,) = expr.args[0].args
+            unrounded = self.operation(value, [*map(self.emit, value.args)]).removeprefix("rounded")
+            names = [f"bits_of({unrounded})", names[1]]
         text = super().operation(expr, names)
-        return f"rounded({text})" if expr.kind == "float" and expr.op in ("add", "sub", "mul") else text
+        return f"rounded({text})" if _rounds(expr) else text
 
     def declare(self, name: str, text: str, expr: Expr) -> None:
         self.line(f"var {name}: {TYPE_NAMES[expr.kind]} = {text};")
@@ -283,12 +294,23 @@ class WgslPrinter(Printer):
         raise NotImplementedError("only a Map's template has rows")
 
 
+def _rounds(expr: Expr) -> bool:
+    return expr.kind == "float" and expr.op in ("add", "sub", "mul")
+
+
+def _takes_a_float_apart(expr: Expr) -> bool:
+    """Whether it masks, sets or shifts some bits of a result of arithmetic."""
+    bits, number = expr.args[0], expr.args[-1]
+    changes_bits = expr.op in ("and", "or", "shr") and number.op == "const" and number.detail > 0
+    return changes_bits and bits.op == "to_bits" and _rounds(bits.args[0])
+
+
 def _at_most(count: Expr, unknown: int) -> int:
     """A count that is worked out is taken to stay within the largest number that goes into it."""
     if count.op in ("arg", "stride", "const"):
         return int(count.detail)
-    if (
-        count.op == "where" and count.args[0].op == "lt" and count.args[1] is count.args[0].args[0]
-    ):  # `minimum`
-        return min(_at_most(each, unknown) for each in count.args[1:])
+    if count.op == "where":
+        condition, *choices = count.args
+        is_minimum = condition.op == "lt" and choices[0] is condition.args[0]
+        return (min if is_minimum else max)(_at_most(each, unknown) for each in choices)
     return max((_at_most(each, unknown) for each in count.args), default=0) if count.op != "load" else unknown

@@ -1,10 +1,11 @@
 """How a Map is shared out among invocations."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ggmlops.codegen.expr import COLUMN
+from ggmlops.codegen.expr import COLUMN, Expr
 from ggmlops.codegen.map import Map
 from ggmlops.core.integers import ceil_div, power_of_two, round_up
+from ggmlops.core.types import TYPES
 
 GROUP = 64
 AHEAD = 4  # loads that start together. WGSL's loops are not unrolled, so each would wait for the last.
@@ -24,8 +25,17 @@ class Tile(NamedTuple):
     span: int  # columns
     band: int = 1  # rows
     ahead: int = 1  # columns that a lane takes at once
-    is_flat: bool = False  # whether the span runs on from one row into the next
+    # A flat span runs on from one row into the next. A staged tile passes through shared memory.
+    form: Literal["rows", "flat", "staged"] = "rows"
     abreast: int = 1  # tiles whose lanes take turns in the group, so that neighbours have neighbouring rows
+
+
+_STAGED = Tile(128, 128, 64, 16, AHEAD, "staged")
+
+
+def in_a_word(store: Expr) -> int:
+    """Elements."""
+    return max(4 // TYPES[store.detail.operand.type].size, 1)
 
 
 def _is_light(task: Map) -> bool:
@@ -57,12 +67,18 @@ def choose_tile(task: Map) -> Tile:
 def _for_streaming(task: Map) -> Tile | None:
     """A flat tile leaves no lane idle, but repeats a row's own work for each element."""
     width, height, *_ = task.sizes
+    if len(task.transposed) == 1 and width >= _STAGED.span // 2 and height >= _STAGED.band * 3 // 4:
+        return _STAGED
     if task.transposed:  # whole sectors both ways, or long runs of them where rows start within one
         lanes = 4 * _SECTOR if width % _SECTOR else _SECTOR
         return Tile(_WIDE_GROUP, lanes, lanes * _EACH, 1, AHEAD)
-    if width % (GROUP * AHEAD) and all(COLUMN in store.free for store in task.stores):
+    sharing = max(map(in_a_word, task.stores))  # small elements do not repay that work, if rows suit them
+    suits_rows = width % (GROUP * AHEAD) == 0 or (
+        sharing > 1 and width % sharing == 0 and width >= GROUP * _EACH
+    )
+    if not suits_rows and all(COLUMN in store.free for store in task.stores):
         lanes = min(power_of_two(ceil_div(width * height, _FLAT_EACH)), _FLAT_LANES)
-        return Tile(_WIDE_GROUP, lanes, lanes * _FLAT_EACH, 1, AHEAD, is_flat=True)
+        return Tile(_WIDE_GROUP, lanes, lanes * _FLAT_EACH, 1, AHEAD, "flat")
     if width < AHEAD * 12:
         return None
     lanes = GROUP if width >= AHEAD * 48 else 16

@@ -21,7 +21,6 @@ from .rows import RowFormula
 
 ITEM, GROUP = variable(), variable()  # the number of the work item in its group, and of the group
 _Values = TypeVar("_Values", bound=Sequence[Any])  # formulas, in any nesting
-SMALL_SIDE = 8  # of groups with one barrier, so that some load while others wait at theirs
 _QUADS = 2  # of a row, that an item loads at once
 
 

@@ -12,11 +12,12 @@ from ...core.types import TYPES
 from ..access import store_at
 from ..blocks import LANES, SPAN, Block
 from ..encoders import ENCODERS
-from ..expr import COLUMN, Expr, arg, fold, from_bits, lift, maximum, minimum, restated, to_bits
+from ..expr import COLUMN, Expr, arg, fold, from_bits, lift, maximum, minimum, restated, to_bits, where
 from .conversion import Conversion
-from .printer import ITEM, SMALL_SIDE, GroupPrinter
+from .printer import ITEM, GroupPrinter
 from .words import Words, as_words, from_words
 
+_SIDE = 8  # small groups, so that some load while others wait at their barrier
 _CARRIER = 0x4B000000  # shared memory holds floats, and an ordinary one keeps its low bits
 
 
@@ -25,7 +26,7 @@ class Quantise(Conversion):
 
 
 def quantise(task: Quantise, kernel: GroupPrinter) -> None:
-    kernel.side = SMALL_SIDE
+    kernel.side = _SIDE
     blocks, pairs = task.dst.size, TYPES[task.dst.type].size // 2
     staged = kernel.shared("pairs", kernel.items * pairs)
     (group,) = kernel.place(ceil_div(blocks, kernel.items))
@@ -63,7 +64,11 @@ def _unrolled(expr: Expr) -> Expr:
         return fold(count.detail, initial, lambda total, k: restated([step], {counter: k, carried: total})[0])
     if expr.op != "over_row":
         return expr
-    return reduce(operator.add if expr.detail == "sum" else maximum, _in_each_column(expr.args[0]))
+    combined, (value, *when) = operator.add if expr.detail == "sum" else maximum, expr.args
+    if when:  # a loop, which a GPU can skip
+        count = where(when[0], LANES, 0)
+        return fold(count, 0, lambda total, k: combined(total, restated([value], {COLUMN: k})[0]))
+    return reduce(combined, _in_each_column(value))
 
 
 def _in_each_column(expr: Expr) -> list[Expr]:

@@ -39,13 +39,18 @@ def in_bytes(tensor: Strided, span: Expr, halves: Sequence[Expr | int], row: Seq
     """Four levels are taken from a word at once, where the type lays them side by side."""
     words, values = Words(tensor.is_aligned), []
     for elements in _halves(tensor, span, halves, row):
-        codes, (lowest, *_) = zip(*(as_byte(each.level) for each in elements), strict=True)
-        folded = restated([*codes, *_shared(elements[0])], {}, words.folded)
-        fours = [words.joined(folded[k : k + 4]) for k in range(0, LANES, 4)]
-        if lowest:  # with no carry from byte to byte
-            fours = [apply("xor", each + (128 + lowest) * EACH_BYTE, 128 * EACH_BYTE) for each in fours]
-        values += [*fours, *folded[LANES:]]
+        values += [*in_fours(elements, words), *restated(_shared(elements[0]), {}, words.folded)]
     return _as_halves(words.of(values), len(halves), 4)
+
+
+def in_fours(elements: Sequence[Scaled], words: Words) -> list[Expr]:
+    """Their levels, as words of signed bytes."""
+    codes, (lowest, *_) = zip(*(as_byte(each.level) for each in elements), strict=True)
+    folded = restated(codes, {}, words.folded)
+    fours = [words.joined(folded[k : k + 4]) for k in range(0, len(folded), 4)]
+    if lowest:  # with no carry from byte to byte
+        return [apply("xor", each + (128 + lowest) * EACH_BYTE, 128 * EACH_BYTE) for each in fours]
+    return fours
 
 
 def any_element(tensor: Strided) -> Scaled:

@@ -30,8 +30,15 @@ _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
     "shl": operator.lshift,
     **dict.fromkeys(("shr", "shr32"), operator.rshift),
 }
+
+
+def low_byte(bits: Expr) -> Expr:
+    """With its sign."""
+    return Expr("low_i8", "int", bits)
+
+
 _FROM_LOW_BITS: dict[str, Callable[[Expr], Expr]] = {
-    "i8": lambda bits: Expr("low_i8", "int", bits),
+    "i8": low_byte,
     "i16": lambda bits: Expr("low_i16", "int", bits),
     "f16": lambda bits: Expr("low_f16", "float", bits),
     "bf16": lambda bits: from_bits(bits << 16),
@@ -70,11 +77,11 @@ def from_words(values: Sequence[Expr], is_aligned: bool) -> list[Expr]:
 
 
 def runs_in_quads(access: Expr, index: Expr) -> bool:
-    """Whether elements of 32 bits follow each other along this index, from the start of a quad."""
+    """Whether elements follow each other along this index, from the start of a quad."""
     _, terms, start, _ = _address(access)
     moving = [(each, factor) for each, factor in terms if index in each.free]
     others = tuple(term for term in terms if term not in moving)
-    is_packed = TYPES[access.detail.operand.type].size == 4 and moving == [(index, 4)]
+    is_packed = moving == [(index, TYPES[access.detail.operand.type].size)]
     return is_packed and start % 16 == 0 and _are_multiples(others, 16)
 
 
@@ -100,6 +107,26 @@ def _unshifted(expr: Expr) -> tuple[Expr, ...]:
     return expr.args if expr.op in ("shr", "shr32") else (expr, _ZERO)
 
 
+def _of_a_lane(expr: Expr) -> tuple[Expr, Expr] | None:
+    """For the high or the low bits of `own * count + k`: `own`, and the same value in that form again.
+
+    An item's neighbouring lanes then share what follows from `own`.
+    """
+    lane, number = expr.args[0], _constant(expr.args[1])
+    if number is None or number < 1:
+        return None
+    start, k = (lane.args[0], _constant(lane.args[1])) if lane.op == "add" else (lane, 0)
+    count = _constant(start.args[1]) if start.op == "mul" else None
+    width = 1 << number if expr.op == "shr" else number + 1
+    if k is None or count is None or not 0 <= k < count or (count * width).bit_count() != 1:
+        return None
+    own = start.args[0]
+    if width <= count:
+        return own, own * (count // width) + k // width if expr.op == "shr" else lift(k % width)
+    owns = width // count
+    return own, own >> owns.bit_length() - 1 if expr.op == "shr" else (own & owns - 1) * count + k
+
+
 class Words:
     """Unless the operands are aligned, only their 32-bit types are known to start on a word."""
 
@@ -118,6 +145,11 @@ class Words:
             expr = Expr("const", expr.kind, detail=_ON_CONSTANTS[expr.op](*known))
         elif expr.op == "where" and known[0] is not None:
             return expr.args[1 if known[0] else 2]
+        elif expr.op in ("shr", "and") and (parts := _of_a_lane(expr)):
+            return restated(parts, {parts[0]: parts[0]}, self.folded)[1]
+        elif expr.op == "shr32" and expr.args[1].op == "add" and sum(map(_at_most, expr.args[1].args)) < 32:
+            first, further = expr.args[1].args  # neighbours share the first shift
+            expr = expr.with_args([self.folded(expr.with_args([expr.args[0], first])), further])
         elif expr.op == "load" and known[1:] not in ([], [None]):
             expr = load_at(expr.detail.operand, expr.args[0]) if known[1] else lift(0, expr.kind)
         return self._equals.setdefault((expr.op, expr.kind, expr.detail, *expr.args), expr)
@@ -160,16 +192,19 @@ class Words:
             if is_wide:
                 is_repaid = _are_multiples(terms, 16) and len(set(words)) > 1
             else:
-                is_repaid = self._is_aligned and (
-                    _are_multiples(terms, 4) or len(words) >= 2 * len(set(words)) > 2
-                )
+                is_repaid = self._is_aligned and len(words) >= 2 * len(set(words)) > 2
             if is_repaid:
                 self._worth_it.add((operand, terms))
 
     def _widened(self, expr: Expr) -> Expr:
         if _fits_a_word(expr):
             operand, terms, start, moved = _address(expr)
-            if (operand, terms) in self._worth_it:
+            # Not by the survey, which has not seen the addresses that follow from widened loads.
+            is_narrow = TYPES[expr.detail.operand.type].size < 4
+            if (is_narrow and self._is_aligned and _are_multiples(terms, 4)) or (
+                operand,
+                terms,
+            ) in self._worth_it:
                 word, first = self._word(operand, terms, start // 4), (moved + start % 4) * 8
                 made = _FROM_LOW_BITS[expr.detail.operand.type](word >> first)
                 self._bytes |= {made: (word, first)} if made.op == "low_i8" else {}
