@@ -28,6 +28,7 @@ from ggmlops.runtime.threads import Lock
 from .commands import Commands, Launch
 from .kernels.dispatch import program_for
 from .kernels.printer import GROUPS_ACROSS, Features, Program
+from .kernels.tiles import is_streamed
 from .queue import Queue
 from .shaders import shader_module
 
@@ -155,11 +156,11 @@ class WebGpuDevice(Device):
         with self._failures():
             self._queue.wait()
 
-    def _program_for(self, task: Task, is_aligned: bool) -> Program:
-        return program_for(task, self.info.capabilities.shared_memory, is_aligned)
+    def _program_for(self, task: Task, starts_on_words: bool) -> Program:
+        return program_for(task, self.info.capabilities.shared_memory, starts_on_words)
 
     def _rounds_to_f16(self) -> bool:
-        """WGSL lets a device round either way, flush what is subnormal, and give anything on overflow."""
+        """Whether it does so rightly. WGSL lets it round either way, flush, and give anything on overflow."""
         values = np.array([*_HARD_TO_ROUND, *(-x for x in _HARD_TO_ROUND)], np.float32)
         dst, src = (Region(self.allocate(values.nbytes)) for _ in range(2))
         self.write(*src, values.view(np.uint8))
@@ -181,8 +182,10 @@ class WebGpuDevice(Device):
         return self._launch(task, lambda operand: dst if operand.slot == DST else src)
 
     def _launch(self, task: Task, region_of: Callable[[Operand], Region]) -> Launch:
-        is_aligned = isinstance(task, Map) and all(region_of(each).offset % 4 == 0 for each in task.operands)
-        program = self._program_for(task, is_aligned)
+        is_large = isinstance(task, Map) and is_streamed(task)  # any other has the program that the gate made
+        program = self._program_for(
+            task, is_large and all(region_of(x).offset % 4 == 0 for x in task.operands)
+        )
         regions = [region_of(each) for each in program.operands]
         buffers = list(dict.fromkeys(region.buffer for region in regions))
         bindings = [buffers.index(region.buffer) for region in regions]

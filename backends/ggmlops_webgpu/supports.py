@@ -78,7 +78,8 @@ def within(base: KernelTable, limits: Capabilities) -> KernelTable:
             if buffers > limits.most_buffers:
                 return f"may need {buffers} buffers in a launch, and binds up to {limits.most_buffers}"
             is_limited = limits.most_loop_turns < 2**63
-            if is_limited and program_for(task, limits.shared_memory).loop_turns > limits.most_loop_turns:
+            turns = program_for(task, limits.shared_memory, False).loop_turns if is_limited else 0
+            if turns > limits.most_loop_turns:
                 return f"could loop more than {limits.most_loop_turns:,} times, after which this driver stops"
         return _i64_values(node) and "has no 64-bit integers"
 

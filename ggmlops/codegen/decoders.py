@@ -128,9 +128,9 @@ def _codebook(name: str, count: int) -> Callable[[Expr], Expr]:
 
 
 def _in_parts(lane: Expr, count: int, of_part: Callable[[Value, Expr, Expr | None], Expr]) -> Expr:
-    """For a half in equal parts. `of_part` takes a part's number, the lane within it, and whether it is.
+    """For a half in equal parts. `of_part` takes a part's number, the lane within it, and when to load.
 
-    Columns work every part out as a whole run, and keep their own.
+    A lane picks its part. Columns instead work every part out as a whole run, and keep their own.
     """
     width = LANES // count
     if lane is not COLUMN:

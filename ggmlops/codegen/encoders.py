@@ -132,7 +132,7 @@ def _iq4_nl(block: Block, x: Source) -> list[Expr]:
     inverse = quotient(1.0, quotient(extreme, IQ4_LEVELS[0]))
 
     def entry(value: Expr) -> Expr:
-        """In quarters each border is even, so the sum rounds a value on one up to it."""
+        """Less a half, a value on a border is a tie. It rounds back up: borders are even in quarters."""
         quarters = to_bits(value * (inverse * 4) - 0.5 + (_WHOLE + 512))
         return _iq4_entry(quarters >> 1 & 511)
 

@@ -33,7 +33,7 @@ def assert_passes(device, node):
 
 
 def stores_quads(device, node):
-    return "set_quad" in program_for(device.backend.tasks(node)[0], 2**14, is_aligned=True).code
+    return "set_quad" in program_for(device.backend.tasks(node)[0], 2**14, starts_on_words=True).code
 
 
 ODD, EVEN = floats(1027, 1025), floats(1028, 1028)

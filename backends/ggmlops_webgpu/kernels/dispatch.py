@@ -33,12 +33,12 @@ _BY_FORM = {"rows": MapPrinter, "flat": FlatPrinter, "staged": StagedPrinter}
 
 
 @lru_cache(maxsize=4096)
-def program_for(task: Task, shared_memory: int, is_aligned: bool = False) -> Program:
-    """`is_aligned` says that every operand starts on a word."""
+def program_for(task: Task, shared_memory: int, starts_on_words: bool = False) -> Program:
+    """`starts_on_words` says that every operand does, which spares a large Map of small types its loops."""
     if isinstance(task, Scan):
         return scan.program(task)
-    if isinstance(task, Map) and is_streamed(task) and goes_in_quads(task, is_aligned):
-        return group.program(partial(in_quads, is_aligned=is_aligned), task, shared_memory)
+    if isinstance(task, Map) and is_streamed(task) and goes_in_quads(task, starts_on_words):
+        return group.program(partial(in_quads, starts_on_words=starts_on_words), task, shared_memory)
     if isinstance(task, Map):
         tile = choose_tile(task)
         return _BY_FORM[tile.form](task, tile).whole()

@@ -85,6 +85,6 @@ class StagedPrinter(MapPrinter):
         if in_a_word(store) > 1:
             (address,) = self._in_column("first", store.args[:1])
             start = self.fresh()
-            self.line(f"let {start} = before_word{self.position(store.detail.operand)}({address});")
+            self.line(f"let {start} = gap_to_word{self.position(store.detail.operand)}({address});")
         columns = [f"{start} + lane * {neighbours} + {k}" for k in self._distances(neighbours)]
         yield [f"(first + (({column}) & {self.span - 1}))" for column in columns]

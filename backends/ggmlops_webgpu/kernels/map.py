@@ -131,7 +131,7 @@ class MapPrinter(WgslPrinter):
         if others:
             follow = [f"({at} == {start} + {n})" for n, at in enumerate(others, 1)]
             self.line(
-                f"if {' & '.join(['!is_spare', *conditions, *follow, f'(before_word{k}({start}) == 0)'])} {{"
+                f"if {' & '.join(['!is_spare', *conditions, *follow, f'(gap_to_word{k}({start}) == 0)'])} {{"
             )
             self.line(f"    store_word{k}({start}, vec{len(values)}({', '.join(values)}));")
         with self.block("} else {" if others else "{", "}"):

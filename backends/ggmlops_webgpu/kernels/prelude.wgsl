@@ -33,7 +33,7 @@ fn funnel(low: i32, high: i32, shift: u32) -> i32 {
 // In the upper half. Ties go to even.
 fn with_bf16(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
-    return select(bits + ((bits & 0x10000u) >> 16u) + 0x7FFFu, 0x7FC00000u, bits * 2u > 0xFF000000u);
+    return select(bits + select(0x7FFFu, 0x8000u, (bits & 0x10000u) != 0u), 0x7FC00000u, bits * 2u > 0xFF000000u);
 }
 
 fn to_bf16(x: f32) -> i32 { return i32(with_bf16(x) >> 16u); }

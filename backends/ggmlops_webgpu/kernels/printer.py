@@ -137,7 +137,7 @@ def _accessors(k: int, type: str, binding: int, offset: str, is_written: bool) -
         count = 32 // width
         parts = (f"(({bits.replace('x', f'x[{n}]')} & {2**width - 1}) << {n * width}u)" for n in range(count))
         whole = f"set_word{binding}({word}, {' | '.join(parts)})"
-        lines.append(f"fn before_word{k}(i: i32) -> i32 {{ {start} return -at & {count - 1}; }}")
+        lines.append(f"fn gap_to_word{k}(i: i32) -> i32 {{ {start} return -at & {count - 1}; }}")
         lines.append(f"fn store_word{k}(i: i32, x: vec{count}<{value}>) {{ {start} {whole}; }}")
     return lines
 

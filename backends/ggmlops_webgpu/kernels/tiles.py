@@ -65,14 +65,15 @@ def choose_tile(task: Map) -> Tile:
 
 
 def _for_streaming(task: Map) -> Tile | None:
-    """A flat tile leaves no lane idle, but repeats a row's own work for each element."""
     width, height, *_ = task.sizes
     if len(task.transposed) == 1 and width >= _STAGED.span // 2 and height >= _STAGED.band * 3 // 4:
         return _STAGED
     if task.transposed:  # whole sectors both ways, or long runs of them where rows start within one
         lanes = 4 * _SECTOR if width % _SECTOR else _SECTOR
         return Tile(_WIDE_GROUP, lanes, lanes * _EACH, 1, AHEAD)
-    sharing = max(map(in_a_word, task.stores))  # small elements do not repay that work, if rows suit them
+    # A flat tile leaves no lane idle, but repeats a row's own work for each element. That is too dear for
+    # small types in long rows of whole words.
+    sharing = max(map(in_a_word, task.stores))
     suits_rows = width % (GROUP * AHEAD) == 0 or (
         sharing > 1 and width % sharing == 0 and width >= GROUP * _EACH
     )

@@ -26,7 +26,7 @@ def _rows_of_an_item(task: Map) -> int:
     return max(map(_in_a_quad, task.transposed), default=1)
 
 
-def goes_in_quads(task: Map, is_aligned: bool) -> bool:
+def goes_in_quads(task: Map, starts_on_words: bool) -> bool:
     """Whether its result is rows of whole quads. Only 32-bit types are sure to start on a word."""
     store, *others = task.stores
     width, height, *_ = task.sizes
@@ -37,11 +37,11 @@ def goes_in_quads(task: Map, is_aligned: bool) -> bool:
     columns, rows = _in_a_quad(store), _rows_of_an_item(task)
     if task.transposed and (height % rows or height < _TALL or rows > 8):
         return False
-    is_whole = columns in ((4, 8) if is_aligned else (4,)) and width % columns == 0
+    is_whole = columns in ((4, 8) if starts_on_words else (4,)) and width % columns == 0
     return is_whole and width >= _NARROW and runs_in_quads(store, COLUMN)
 
 
-def in_quads(task: Map, kernel: GroupPrinter, is_aligned: bool) -> None:
+def in_quads(task: Map, kernel: GroupPrinter, starts_on_words: bool) -> None:
     width, height, *outer = task.sizes
     quads = width // _in_a_quad(task.stores[0])
     if task.transposed:
@@ -50,18 +50,21 @@ def in_quads(task: Map, kernel: GroupPrinter, is_aligned: bool) -> None:
         quad, is_across = _within(x * _ACROSS + ITEM % _ACROSS, quads)
         rows, is_down = _within(y * down + ITEM // _ACROSS, height // each)
         places = [(quad, is_across & is_down, [rows * each + k, *plane]) for k in range(each)]
-        _map(task, places, kernel, is_aligned)
+        _map(task, places, kernel, starts_on_words)
     else:
         most = 3 if len(outer) > 1 else 2  # each axis costs an item a division
         each = min(max(quads // _WIDE, 1), most)
         items = ceil_div(quads, each)  # of a row
         with kernel.item_for_each([items, height, *outer]) as (item, *row):
             places = [(*_within(item + arg(k * items), quads), row) for k in range(each)]
-            _map(task, places, kernel, is_aligned)
+            _map(task, places, kernel, starts_on_words)
 
 
 def _map(
-    task: Map, places: Sequence[tuple[Expr, Expr, Sequence[Expr]]], kernel: GroupPrinter, is_aligned: bool
+    task: Map,
+    places: Sequence[tuple[Expr, Expr, Sequence[Expr]]],
+    kernel: GroupPrinter,
+    starts_on_words: bool,
 ) -> None:
     """A place is a quad's number in its row, whether it exists, and the row."""
 
@@ -84,7 +87,7 @@ def _map(
     values = [at(value, quad * count + k, row) for quad, _, row in places for k in range(count)]
     dst = store.detail.operand
     # Every load comes before any store, since a node may work in place.
-    words = [*map(kernel.exactly, in_words(from_words(values, is_aligned), dst.type))]
+    words = [*map(kernel.exactly, in_words(from_words(values, starts_on_words), dst.type))]
     for k, (quad, exists, row) in enumerate(places):
         with kernel.when(exists):
             kernel.store_quad(as_words(dst), at(address, quad * count, row) // count, words[4 * k :][:4])

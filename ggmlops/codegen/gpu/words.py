@@ -77,7 +77,7 @@ def from_words(values: Sequence[Expr], is_aligned: bool) -> list[Expr]:
 
 
 def runs_in_quads(access: Expr, index: Expr) -> bool:
-    """Whether elements follow each other along this index, from the start of a quad."""
+    """Whether elements follow each other along this index, from a whole quad of the operand on."""
     _, terms, start, _ = _address(access)
     moving = [(each, factor) for each, factor in terms if index in each.free]
     others = tuple(term for term in terms if term not in moving)
@@ -201,10 +201,8 @@ class Words:
             operand, terms, start, moved = _address(expr)
             # Not by the survey, which has not seen the addresses that follow from widened loads.
             is_narrow = TYPES[expr.detail.operand.type].size < 4
-            if (is_narrow and self._is_aligned and _are_multiples(terms, 4)) or (
-                operand,
-                terms,
-            ) in self._worth_it:
+            is_free = is_narrow and self._is_aligned and _are_multiples(terms, 4)
+            if is_free or (operand, terms) in self._worth_it:
                 word, first = self._word(operand, terms, start // 4), (moved + start % 4) * 8
                 made = _FROM_LOW_BITS[expr.detail.operand.type](word >> first)
                 self._bytes |= {made: (word, first)} if made.op == "low_i8" else {}
@@ -279,8 +277,9 @@ def _divisor(expr: Expr) -> int:
 
 
 def _at_most(shift: Expr) -> int:
+    """32 if it may be more, or negative."""
     if (known := _constant(shift)) is not None:
-        return known
+        return known if known >= 0 else 32
     if shift.op == "and":
         return min(map(_at_most, shift.args))
     return min(math.prod(map(_at_most, shift.args)), 32) if shift.op == "mul" else 32
