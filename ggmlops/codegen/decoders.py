@@ -245,10 +245,18 @@ def _magnitude(code: Expr, mantissa_bits: int, bias: int) -> Expr:
     return where(code < 2**mantissa_bits, subnormal, normal)
 
 
+class _TinyScaled(Scaled):
+    """Its scale may be subnormal, which a device that flushes must keep all the same."""
+
+    @property
+    def value(self) -> Expr:
+        return Expr("mul", "float", self.level, self.scale, detail="tiny")
+
+
 def _mxfp4(x: Block, at: Place) -> Scaled:
     exponent = x.u8(0)
     scale = from_bits(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
-    return Scaled(_doubled_f4(_nibble(x, at, 1)), scale)
+    return _TinyScaled(_doubled_f4(_nibble(x, at, 1)), scale)
 
 
 def _nvfp4(x: Block, at: Place) -> Scaled:

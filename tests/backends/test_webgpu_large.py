@@ -13,7 +13,7 @@ from ggmlops.codegen.gpu.dequantise import Dequantise
 from ggmlops.codegen.gpu.quantise import Quantise
 from ggmlops.core.types import QUANTISED, TYPES
 from ggmlops_webgpu.kernels.dispatch import program_for
-from quant_data import hard_values
+from quant_data import assert_same_floats, hard_values
 from support import run_on
 
 pytestmark = pytest.mark.slow
@@ -102,6 +102,13 @@ def test_a_codebook_is_read_by_words(webgpu, type):
     ):
         program = program_for(*webgpu.backend.tasks(node), 2**14)
         assert "i8" not in [each.type for each in program.operands if isinstance(each, Table)]
+
+
+def test_subnormal_scales_are_kept(webgpu):
+    blocks = np.random.default_rng(0).integers(0, 256, (2**13, 17), np.uint8)
+    blocks[:, 0] %= 4
+    tensor = gg.tensor_from_bytes(blocks.tobytes(), "mxfp4", [2**18])
+    assert_same_floats(run_on(webgpu.name, gg.cast(tensor, "f32")), tensor.numpy())
 
 
 def test_a_few_long_columns_stay_within_llvmpipes_loops(webgpu):

@@ -68,6 +68,14 @@ fn floor_of(x: f32) -> f32 {
 // A subnormal times 2**149, which is an integer.
 fn lifted(x: f32) -> f32 { return f32(size_of(x)); }
 
+// A small whole number times a power of two, which may be subnormal.
+fn times_tiny(level: f32, scale: f32) -> f32 {
+    if bits_of(scale) >= 0x800000 { return rounded(level * scale); }
+    let units = fabs_of(level) * lifted(scale);
+    let size = select(bits_of(units) - (149 << 23u), i32(units), units < 0x1p23f);
+    return float_of(size | (bits_of(level) ^ size_of(level)));
+}
+
 fn sqrt_of(x: f32) -> f32 {
     let root = select(sqrt(x), sqrt(2.0 * lifted(x)) * 0x1p-75f, size_of(x) < 0x800000);
     return select(select(root, x, (size_of(x) == 0) | (size_of(x) >= 0x7F800000)), float_of(0x7FC00000), is_less(x, 0.0));

@@ -222,6 +222,8 @@ class WgslPrinter(Printer):
         if expr.op == "low_i8" and (shifted := expr.args[0]).op == "shr" and shifted.args[1].op == "const":
             word, first = shifted.args  # a GPU may convert any byte of a word in one step
             return f"extractBits({self.emit(word)}, {first.detail}u, 8u)"
+        if (expr.op, expr.detail) == ("mul", "tiny"):
+            return f"times_tiny({', '.join(names)})"
         if self.may_reorder:
             return super().operation(expr, names)
         last = expr.args[-1]
