@@ -20,6 +20,8 @@ from ggmlops.core.errors import DeviceError
 from ggmlops.core.integers import ceil_div, round_up
 from ggmlops.core.parallel import on_a_large_stack
 from ggmlops.core.types import TYPES, Array
+from ggmlops.ops.copy import cast
+from ggmlops.ops.leaves import new_tensor
 from ggmlops.runtime.backend import Call, Capabilities, Copy, Device, DeviceInfo, Region, Replay
 from ggmlops.runtime.kernel_table import KernelBackend
 from ggmlops.runtime.task import DST, Operand, Task
@@ -164,8 +166,7 @@ class WebGpuDevice(Device):
         values = np.array([*_HARD_TO_ROUND, *(-x for x in _HARD_TO_ROUND)], np.float32)
         dst, src = (Region(self.allocate(values.nbytes)) for _ in range(2))
         self.write(*src, values.view(np.uint8))
-        with self._failures():
-            self._queue.submit(Commands(self._device, [self._cast(dst, "f16", src, "f32", values.size)]))
+        self.bind([Call(cast(new_tensor("f32", [values.size]), "f16"), dst, [src])])()
         got = self.read(*dst, 2 * values.size).view(np.float16)
         with np.errstate(over="ignore"):
             is_same = got.view(np.int16) == values.astype(np.float16).view(np.int16)
@@ -174,12 +175,9 @@ class WebGpuDevice(Device):
     def _copy(self, step: Copy) -> Launch:
         """As a kernel, since WebGPU copies neither within a buffer nor parts of words."""
         type = "i8" if any(n % 4 for n in (step.dst.offset, step.src.offset, step.nbytes)) else "i32"
-        return self._cast(step.dst, type, step.src, type, step.nbytes // TYPES[type].size)
-
-    def _cast(self, dst: Region, dst_type: str, src: Region, src_type: str, count: int) -> Launch:
-        operands = Operand(DST, dst_type, count), Operand(0, src_type, count)
-        task = copy(*(Strided(each, (count,), (1,)) for each in operands))
-        return self._launch(task, lambda operand: dst if operand.slot == DST else src)
+        count = step.nbytes // TYPES[type].size
+        task = copy(*(Strided(Operand(slot, type, count), (count,), (1,)) for slot in (DST, 0)))
+        return self._launch(task, lambda operand: step.dst if operand.slot == DST else step.src)
 
     def _launch(self, task: Task, region_of: Callable[[Operand], Region]) -> Launch:
         is_large = isinstance(task, Map) and is_streamed(task)  # any other has the program that the gate made

@@ -16,24 +16,25 @@ from .tiles import AHEAD, FEW_ELEMENTS, LIGHT, Tile, in_a_word
 class MapPrinter(WgslPrinter):
     def __init__(self, task: Map, tile: Tile) -> None:
         super().__init__(task)
-        outer = task.sizes[2:]
         self.items, self.lanes, self.span, self._band, self._ahead, _, self._abreast = tile
         self._is_unrolling = False
-        tiles = math.prod(ceil_div(total, step) for *_, step, total in self._axes()) * math.prod(outer)
+        axes, outer = self._axes(), task.sizes[2:]
+        tiles = math.prod(ceil_div(total, step) for *_, step, total in axes) * math.prod(outer)
         self.groups = ceil_div(tiles * self.lanes, self.items)
         self.declarations += [
             f"var<workgroup> partial_{type}: array<{type}, GROUP>;" for type in ("f32", "i32")
         ]
 
-        own = f"invocation % {self._abreast}" if self._abreast > 1 else f"invocation / {self.lanes}"
-        own = "0" if self.lanes == self.items else own  # so that a compiler sees the whole group agree
+        if self.lanes == self.items:
+            own = "0"  # so that a compiler sees the whole group agree
+        else:
+            own = f"invocation % {self._abreast}" if self._abreast > 1 else f"invocation / {self.lanes}"
         self.line(f"let lane = item / {self._abreast} % {self.lanes};")
         self.line(f"var rest = u32(group) * {self.items // self.lanes} + {own};")
         self.line(f"let is_spare = i32(rest) >= {self.number(tiles)};")
         self.line(f"if is_spare {{ {'rest = 0' if task.reduces_rows else 'return'}; }}")
-        for start, stop, step, total in self._axes()[
-            :: -1 if task.transposed and tile.form != "staged" else 1
-        ]:
+        goes_down = task.transposed and tile.form != "staged"  # neighbouring tiles then share their loads
+        for start, stop, step, total in reversed(axes) if goes_down else axes:
             size = self.number(step)
             self.line(f"let {start} = {self._digit(ceil_div(total, step))} * {size};")
             self.line(f"let {stop} = min({start} + {size}, {self.number(total)});")
